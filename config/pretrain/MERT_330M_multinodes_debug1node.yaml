@@ -1,0 +1,4 @@
+extends: MERT_330M_multinodes
+
+distributed_training:
+  distributed_world_size: 8

@@ -1,0 +1,10 @@
+extends: MERT_95M
+
+task:
+  labels: [rq_0]
+
+dataset:
+  max_tokens: 1200000
+
+model:
+  audio_extract_type: melspec

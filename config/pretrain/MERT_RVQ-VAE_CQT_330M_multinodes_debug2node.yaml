@@ -1,0 +1,2 @@
+# The original's name for this preset.
+extends: MERT_330M_multinodes_debug2node

@@ -1,0 +1,2 @@
+# The original's name for this preset.
+extends: MERT_tiny

@@ -1,0 +1,19 @@
+"""Pretrain MERT with fairseq and Hydra. Importing this package imports neither them nor torch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from mert_plugin.downstream.model import MusicEncoder
+
+__version__ = "0.1.0"
+
+
+def load(path: str | Path) -> MusicEncoder:
+    """An eval-mode encoder from a checkpoint, a run folder, or a Hugging Face folder or hub name."""
+    from mert_plugin.downstream.model import load_encoder
+
+    return load_encoder(path)

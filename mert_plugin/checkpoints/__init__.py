@@ -1,0 +1,1 @@
+"""Stored weights: their formats, and the checkpoint folder of a run."""

@@ -1,0 +1,83 @@
+"""The names in a run's checkpoint folder, and the lock on the run. Needs no torch, so the launcher can use it."""
+
+import os
+import re
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from mert_plugin.config.run import LAST_CHECKPOINT, Folders
+from mert_plugin.errors import UserError
+from mert_plugin.files import locked, read_json
+
+BEST_CHECKPOINT = "checkpoint_best.pt"
+ROLLBACKS = "rollbacks.json"
+DAMAGED_SUFFIX = ".damaged"
+MILESTONE = r"checkpoint_\d+_(\d+)\.pt"  # epoch and updates, as fairseq names them
+RECENT = r"checkpoint_recent_(\d+)\.pt"
+EPOCH = r"checkpoint(\d+)\.pt"
+
+
+def numbered(folder: Path, *patterns: str) -> list[tuple[int, Path]]:
+    """The files that match, each with the number in its name, highest first."""
+    files = list(folder.iterdir()) if folder.is_dir() else []
+    matches = [(re.fullmatch(pattern, file.name), file) for file in files for pattern in patterns]
+    return sorted(((int(match[1]), file) for match, file in matches if match), reverse=True)
+
+
+def candidates(folder: Path) -> list[Path]:
+    """The checkpoints that a run may go on from, in the order in which to try them."""
+    others = [file for _, file in numbered(folder, MILESTONE, RECENT) + numbered(folder, EPOCH)]
+    return [file for file in (folder / LAST_CHECKPOINT, *others, folder / BEST_CHECKPOINT) if file.is_file()]
+
+
+def checkpoint_file(path: Path) -> Path:
+    """`path` itself, or the newest checkpoint of a run folder or a checkpoint folder."""
+    if path.is_file():
+        return path
+    found = candidates(path / "checkpoints") or candidates(path)
+    if not found:
+        raise UserError(f"There is no checkpoint at {path}. Give a .pt file, or a run folder that has saved one.")
+    return found[0]
+
+
+def rollbacks(folder: Path) -> list[str]:
+    """The `--resume-from` sources that this run has already taken."""
+    return list(read_json(folder / ROLLBACKS)) if (folder / ROLLBACKS).is_file() else []
+
+
+def make_folders(folders: Folders) -> None:
+    for folder in (folders.run, folders.checkpoints):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder):
+                pass
+        except OSError as error:
+            raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another with --run-dir.") from None
+
+
+@contextmanager
+def hold_run(folders: Folders) -> Iterator[None]:
+    """Keep other runs out of the checkpoint folder for as long as this process lives."""
+    make_folders(folders)
+    path = folders.checkpoints / ".lock"
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(locked(path, wait=False))
+        except BlockingIOError:
+            raise UserError(
+                f"Another live run holds {folders.run} ({path.read_text().strip()}). "
+                "Stop it first, or choose another folder with --run-dir."
+            ) from None
+        file.truncate(0)
+        print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
+        yield
+
+
+def is_hub_name(source: str) -> bool:
+    """Whether `source` reads `owner/model` and is no path here. A missing run in a folder that exists is a path."""
+    owner = source.partition("/")[0]
+    shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII) and not source.endswith(".pt")
+    return bool(shaped) and owner != "runs" and not os.path.exists(owner)

@@ -1,0 +1,175 @@
+"""The checkpoint file: fairseq's layout, holding only tensors and plain values. The original MERT's also load."""
+
+import pickle
+import re
+import warnings
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from mert_plugin.config.options import TASK_NAME, ModelOptions, TaskOptions, is_random_projection
+from mert_plugin.config.support import refuse_unsupported
+from mert_plugin.errors import UserError
+
+FORMAT_VERSION = 1
+
+# Options of the original that change what the encoder computes. Weights trained with them do not load here.
+_ENCODER_CHANGES = (
+    *("activation_fn", "layer_type", "pos_conv_depth", "feature_extractor_cqt", "subln"),
+    *("do_cnn_feat_stable_layernorm", "wav_normalize"),
+)
+
+
+class DamagedCheckpoint(UserError):
+    """A file that is cut short or corrupt, as opposed to one that is whole but not ours."""
+
+
+class _Dictionary:
+    """Takes the attributes of a pickled fairseq `Dictionary`, the only class on the allow-list."""
+
+
+@dataclass
+class Checkpoint:
+    """Weights with their options; from a run, also what it takes to go on."""
+
+    source: str
+    model: ModelOptions
+    task: TaskOptions
+    weights: dict[str, Tensor]
+    symbols: dict[str, list[str]] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    updates: int = 0
+    optimizer: dict[str, dict[str, Any]] | None = None  # Adam's state for each parameter name
+    scheduler: dict[str, Any] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+def without_kernels(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The original saves its CQT kernels among the weights."""
+    return {name: tensor for name, tensor in weights.items() if ".spec_layer." not in name}
+
+
+def stored_symbols(task_state: Mapping[str, Any], label_names: list[str]) -> dict[str, list[str]]:
+    if "symbols" in task_state:
+        return dict(task_state["symbols"])
+    pairs = zip(label_names, task_state.get("dictionaries", ()))
+    return {name: list(dictionary.symbols) for name, dictionary in pairs if not is_random_projection(name)}
+
+
+def safe_load(source: Path | IO[bytes], name: str) -> Any:
+    """`torch.load` that runs nothing from the file."""
+    try:
+        with warnings.catch_warnings(), torch.serialization.safe_globals([(_Dictionary, "fairseq.data.dictionary.Dictionary")]):
+            warnings.simplefilter("ignore")
+            mmap = isinstance(source, Path) and zipfile.is_zipfile(source)
+            return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise UserError(f"Cannot read {name}: {error.strerror}.") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # bytes at random make the unpickler raise nearly anything
+        if isinstance(error, pickle.UnpicklingError) and _is_pickle(source):
+            found = re.search(r"GLOBAL (\S+)", str(error))
+            raise UserError(
+                f"{name} holds {found[1] if found else 'objects'}, not just tensors and plain values. Loading it could "
+                "run code, so it was refused. Move it away, or use another checkpoint."
+            ) from None
+        raise DamagedCheckpoint(f"{name} is damaged, or is no checkpoint ({type(error).__name__}). Use another.") from None
+
+
+def _is_pickle(source: Path | IO[bytes]) -> bool:
+    if not isinstance(source, Path) or zipfile.is_zipfile(source):
+        return True
+    with open(source, "rb") as file:
+        return re.match(rb"\x80[\x02-\x05]|c\w+(\.\w+)*\n", file.read(64)) is not None
+
+
+def verify(path: Path) -> None:
+    """Check the archive's checksums, which torch does not."""
+    if not zipfile.is_zipfile(path):
+        return  # left to `safe_load`
+    try:
+        with zipfile.ZipFile(path) as archive:
+            bad = archive.testzip()
+    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError, RuntimeError) as error:
+        bad = str(error)
+    if bad:
+        raise DamagedCheckpoint(f"{path} is damaged ({bad} fails its checksum). Use another checkpoint.")
+
+
+def read_checkpoint(source: Path | IO[bytes], name: str | None = None) -> Checkpoint:
+    name = name or str(source)
+    state = safe_load(source, name)
+    config = state.get("cfg") if isinstance(state, dict) else None
+    if not isinstance(config, dict) or "model" not in state or (config.get("task") or {}).get("_name") != TASK_NAME:
+        raise UserError(f"{name} is not a MERT checkpoint: it lacks the weights or the config of a {TASK_NAME} run.")
+    if state.get("format_version", 0) > FORMAT_VERSION:
+        raise UserError(f"{name} has format {state['format_version']}, newer than this release's. Upgrade mert_plugin.")
+    try:
+        refuse_unsupported(config, only={"model": _ENCODER_CHANGES})
+        model, task = ModelOptions.of(config["model"]), TaskOptions.of(config["task"])
+    except UserError as error:
+        raise UserError(f"{name} was trained with options that do not work here: {error}") from None
+    weights = {key: tensor.float() for key, tensor in without_kernels(state["model"]).items()}
+    history = (state.get("optimizer_history") or [{}])[-1]
+    return Checkpoint(
+        name,
+        model,
+        task,
+        weights,
+        stored_symbols(state.get("task_state") or {}, task.label_names),
+        config,
+        history.get("num_updates", 0),
+        _optimizer_by_name(state.get("last_optimizer_state"), weights),
+        history.get("lr_scheduler_state") or {},
+        state.get("extra_state") or {},
+    )
+
+
+def _optimizer_by_name(stored: Any, weights: dict[str, Tensor]) -> dict[str, dict[str, Any]] | None:
+    """None unless the state is Adam's for each parameter: fairseq's fp16 training keeps one flat vector instead."""
+    if not isinstance(stored, dict) or len(stored.get("param_groups", ())) != 1:
+        return None
+    numbers = stored["param_groups"][0]["params"]
+    if len(numbers) != len(weights):
+        return None
+    by_name = {}
+    for number, (name, weight) in zip(numbers, weights.items()):
+        if state := stored["state"].get(number):
+            moments = {key: state.get(key) for key in ("exp_avg", "exp_avg_sq")}
+            if "step" not in state or any(m is None or m.shape != weight.shape for m in moments.values()):
+                return None
+            by_name[name] = {"step": int(state["step"]), **moments}
+    return by_name
+
+
+def checkpoint_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What is saved."""
+    state = {
+        "format_version": FORMAT_VERSION,
+        "args": None,
+        "cfg": checkpoint.config,
+        "model": checkpoint.weights,
+        "criterion": None,
+        "optimizer_history": [
+            {
+                "criterion_name": "MertCriterion",
+                "optimizer_name": "MertAdam",
+                "lr_scheduler_state": checkpoint.scheduler,
+                "num_updates": checkpoint.updates,
+            }
+        ],
+        "task_state": {"symbols": checkpoint.symbols},
+        "extra_state": checkpoint.extra,
+    }
+    if (optimizer := checkpoint.optimizer) is not None:
+        state["last_optimizer_state"] = {
+            "state": {number: optimizer[name] for number, name in enumerate(checkpoint.weights) if name in optimizer},
+            "param_groups": [{"params": list(range(len(checkpoint.weights)))}],
+        }
+    return state

@@ -1,0 +1,150 @@
+"""Hugging Face folders in HuBERT's layout, which the published MERT weights have. Needs no transformers."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from mert_plugin.checkpoints.format import FORMAT_VERSION, Checkpoint, safe_load
+from mert_plugin.config.options import SAMPLE_RATE_HZ, ModelOptions, TaskOptions
+from mert_plugin.errors import UserError
+from mert_plugin.files import read_json, write_json
+
+OWN_MODEL_TYPE = "mert_plugin"  # for a model that HubertModel cannot express
+
+# Our names and HuBERT's in transformers; # stands for a number.
+_NAMES = (
+    ("mask_emb", "masked_spec_embed"),
+    ("layer_norm.", "feature_projection.layer_norm."),
+    ("post_extract_proj.", "feature_projection.projection."),
+    ("feature_extractor.conv_layers.#.0.", "feature_extractor.conv_layers.#.conv."),
+    ("feature_extractor.conv_layers.#.{norm}.", "feature_extractor.conv_layers.#.layer_norm."),
+    ("encoder.pos_conv.0.weight_g", "encoder.pos_conv_embed.conv.parametrizations.weight.original0"),
+    ("encoder.pos_conv.0.weight_v", "encoder.pos_conv_embed.conv.parametrizations.weight.original1"),
+    ("encoder.pos_conv.0.", "encoder.pos_conv_embed.conv."),
+    ("encoder.layer_norm.", "encoder.layer_norm."),
+    ("encoder.layers.#.self_attn.", "encoder.layers.#.attention."),
+    ("encoder.layers.#.self_attn_layer_norm.", "encoder.layers.#.layer_norm."),
+    ("encoder.layers.#.fc1.", "encoder.layers.#.feed_forward.intermediate_dense."),
+    ("encoder.layers.#.fc2.", "encoder.layers.#.feed_forward.output_dense."),
+    ("encoder.layers.#.final_layer_norm.", "encoder.layers.#.final_layer_norm."),
+)
+_OPTIONS = {
+    "encoder_layers": "num_hidden_layers",
+    "encoder_embed_dim": "hidden_size",
+    "encoder_ffn_embed_dim": "intermediate_size",
+    "encoder_attention_heads": "num_attention_heads",
+    "layer_norm_first": "do_stable_layer_norm",
+    "conv_bias": "conv_bias",
+    "conv_pos": "num_conv_pos_embeddings",
+    "conv_pos_groups": "num_conv_pos_embedding_groups",
+    "dropout": "hidden_dropout",
+    "attention_dropout": "attention_dropout",
+    "activation_dropout": "activation_dropout",
+    "dropout_input": "feat_proj_dropout",
+    "encoder_layerdrop": "layerdrop",
+    "deepnorm": "deepnorm",
+}
+_FIXED = {
+    "hidden_act": "gelu",
+    "feat_extract_activation": "gelu",
+    "feat_proj_layer_norm": True,
+    "layer_norm_eps": 1e-5,
+    "conv_pos_batch_norm": False,
+    "feature_extractor_cqt": False,
+}
+_CONV_KEYS = ("conv_dim", "conv_kernel", "conv_stride")
+
+
+def beyond_hubert(options: ModelOptions) -> str | None:
+    """What `HubertModel` lacks for this model."""
+    return "a log-mel front end" if options.audio_extract_type == "melspec" else "DeepNorm" if options.deepnorm else None
+
+
+def _renamed(weights: dict[str, Tensor], options: ModelOptions, to_hubert: bool) -> dict[str, Tensor]:
+    """Weights without a counterpart, such as the heads, are left out."""
+    norm = "2.1" if options.extractor_mode == "layer_norm" else "2"
+    renamed = {}
+    for name, tensor in weights.items():
+        for ours, theirs in _NAMES:
+            old, new = (ours.format(norm=norm), theirs) if to_hubert else (theirs, ours.format(norm=norm))
+            if match := re.match(re.escape(old).replace(r"\#", r"(\d+)"), name):
+                renamed[new.replace("#", "".join(match.groups())) + name[match.end() :]] = tensor
+                break
+    return renamed
+
+
+def write_folder(checkpoint: Checkpoint, folder: Path) -> None:
+    options = checkpoint.model
+    weights = dict(checkpoint.weights)
+    if "post_extract_proj.weight" not in weights:  # fairseq leaves it out between equal widths
+        width = options.encoder_embed_dim
+        weights |= {"post_extract_proj.weight": torch.eye(width), "post_extract_proj.bias": torch.zeros(width)}
+    tensors = {name: tensor.contiguous() for name, tensor in _renamed(weights, options, to_hubert=True).items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    config: dict[str, Any] = {
+        "model_type": "hubert",
+        "architectures": ["HubertModel"],
+        "mert_plugin_format": FORMAT_VERSION,
+        **{theirs: getattr(options, ours) for ours, theirs in _OPTIONS.items()},
+        **dict(zip(_CONV_KEYS, zip(*options.conv_layers))),
+        **_FIXED,
+        "feat_extract_norm": "layer" if options.extractor_mode == "layer_norm" else "group",
+        "sample_rate": checkpoint.task.sample_rate,
+    }
+    if beyond_hubert(options):
+        del config["architectures"]
+        config |= {"model_type": OWN_MODEL_TYPE, "audio_extract_type": options.audio_extract_type}
+    write_json(folder / "config.json", config)
+    write_json(
+        folder / "preprocessor_config.json",
+        {
+            "feature_extractor_type": "Wav2Vec2FeatureExtractor",
+            "feature_size": 1,
+            "sampling_rate": checkpoint.task.sample_rate,
+            "do_normalize": checkpoint.task.normalize,
+            "padding_side": "right",
+            "padding_value": 0.0,
+            "return_attention_mask": options.extractor_mode == "layer_norm",
+        },
+    )
+
+
+def read_folder(folder: Path) -> Checkpoint:
+    file = folder / "config.json"
+    config = read_json(file)
+    if not isinstance(config, dict) or config.get("model_type") not in ("hubert", "mert_model", OWN_MODEL_TYPE):
+        raise UserError(f"{file} describes neither a HuBERT nor a MERT model. Give the folder of one that does.")
+    if config.get("mert_plugin_format", 0) > FORMAT_VERSION:
+        raise UserError(f"{file} has a format newer than this release's. Upgrade mert_plugin.")
+    for key, wanted in _FIXED.items():
+        if config.get(key, wanted) != wanted:
+            raise UserError(f"{file} has {key}={config[key]}; only models with {key}={wanted} load here.")
+    given = {ours: config[theirs] for ours, theirs in _OPTIONS.items() if theirs in config}
+    if all(key in config for key in _CONV_KEYS):
+        given["conv_feature_layers"] = list(zip(*(config[key] for key in _CONV_KEYS)))
+    given["extractor_mode"] = "layer_norm" if config.get("feat_extract_norm") == "layer" else "default"
+    options = ModelOptions.of({**given, "audio_extract_type": config.get("audio_extract_type", "w2v_conv")})
+
+    extractor = folder / "preprocessor_config.json"
+    audio = read_json(extractor) if extractor.is_file() else {"do_normalize": False}
+    rate_hz = audio.get("sampling_rate", config.get("sample_rate", SAMPLE_RATE_HZ))
+    task = TaskOptions(labels=[], sample_rate=rate_hz, normalize=audio.get("do_normalize", True))
+    stored = {re.sub(r"^(hubert|mert_model|mert)\.", "", name): t.float() for name, t in _read_weights(folder).items()}
+    weights = _renamed(stored, options, to_hubert=False)
+    return Checkpoint(str(folder), options, task, weights)
+
+
+def _read_weights(folder: Path) -> dict[str, Tensor]:
+    if (file := folder / "model.safetensors").is_file():
+        try:
+            return load_file(file)
+        except SafetensorError as error:
+            raise UserError(f"{file} is damaged ({error}). Download or export it again.") from None
+    if (file := folder / "pytorch_model.bin").is_file():
+        return dict(safe_load(file, str(file)))
+    raise UserError(f"{folder} has neither model.safetensors nor pytorch_model.bin. Download or export it again.")

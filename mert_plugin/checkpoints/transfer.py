@@ -1,0 +1,100 @@
+"""Fitting stored weights to the model of a run, for a warm start or for a resume."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.config.options import ENCODER_OPTIONS, HEAD_OPTIONS, SPECIAL_SYMBOLS, differences
+from mert_plugin.errors import UserError, some
+
+_EMBEDDINGS = "label_embs_concat"
+
+
+def fit_for_resume(stored: Checkpoint, run: Checkpoint) -> Checkpoint:
+    """`stored` with its label rows in the order of the run's dictionaries. Refuses what does not fit the weights."""
+    changes = differences(stored.model, run.model, ENCODER_OPTIONS + HEAD_OPTIONS)
+    for option, name in (("labels", "label_names"), ("sample_rate", "sample_rate"), ("normalize", "normalize")):
+        if (then := getattr(stored.task, name)) != (now := getattr(run.task, name)):
+            changes.append(f"task.{option} was {then}, now {now}")
+    for name, symbols in run.symbols.items():
+        if name in stored.symbols and sorted(symbols) != sorted(stored.symbols[name]):
+            changes.append(f"dict.{name}.txt has other symbols ({len(stored.symbols[name])} rows, now {len(symbols)})")
+    if not changes and stored.weights.keys() != run.weights.keys() and stored.model.random_codebook != run.model.random_codebook:
+        changes.append(f"model.random_codebook was {stored.model.random_codebook}, now {run.model.random_codebook}")
+    if not changes:
+        shapes = [{name: tensor.shape for name, tensor in side.weights.items()} for side in (stored, run)]
+        changes = [f"{name} differs" for name in shapes[0] | shapes[1] if shapes[0].get(name) != shapes[1].get(name)]
+    if changes:
+        raise UserError(
+            f"The config no longer fits the weights in {stored.source}: {'; '.join(changes[:12])}. "
+            "Set these back, or start a new run with another --run-dir (and --init-from, to keep what fits)."
+        )
+    rows = _row_sources(stored, run)
+    optimizer = stored.optimizer and dict(stored.optimizer)
+    if optimizer and _EMBEDDINGS in optimizer:
+        optimizer[_EMBEDDINGS] = {k: v[rows] if torch.is_tensor(v) else v for k, v in optimizer[_EMBEDDINGS].items()}
+    weights = {**stored.weights, _EMBEDDINGS: stored.weights[_EMBEDDINGS][rows]}
+    return dataclasses.replace(stored, weights=weights, optimizer=optimizer)
+
+
+def fit_for_warm_start(stored: Checkpoint, run: Checkpoint) -> tuple[dict[str, Tensor], list[str]]:
+    """The stored weights that fit the run's model, and remarks on all that does not."""
+    offered, notes = _projections_as_in(run.weights, stored.weights), []
+    if stored.task.label_names != run.task.label_names:  # equal shapes would not make the heads mean the same
+        offered = {name: t for name, t in offered.items() if not name.startswith((_EMBEDDINGS, "final_proj"))}
+    elif _EMBEDDINGS in offered and offered[_EMBEDDINGS].shape[1] == run.weights[_EMBEDDINGS].shape[1]:
+        rows = _row_sources(stored, run)
+        offered[_EMBEDDINGS] = torch.where(rows[:, None] >= 0, offered[_EMBEDDINGS][rows], run.weights[_EMBEDDINGS])
+        if (rows < 0).any():
+            notes.append(f"{int((rows < 0).sum())} labels are new, and keep their initial embeddings.")
+    fitting = {name: t for name, t in offered.items() if name in run.weights and t.shape == run.weights[name].shape}
+    changes = differences(stored.model, run.model, ENCODER_OPTIONS)
+    changes += [
+        f"task.{name} was {getattr(stored.task, name)}, now {getattr(run.task, name)}"
+        for name in ("sample_rate", "normalize")
+        if getattr(stored.task, name) != getattr(run.task, name)
+    ]
+    if not any(name.startswith("encoder.layers.") and t.ndim == 2 for name, t in fitting.items()):
+        raise UserError(f"No Transformer weight in {stored.source} fits this model: {'; '.join(changes)}. Set these back.")
+    if changes:
+        notes.append(f"The encoder differs from the stored one: {'; '.join(changes)}.")
+    if missing := [name for name in run.weights if name not in fitting]:
+        notes.append(f"Not loaded, so left at their initial values: {some(missing, 12)}.")
+    if unused := [name for name in offered if name not in run.weights]:
+        notes.append(f"Stored, but without a place in this model: {some(unused, 12)}.")
+    return fitting, notes
+
+
+def _row_sources(stored: Checkpoint, run: Checkpoint) -> Tensor:
+    """For each embedding row of the run, the stored row of the same symbol, or -1."""
+    sources, first = [], 0
+    # In .npy labels the values are rows, whatever the dictionary says.
+    by_symbol = not (stored.task.numpy_memmap_label and run.task.numpy_memmap_label)
+    for name in run.task.label_names:
+        then, now = (_row_keys(side, name, by_symbol) for side in (stored, run))
+        place = {key: first + row for row, key in enumerate(then)}
+        sources += [place.get(key, -1) for key in now]
+        first += len(then)
+    return torch.tensor(sources)
+
+
+def _row_keys(side: Checkpoint, name: str, by_symbol: bool) -> list[str]:
+    if name not in side.symbols:
+        return [str(row) for row in range(len(SPECIAL_SYMBOLS) + side.model.rq_codebook_size)]
+    return side.symbols[name] if by_symbol else [str(row) for row in range(len(side.symbols[name]))]
+
+
+def _projections_as_in(wanted: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """With `random_codebook` the untied projections are `final_projs.K`; without it they are one `final_proj`."""
+    result = dict(weights)
+    for kind in ("weight", "bias"):
+        joined = f"final_proj.{kind}"
+        have, want = ([n for n in side if n.startswith("final_projs.") and n.endswith(kind)] for side in (weights, wanted))
+        if have and joined in wanted:
+            result[joined] = torch.cat([result.pop(name) for name in have])
+        elif want and joined in weights and len(weights[joined]) == sum(len(wanted[name]) for name in want):
+            result.update(zip(want, result.pop(joined).chunk(len(want))))
+    return result

@@ -1,0 +1,1 @@
+"""Every correction to fairseq and Hydra, each with its reason."""

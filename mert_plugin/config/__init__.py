@@ -1,0 +1,1 @@
+"""Options, presets and overrides. Imports neither torch nor fairseq."""

@@ -1,0 +1,146 @@
+"""Presets and users' own YAML files, expanded to one plain config. Hydra and the launcher both read them here."""
+
+import copy
+import dataclasses
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+
+from mert_plugin.config import support
+from mert_plugin.config.literals import parse_list
+from mert_plugin.config.options import OPTION_CLASSES, TASK_NAME
+from mert_plugin.config.paths import encode_path
+from mert_plugin.errors import UserError, suggestion
+from mert_plugin.files import open_text
+
+_HERE = Path(__file__).resolve().parent
+PRESET_DIR = _HERE / "pretrain" if (_HERE / "pretrain").is_dir() else _HERE.parents[1] / "config" / "pretrain"
+ORIGINAL_PREFIX = "MERT_RVQ-VAE_CQT_"
+MISSING = "???"
+
+Config = dict[str, Any]
+
+# Hydra would move to a new, timestamped folder and write its own files there.
+_HYDRA: Config = {
+    "run": {"dir": "."},
+    "output_subdir": None,
+    "job_logging": {"root": {"handlers": ["console"]}, "handlers": {"file": {"delay": True}}},
+}
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str
+    file: Path
+    config: Config
+
+
+def preset_names() -> list[str]:
+    names = [file.stem for file in PRESET_DIR.glob("MERT_*.yaml")]
+    return sorted((name for name in names if not name.startswith(ORIGINAL_PREFIX)), key=lambda name: (name[5] == "3", name))
+
+
+def find_preset(name: str, folder: Path | None = None) -> Path:
+    """The file of a preset's name or of a path, which is relative to `folder`."""
+    stem = name.removesuffix(".yaml")
+    path = (folder or Path.cwd()) / Path(name).expanduser()
+    candidates = [path] if path.suffix in (".yaml", ".yml") else [Path(f"{path}.yaml")] if folder else []
+    for candidate in [*candidates, *([PRESET_DIR / f"{stem}.yaml"] if "/" not in stem else [])]:
+        if candidate.is_file():
+            return candidate.resolve()
+    if "/" in name or path.suffix in (".yaml", ".yml"):
+        raise UserError(f"There is no config file {path}. Give a YAML file, or a name from `mert presets`.")
+    short = stem.replace(ORIGINAL_PREFIX, "MERT_")
+    raise UserError(f"There is no preset {name}.{suggestion(short, preset_names())} `mert presets` lists them.")
+
+
+def is_mert_config(content: Mapping[str, Any], file: Path) -> bool:
+    """Whether a file that Hydra has loaded is ours to expand."""
+    task = content.get("task")
+    if isinstance(task, Mapping) and "_name" in task:
+        return bool(task["_name"] == TASK_NAME)
+    parents = [content.get("extends"), *(content.get("defaults") or [])]
+    if any(isinstance(name, str) and name.startswith("MERT_") for name in parents):
+        return True
+    try:
+        return "extends" in content and _read_chain(file).get("task", {}).get("_name") == TASK_NAME
+    except UserError:
+        return set(content) <= {"extends", *support.HONOURED, *support.OTHER_SECTIONS}
+
+
+def load_preset(file: Path) -> Preset:
+    """The file over all that it extends, over the default of every option of the plugin."""
+    given = _read_chain(file)
+    if given.get("task", {}).get("_name") != TASK_NAME:
+        raise UserError(f"{file} is no MERT config. Begin it with a line such as `extends: MERT_95M`.")
+    name = file.stem.replace(ORIGINAL_PREFIX, "MERT_") if file.resolve().parent == PRESET_DIR else file.stem
+    defaults: Config = {"hydra": _HYDRA, "optimizer": {"_name": "adam"}, "lr_scheduler": {"_name": "fixed"}}
+    for options in OPTION_CLASSES:
+        section = options.SECTION
+        values = {field.name: field.default for field in dataclasses.fields(options)}
+        defaults[section] = {"_name": "mert", **values, **support.FIXED[section]}
+    defaults["model"] |= {"dropout_features": 0.0, "attention_relax": -1.0}
+    defaults["task"]["run_dir"] = encode_path(f"runs/{name}")
+    config = merged(defaults, given)
+    for key in ("lr", "update_freq"):  # fairseq types these as lists
+        value = config.get("optimization", {}).get(key)
+        if isinstance(value, int | float):
+            config["optimization"][key] = [value]
+        elif isinstance(value, str) and "${" not in value:
+            config["optimization"][key] = parse_list(f"optimization.{key}", value)
+    return Preset(name, file, config)
+
+
+def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> Config:
+    result = copy.deepcopy(dict(base))
+    for key, value in over.items():
+        if isinstance(value, Mapping):
+            result[key] = merged(result[key] if isinstance(result.get(key), Mapping) else {}, value)
+        elif value != MISSING or key not in result:
+            result[key] = copy.deepcopy(value)
+    return result
+
+
+def _read_chain(file: Path, children: tuple[Path, ...] = ()) -> Config:
+    if file in children:
+        raise UserError(f"{file} extends itself. Give it another name than the preset that it extends.")
+    content = _read(file)
+    parents = [content.pop("extends")] if "extends" in content else []
+    parents += [entry for entry in content.pop("defaults", None) or [] if entry != "_self_"]
+    base: Config = {}
+    for parent in parents:
+        if not isinstance(parent, str):
+            raise UserError(f"{file} extends {parent}, which is not the name of a preset or of a YAML file.")
+        # A file may carry the name of the preset that it extends.
+        folder = PRESET_DIR if parent.removesuffix(".yaml") == file.stem else file.parent
+        base = merged(base, _read_chain(find_preset(parent, folder), (*children, file)))
+    return merged(base, content)
+
+
+def _read(file: Path) -> Config:
+    with open_text(file) as stream:
+        text = stream.read()
+    try:
+        content = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+    except (yaml.YAMLError, OSError, ValueError) as error:
+        raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{file} must hold sections such as `model:` and `task:`.")
+    content = {section: values for section, values in content.items() if values is not None}
+    for section, values in content.items():
+        if section in ("extends", "defaults", *support.OTHER_SECTIONS):
+            continue
+        try:
+            support.refuse_unknown(str(section))
+            if not isinstance(values, dict):
+                raise UserError(f"`{section}` must hold options, one on each indented line.")
+            for name in values:
+                support.refuse_unknown(f"{section}.{name}")
+        except UserError as error:
+            raise UserError(f"{file}: {error}") from None
+    return content

@@ -1,0 +1,190 @@
+"""Which options of the original MERT and of fairseq work here. Each is honoured, without effect, or fixed.
+
+A fixed option is accepted at one value and refused at any other, so that none is ignored in silence.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from mert_plugin.config.literals import parse_list
+from mert_plugin.config.options import OPTION_CLASSES, Options
+from mert_plugin.errors import UserError, suggestion
+
+# fmt: off
+HONOURED: dict[str, list[str]] = {
+    **{cls.SECTION: [field.name for field in dataclasses.fields(cls)] for cls in OPTION_CLASSES},
+    "common": [
+        "seed", "cpu", "log_interval", "log_format", "log_file", "tensorboard_logdir", "wandb_project", "user_dir",
+        "fp16", "bf16", "amp", "memory_efficient_fp16", "memory_efficient_bf16", "fp16_init_scale",
+        "fp16_scale_window", "fp16_scale_tolerance", "min_loss_scale", "threshold_loss_scale", "empty_cache_freq",
+    ],
+    "distributed_training": [
+        "distributed_world_size", "nprocs_per_node", "distributed_backend", "ddp_backend", "zero_sharding",
+        "bucket_cap_mb",
+    ],
+    "dataset": [
+        "num_workers", "max_tokens", "batch_size", "required_batch_size_multiple", "train_subset", "valid_subset",
+        "validate_interval", "validate_interval_updates", "validate_after_updates", "fixed_validation_seed",
+        "disable_validation", "max_tokens_valid", "batch_size_valid", "max_valid_steps", "data_buffer_size",
+    ],
+    "optimization": ["max_epoch", "max_update", "stop_time_hours", "clip_norm", "update_freq", "lr", "stop_min_lr"],
+    "checkpoint": [
+        "save_dir", "restore_file", "continue_once", "finetune_from_model", "save_interval", "save_interval_updates",
+        "keep_interval_updates", "no_save", "no_epoch_checkpoints", "no_save_optimizer_state",
+        "best_checkpoint_metric", "maximize_best_checkpoint_metric",
+    ],
+    "optimizer": ["adam_betas", "adam_eps", "weight_decay", "lr"],
+}
+
+NO_EFFECT: dict[str, dict[str, str]] = {
+    "model": {
+        "dropout_features": "it has none in the original either",
+        "attention_relax": "it only shifts the softmax's input, and attention accumulates in fp32 here",
+    },
+    "common": {
+        "no_progress_bar": "progress is always printed as lines",
+        "reset_logging": "logging is always set up afresh",
+        "plasma_path": "only use_plasma_view reads it",
+    },
+    "distributed_training": {
+        "find_unused_parameters": "unused parameters are always handled",
+        "device_id": "it comes from LOCAL_RANK",
+        "distributed_num_procs": "it follows from the world size",
+        "distributed_no_spawn": "workers of torchrun never spawn",
+        "fp16": "a copy of common.fp16",
+        "memory_efficient_fp16": "a copy of common.memory_efficient_fp16",
+    },
+    "dataset": {
+        "skip_invalid_size_inputs_valid_test": "long clips are cropped",
+        "ignore_unused_valid_subsets": "only the named subsets are ever read",
+    },
+    "checkpoint": {"load_checkpoint_on_all_dp_ranks": "every rank always loads"},
+    "optimizer": {"use_old_adam": "the fused Adam has the same update rule"},
+}
+
+FIXED: dict[str, dict[str, Any]] = {
+    "task": {
+        "fine_tuning": False, "enable_padding": False, "single_target": False, "pad_audio": False,
+        "store_labels": False, "augmentation_effects": "[]", "augmentation_probs": "[]",
+        "inbatch_noise_augment_len_range": "[8000, 24000]", "inbatch_noise_augment_number_range": "[1, 3]",
+        "inbatch_noise_augment_volume": 1.0, "dynamic_crops": "[]", "dynamic_crops_epoches": "[]",
+        "cqt_loss_bin_dataloader": -1,
+    },
+    "model": {
+        "activation_fn": "gelu", "layer_type": "transformer", "music_conv_nmel": 80, "music_conv_hoplen": 40,
+        "target_glu": False, "pos_conv_depth": 1, "mask_dynamic_prob_step": "[]", "mask_dynamic_prob": "[]",
+        "mask_dynamic_len_step": "[]", "mask_dynamic_len": "[]", "mask_selection": "static", "mask_other": 0.0,
+        "no_mask_overlap": False, "mask_min_space": 1, "mask_replace": 0.0, "mask_replace_type": "in_sample",
+        "mask_origin": 0.0, "mask_channel_length": 10, "mask_channel_prob": 0.0, "mask_channel_selection": "static",
+        "mask_channel_other": 0.0, "no_mask_channel_overlap": False, "mask_channel_min_space": 1,
+        "latent_temp": "[2.0, 0.5, 0.999995]", "required_seq_len_multiple": 2, "depthwise_conv_kernel_size": 31,
+        "attn_type": "", "pos_enc_type": "abs", "fp16": False, "audio_mel_loss_m": False, "audio_mel_bins": 84,
+        "feature_extractor_cqt": False, "feature_extractor_cqt_bins": 84, "learnable_temp": False,
+        "learnable_temp_init": 0.1, "learnable_temp_max": 100.0, "chunk_nce_cal": -1, "pretrained_weights": "",
+        "subln": False, "emb_grad_mult": 1.0, "do_cnn_feat_stable_layernorm": False, "wav_normalize": False,
+    },
+    "criterion": {"log_keys": "[]"},
+    "common": {
+        "aim_repo": None, "aim_run_hash": None, "azureml_logging": False, "tpu": False,
+        "fp16_no_flatten_grads": False, "on_cpu_convert_precision": False, "amp_batch_retries": 2,
+        "amp_init_scale": 128, "amp_scale_window": None, "all_gather_list_size": 16384, "model_parallel_size": 1,
+        "quantization_config_path": None, "profile": False, "suppress_crashes": False, "use_plasma_view": False,
+    },
+    "distributed_training": {
+        "distributed_rank": 0, "distributed_init_method": None, "distributed_port": -1, "ddp_comm_hook": "none",
+        "fix_batches_to_gpus": False, "gradient_as_bucket_view": False, "fast_stat_sync": False,
+        "heartbeat_timeout": -1, "broadcast_buffers": False, "slowmo_momentum": None,
+        "slowmo_base_algorithm": "localsgd", "localsgd_frequency": 3, "pipeline_model_parallel": False,
+        "pipeline_balance": None, "pipeline_devices": None, "pipeline_chunks": 0, "pipeline_encoder_balance": None,
+        "pipeline_encoder_devices": None, "pipeline_decoder_balance": None, "pipeline_decoder_devices": None,
+        "pipeline_checkpoint": "never", "tpu": False, "no_reshard_after_forward": False,
+        "fp32_reduce_scatter": False, "cpu_offload": False, "use_sharded_state": False,
+        "not_fsdp_flatten_parameters": False,
+    },
+    "dataset": {
+        "required_seq_len_multiple": 1, "dataset_impl": None, "combine_valid_subsets": None, "curriculum": 0,
+        "gen_subset": "test", "num_shards": 1, "shard_id": 0, "grouped_shuffling": False,
+        "update_epoch_batch_itr": False, "update_ordered_indices_seed": False,
+    },
+    "optimization": {"sentence_avg": False, "use_bmuf": False, "skip_remainder_batch": False},
+    "checkpoint": {
+        "reset_dataloader": False, "reset_lr_scheduler": False, "reset_meters": False, "reset_optimizer": False,
+        "optimizer_overrides": "{}", "keep_interval_updates_pattern": -1, "keep_last_epochs": -1,
+        "keep_best_checkpoints": -1, "no_last_checkpoints": False, "patience": -1, "checkpoint_suffix": "",
+        "checkpoint_shard_count": 1, "write_checkpoints_asynchronously": False, "model_parallel_size": 1,
+    },
+    "optimizer": {"fp16_adam_stats": False, "tpu": False},
+    "ema": {
+        "store_ema": False, "ema_decay": 0.9999, "ema_start_update": 0, "ema_seed_model": None, "ema_update_freq": 1,
+        "ema_fp32": False,
+    },
+}
+# fmt: on
+
+NAMES = {"model": ("mert",), "criterion": ("mert", "hubert"), "optimizer": ("adam", "mert_adam")}
+
+# Sections that fairseq reads itself, or that no training reads.
+OTHER_SECTIONS = (
+    *("lr_scheduler", "hydra", "job_logging_cfg", "bmuf", "common_eval", "generation", "eval_lm", "interactive"),
+    *("scoring", "bpe", "tokenizer", "_name"),
+)
+
+_MENDS = {
+    "distributed_training": "Start several nodes with `python -m mert_plugin.launch`.",
+    "checkpoint": "For weights without the rest of a checkpoint, use --init-from.",
+}
+
+
+def known_options(section: str) -> list[str]:
+    return ["_name", *HONOURED.get(section, []), *NO_EFFECT.get(section, {}), *FIXED.get(section, {})]
+
+
+def refuse_unknown(key: str) -> None:
+    """Refuse a dotted key that is no option."""
+    section, _, name = key.partition(".")
+    if section in OTHER_SECTIONS or (section in (*HONOURED, *FIXED) and (not name or name in known_options(section))):
+        return
+    every = [f"{section}.{name}" for section in (*HONOURED, *FIXED) for name in known_options(section)]
+    exact = [option for option in every if option.endswith("." + key.rpartition(".")[2])]
+    raise UserError(f"{key} is not an option.{f' Did you mean {exact[0]}?' if exact else suggestion(key, every)}")
+
+
+def refuse_unsupported(config: Mapping[str, Any], only: Mapping[str, tuple[str, ...]] | None = None) -> None:
+    """Refuse, by name, every fixed option that is not at its value. `only` limits the check to some options."""
+    refused = []
+    for section, fixed in FIXED.items():
+        given = config.get(section) or {}
+        for name, wanted in fixed.items():
+            if name in given and (only is None or name in only.get(section, ())) and not _same(given[name], wanted):
+                refused.append(
+                    f"{section}.{name}={given[name]} is not supported: remove it, or set it to {wanted!r}. "
+                    + _MENDS.get(section, "")
+                )
+    for section, names in NAMES.items() if only is None else ():
+        name = (config.get(section) or {}).get("_name", names[0])
+        if name not in names:
+            refused.append(f"{section}._name={name} is not supported: set it to {names[0]}.")
+    if refused:
+        raise UserError("\n".join(line.strip() for line in refused))
+
+
+def _same(given: Any, wanted: Any) -> bool:
+    if isinstance(wanted, str) and wanted.startswith("["):
+        try:
+            return parse_list("", given) == parse_list("", wanted)
+        except UserError:
+            return False
+    return bool(given == wanted)
+
+
+def schema(options: type[Options], base: type) -> type:
+    """The dataclass that fairseq registers for a section: `options` plus the names that are only accepted."""
+    section = options.SECTION
+    fields: list[Any] = [
+        (field.name, field.type, dataclasses.field(default=field.default, metadata=field.metadata))
+        for field in dataclasses.fields(options)
+    ]
+    accepted = {**dict.fromkeys(NO_EFFECT.get(section, {})), **FIXED[section]}
+    fields += [(name, Any, dataclasses.field(default=value)) for name, value in accepted.items()]
+    return dataclasses.make_dataclass(f"Mert{section.title()}Config", fields, bases=(base,))

@@ -1,0 +1,1 @@
+"""Manifests, labels, audio and batches."""

@@ -1,0 +1,58 @@
+"""Reading a crop of a clip, by seeking to it."""
+
+import io
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import soundfile
+
+_ZIP_SLICE = re.compile(r"(.+\.zip):(\d+):(\d+)", re.DOTALL)
+
+
+class ClipError(Exception):
+    """A clip cannot be trained on. The message says why, without naming it."""
+
+
+def file_of(path: str) -> str:
+    """The file that holds a clip: itself, or the archive of a slice."""
+    match = _ZIP_SLICE.fullmatch(path)
+    return match[1] if match else path
+
+
+@contextmanager
+def open_clip(path: str, rate_hz: int) -> Iterator[soundfile.SoundFile]:
+    """`path` is a file, or `archive.zip:offset:length` for a member that is stored without compression."""
+    try:
+        with open(file_of(path), "rb", buffering=0) as file:
+            source: int | io.BytesIO
+            if match := _ZIP_SLICE.fullmatch(path):
+                file.seek(int(match[2]))
+                source = io.BytesIO(file.read(min(int(match[3]), os.fstat(file.fileno()).st_size)))
+            else:
+                source = os.dup(file.fileno())  # libsndfile closes a descriptor that it fails to open
+            with soundfile.SoundFile(source) as clip:
+                if clip.samplerate != rate_hz:
+                    raise ClipError(f"its sample rate is {clip.samplerate} Hz, not {rate_hz} Hz")
+                yield clip
+    except OSError as error:
+        raise ClipError(error.strerror or str(error)) from None
+    except soundfile.SoundFileError as error:
+        raise ClipError(f"it cannot be decoded ({getattr(error, 'error_string', error)})") from None
+
+
+def read_crop(path: str, start: int, samples: int, rate_hz: int) -> np.ndarray:
+    """Mono float32 [samples]."""
+    with open_clip(path, rate_hz) as clip:
+        if start + samples > clip.frames:
+            raise ClipError(f"it has {clip.frames} samples, fewer than the manifest says")
+        if start:
+            clip.seek(start)
+        audio = clip.read(samples, dtype="float32")
+    if len(audio) < samples:
+        raise ClipError("it ends earlier than its header says")
+    if not np.isfinite(audio).all():
+        raise ClipError("it holds NaN or infinite samples")
+    return audio if audio.ndim == 1 else audio.mean(axis=1)

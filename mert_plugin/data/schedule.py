@@ -1,0 +1,104 @@
+"""Which clips make which batch. It follows from the seed and the position alone, never from the number of ranks."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mert_plugin.config.run import clips_per_batch
+from mert_plugin.data.corpus import Split
+from mert_plugin.data.layout import shard_names
+
+# Keeps the random streams of different purposes apart.
+SHARD_STREAM, ORDER_STREAM, CROP_STREAM, DRAW_STREAM, UPDATE_STREAM, DROPOUT_STREAM = range(6)
+
+
+def generator(seed: int, stream: int, *position: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *map(int, position))))
+
+
+class BatchLimits(NamedTuple):
+    max_tokens: int | None
+    batch_size: int | None
+    multiple: int
+
+
+@dataclass(frozen=True)
+class Position:
+    """An epoch, and how many of its batches all ranks together have taken under each batch size that it has seen."""
+
+    epoch: int = 1
+    taken: tuple[tuple[BatchLimits, int], ...] = ()
+
+    def under(self, limits: BatchLimits) -> "Position":
+        """This position, with `limits` as its last entry."""
+        return self if self.taken and self.taken[-1][0] == limits else replace(self, taken=(*self.taken, (limits, 0)))
+
+    def after(self, batches: int) -> "Position":
+        limits, taken = self.taken[-1]
+        return replace(self, taken=(*self.taken[:-1], (limits, taken + batches)))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self.epoch, "taken": [[*limits, count] for limits, count in self.taken]}
+
+    @classmethod
+    def of(cls, state: dict[str, Any]) -> "Position":
+        return cls(state["epoch"], tuple((BatchLimits(*entry[:3]), entry[3]) for entry in state.get("taken", ())))
+
+
+class BatchOrder(NamedTuple):
+    """All that a loader worker needs to make one batch."""
+
+    split: str
+    rows: np.ndarray
+    samples: int
+    seed: int
+    epoch: int
+    filler: bool = False  # keeps a rank in step at the end of an epoch; it counts for nothing
+
+
+def shard_of(split: str, shards: int, shuffled: bool, seed: int, epoch: int) -> str:
+    """Each round of `shards` epochs reads every shard once."""
+    names = shard_names(split, shards)
+    round_, place = divmod(epoch - 1, len(names))
+    return names[generator(seed, SHARD_STREAM, round_).permutation(len(names))[place] if shuffled else place]
+
+
+class Epoch:
+    """The batches that are left of an epoch. As in HuBERT, a batch holds clips of like length, cut to its shortest."""
+
+    def __init__(self, name: str, split: Split, seed: int, position: Position) -> None:
+        self.name, self.seed, self.position = name, seed, position
+        self._split = split
+        rows = split.rows
+        for attempt, (limits, taken) in enumerate(position.taken):
+            if attempt:  # the batch size changed: batch anew what was not yet seen
+                rows = np.concatenate([rows[:0], *(self._rows[first:end] for first, end in self._bounds)])
+            self._batch(rows, limits, generator(seed, ORDER_STREAM, position.epoch, attempt))
+            self._bounds: np.ndarray = self._bounds[taken:]
+
+    def _batch(self, rows: np.ndarray, limits: BatchLimits, rng: np.random.Generator) -> None:
+        rows = rng.permutation(rows)
+        longest = min(self._split.options.max_sample_size or 2**62, limits.max_tokens or 2**62)
+        samples = np.minimum(self._split.usable_samples(rows), longest)
+        order = np.argsort(-samples, kind="stable")
+        self._rows, self._samples = rows[order], samples[order]
+        full = clips_per_batch(longest, *limits)
+        edges = list(range(0, np.count_nonzero(samples == longest) + 1, full))
+        while edges[-1] < len(rows):
+            edges.append(min(len(rows), edges[-1] + clips_per_batch(int(self._samples[edges[-1]]), *limits)))
+        self._bounds = rng.permutation(np.stack([edges[:-1], edges[1:]], axis=1).astype(np.int64))
+
+    def __len__(self) -> int:
+        return len(self._bounds)
+
+    def steps(self, world_size: int) -> int:
+        return -(-len(self) // world_size)
+
+    def order(self, step: int, rank: int, world_size: int) -> BatchOrder:
+        index = step * world_size + rank
+        filler = index >= len(self)
+        first, end = self._bounds[0 if filler else index]
+        end = first + 1 if filler else end
+        rows = self._rows[first:end].copy()
+        return BatchOrder(self.name, rows, int(self._samples[end - 1]), self.seed, self.position.epoch, filler)

@@ -1,0 +1,75 @@
+"""The constant-Q magnitude that nnAudio's `CQT` gives, for a small part of its arithmetic.
+
+nnAudio convolves every bin with a kernel as long as the lowest bin's. Here each octave keeps only the hops that its
+own kernels cover. Within one hop those kernels are narrow-band, so a few basis vectors span them all: the audio is
+projected onto these first, which shortens the long low kernels most.
+"""
+
+import functools
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+LOWEST_HZ = 32.7
+OCTAVES = 7
+_DROPPED_ENERGY = 1e-13  # share of an octave's kernel energy that its basis may miss
+
+
+def _kernels(frequencies_hz: np.ndarray, lengths: np.ndarray, rate_hz: int, hop: int) -> np.ndarray:
+    """[2 × bins, hops, hop]: real parts, then imaginary parts, centred on the start of the middle hop."""
+    half = hop * int(np.ceil((lengths.max() / 2 + 1) / hop))
+    kernels = np.zeros((len(lengths), 2 * half), complex)
+    for kernel, frequency, length in zip(kernels, frequencies_hz, lengths):
+        times = np.arange(-length // 2, length // 2)
+        window = np.hanning(length + 1)[:-1]
+        kernel[half + times] = window / window.sum() * np.sqrt(length) * np.exp(2j * np.pi * frequency / rate_hz * times)
+    return np.concatenate([kernels.real, kernels.imag]).reshape(2 * len(lengths), -1, hop)
+
+
+@functools.lru_cache(maxsize=4)
+def _octaves(bins: int, rate_hz: int, hop: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each octave, its basis [hop, rank] and its kernels in that basis [hops × rank, 2 × bins]."""
+    per_octave = bins // OCTAVES
+    frequencies = LOWEST_HZ * 2.0 ** (np.arange(bins) / per_octave)
+    lengths = np.ceil(rate_hz / (2 ** (1 / per_octave) - 1) / frequencies).astype(int)
+    octaves = []
+    for first in range(0, bins, per_octave):
+        kernels = _kernels(frequencies[first : first + per_octave], lengths[first : first + per_octave], rate_hz, hop)
+        rows = kernels.reshape(-1, hop)
+        energies, vectors = np.linalg.eigh(rows.T @ rows)
+        basis = vectors[:, np.cumsum(energies.clip(0)) > _DROPPED_ENERGY * energies.sum()]
+        octaves.append((basis, (rows @ basis).reshape(len(kernels), -1).T))
+    return octaves
+
+
+class _Octave(nn.Module):
+    basis: Tensor
+    kernels: Tensor
+
+    def __init__(self, basis: np.ndarray, kernels: np.ndarray) -> None:
+        super().__init__()
+        self.register_buffer("basis", torch.tensor(basis, dtype=torch.float32).contiguous(), persistent=False)
+        self.register_buffer("kernels", torch.tensor(kernels, dtype=torch.float32).contiguous(), persistent=False)
+
+    def forward(self, hops: Tensor) -> Tensor:
+        """[batch, frames, hop] to [batch, frames, bins]."""
+        span, rank = self.kernels.shape[0], self.basis.shape[1]
+        projected = F.pad((hops @ self.basis).flatten(1), (span // 2, span // 2 - rank))
+        return torch.hypot(*(projected.unfold(1, span, rank).contiguous() @ self.kernels).chunk(2, dim=-1))
+
+
+class ConstantQ(nn.Module):
+    """Seven octaves from 32.7 Hz, with a Hann window, centred frames and zero padding."""
+
+    def __init__(self, bins: int, rate_hz: int, hop_samples: int) -> None:
+        super().__init__()
+        self.hop_samples = hop_samples
+        self.octaves = nn.ModuleList(_Octave(*octave) for octave in _octaves(bins, rate_hz, hop_samples))
+
+    def forward(self, waveform: Tensor) -> Tensor:
+        """[batch, samples] to [batch, samples // hop + 1, bins]."""
+        hop = self.hop_samples
+        hops = F.pad(waveform, (0, hop - waveform.shape[1] % hop)).unflatten(1, (-1, hop))
+        return torch.cat([octave(hops) for octave in self.octaves], dim=-1)

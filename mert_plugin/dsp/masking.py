@@ -1,0 +1,21 @@
+"""HuBERT's span masks."""
+
+import numpy as np
+
+
+def span_mask(rng: np.random.Generator, clips: int, frames: int, prob: float, length: int) -> np.ndarray:
+    """[clips, frames], true where masked, with the distribution of fairseq's `compute_mask_indices`.
+
+    Spans may overlap, and every clip is thinned to the count of the clip with the fewest masked frames.
+    """
+    mask = np.zeros((clips, frames + length), bool)
+    for row in mask:
+        spans = min(frames, max(2, int(prob * frames / length + rng.random())))
+        starts = rng.choice(min(frames, max(frames - length, spans + 1)), spans, replace=False)
+        row[(starts[:, None] + np.arange(length)).ravel()] = True
+    mask = np.ascontiguousarray(mask[:, :frames])
+    fewest = mask.sum(axis=1).min()
+    for row in mask:
+        masked = np.flatnonzero(row)
+        row[rng.choice(masked, len(masked) - fewest, replace=False)] = False
+    return mask

@@ -1,0 +1,1 @@
+"""From a preset to running workers. Planning imports neither torch nor fairseq."""

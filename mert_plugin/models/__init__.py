@@ -1,0 +1,1 @@
+"""The network as plain torch modules; only `mert` knows fairseq."""

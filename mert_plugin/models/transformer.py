@@ -1,0 +1,102 @@
+"""HuBERT's Transformer, batch first, with fairseq's parameter names and initial weights."""
+
+import math
+from collections.abc import Collection
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from mert_plugin.config.options import ModelOptions
+
+
+def _linear(inputs: int, outputs: int, scale: float = 1.0) -> nn.Linear:
+    linear = nn.Linear(inputs, outputs, device="meta").to_empty(device=torch.get_default_device())
+    nn.init.normal_(linear.weight, std=0.02 * scale)
+    nn.init.zeros_(linear.bias)
+    return linear
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, options: ModelOptions, init_scale: float) -> None:
+        super().__init__()
+        width = options.encoder_embed_dim
+        self.heads, self.dropout = options.encoder_attention_heads, options.attention_dropout
+        self.k_proj = _linear(width, width)
+        self.v_proj = _linear(width, width, init_scale)
+        self.q_proj = _linear(width, width)
+        self.out_proj = _linear(width, width, init_scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = (self.q_proj, self.k_proj, self.v_proj)
+        qkv = F.linear(x, torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts]))
+        q, k, v = (part.transpose(1, 2) for part in qkv.unflatten(-1, (3, self.heads, -1)).unbind(2))
+        attended = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout if self.training else 0.0)
+        return self.out_proj(attended.transpose(1, 2).flatten(2))
+
+
+class Layer(nn.Module):
+    def __init__(self, options: ModelOptions) -> None:
+        super().__init__()
+        width, depth = options.encoder_embed_dim, options.encoder_layers
+        init_scale = (8 * depth) ** -0.25 if options.deepnorm else 1.0
+        self.residual_scale = (2 * depth) ** 0.25 if options.deepnorm else 1.0
+        self.norm_first = options.layer_norm_first
+        self.dropout, self.activation_dropout = nn.Dropout(options.dropout), nn.Dropout(options.activation_dropout)
+        self.self_attn = SelfAttention(options, init_scale)
+        self.self_attn_layer_norm = nn.LayerNorm(width)
+        self.fc1 = _linear(width, options.encoder_ffn_embed_dim, init_scale)
+        self.fc2 = _linear(options.encoder_ffn_embed_dim, width, init_scale)
+        self.final_layer_norm = nn.LayerNorm(width)
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        return self.fc2(self.activation_dropout(F.gelu(self.fc1(x))))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.norm_first:
+            x = x + self.dropout(self.self_attn(self.self_attn_layer_norm(x)))
+            return x + self.dropout(self._feed_forward(self.final_layer_norm(x)))
+        x = self.self_attn_layer_norm(torch.add(self.dropout(self.self_attn(x)), x, alpha=self.residual_scale))
+        return self.final_layer_norm(torch.add(self.dropout(self._feed_forward(x)), x, alpha=self.residual_scale))
+
+
+class PositionalConv(nn.Module):
+    """A grouped convolution over time, its weight normalised at each kernel position."""
+
+    def __init__(self, width: int, kernel: int, groups: int) -> None:
+        super().__init__()
+        self.groups = groups
+        direction = torch.randn(width, width // groups, kernel) * math.sqrt(4 / (kernel * width))
+        self.bias = nn.Parameter(torch.zeros(width))
+        self.weight_g = nn.Parameter(direction.square().sum(dim=(0, 1), keepdim=True).sqrt())
+        self.weight_v = nn.Parameter(direction)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight_v * (self.weight_g * self.weight_v.square().sum(dim=(0, 1), keepdim=True).rsqrt())
+        padding = weight.shape[-1] // 2
+        return F.gelu(F.conv1d(x.mT, weight, self.bias, padding=padding, groups=self.groups)[..., : x.shape[1]].mT)
+
+
+class Transformer(nn.Module):
+    def __init__(self, options: ModelOptions) -> None:
+        super().__init__()
+        width = options.encoder_embed_dim
+        self.norm_first, self.recompute = options.layer_norm_first, options.checkpoint_activations
+        self.dropout = nn.Dropout(options.dropout)
+        self.pos_conv = nn.Sequential(PositionalConv(width, options.conv_pos, options.conv_pos_groups))
+        self.layer_norm = nn.LayerNorm(width)
+        self.layers = nn.ModuleList(Layer(options) for _ in range(options.encoder_layers))
+
+    def forward(self, x: Tensor, dropped_layers: Collection[int] = (), states: list[Tensor] | None = None) -> Tensor:
+        """[batch, frames, width]. The first layer's input and each layer's output are appended to `states`."""
+        x = x + self.pos_conv(x)
+        x = self.dropout(x if self.norm_first else self.layer_norm(x))
+        for index, layer in enumerate(self.layers):
+            if states is not None:
+                states.append(x)
+            if index not in dropped_layers:
+                x = checkpoint(layer, x, use_reentrant=False) if self.recompute and self.training else layer(x)
+        if states is not None:
+            states.append(x)
+        return self.layer_norm(x) if self.norm_first else x

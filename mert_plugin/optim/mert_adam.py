@@ -1,0 +1,32 @@
+"""The fairseq optimiser `mert_adam`, which MERT runs use for `adam`."""
+
+from typing import Any
+
+from fairseq.optim import FairseqOptimizer, register_optimizer
+from fairseq.optim.adam import FairseqAdamConfig
+
+from mert_plugin.config.literals import parse_numbers
+from mert_plugin.optim.fused_adam import FusedAdam
+
+
+@register_optimizer("mert_adam", dataclass=FairseqAdamConfig)
+class MertAdam(FairseqOptimizer):
+    def __init__(self, cfg: Any, params: Any, sharded: bool = False) -> None:
+        """With `sharded`, each rank keeps the state of its own share of the parameters."""
+        super().__init__(cfg)
+        if sharded:
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+
+            self._optimizer: Any = ZeroRedundancyOptimizer(params, FusedAdam, **self.optimizer_config)
+        else:
+            self._optimizer = FusedAdam(params, **self.optimizer_config)
+        self.local: FusedAdam = self._optimizer.optim if sharded else self._optimizer
+
+    @property
+    def optimizer_config(self) -> dict[str, Any]:
+        return {
+            "lr": self.cfg.lr[0],
+            "betas": tuple(parse_numbers("optimizer.adam_betas", self.cfg.adam_betas, count=2)),
+            "eps": self.cfg.adam_eps,
+            "weight_decay": self.cfg.weight_decay,
+        }

@@ -1,0 +1,1 @@
+"""What runs inside fairseq's training loop: the step, validation, saving and reporting."""
