@@ -17,7 +17,7 @@ PARTIAL_SUFFIX = ".partial"
 
 def partial_name(path: Path) -> Path:
     """A hidden name beside `path` that no other writer uses."""
-    return path.with_name(f".{path.name[:48]}.{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}")
+    return path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
 
 
 @contextmanager

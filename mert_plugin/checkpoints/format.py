@@ -64,7 +64,10 @@ def stored_symbols(task_state: Mapping[str, Any], label_names: list[str]) -> dic
 def safe_load(source: Path | IO[bytes], name: str) -> Any:
     """`torch.load` that runs nothing from the file."""
     try:
-        with warnings.catch_warnings(), torch.serialization.safe_globals([(_Dictionary, "fairseq.data.dictionary.Dictionary")]):
+        with (
+            warnings.catch_warnings(),
+            torch.serialization.safe_globals([(_Dictionary, "fairseq.data.dictionary.Dictionary")]),
+        ):
             warnings.simplefilter("ignore")
             mmap = isinstance(source, Path) and zipfile.is_zipfile(source)
             return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
@@ -79,7 +82,9 @@ def safe_load(source: Path | IO[bytes], name: str) -> Any:
                 f"{name} holds {found[1] if found else 'objects'}, not just tensors and plain values. Loading it could "
                 "run code, so it was refused. Move it away, or use another checkpoint."
             ) from None
-        raise DamagedCheckpoint(f"{name} is damaged, or is no checkpoint ({type(error).__name__}). Use another.") from None
+        raise DamagedCheckpoint(
+            f"{name} is damaged, or is no checkpoint ({type(error).__name__}). Use another."
+        ) from None
 
 
 def _is_pickle(source: Path | IO[bytes]) -> bool:

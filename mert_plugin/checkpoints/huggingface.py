@@ -62,7 +62,9 @@ _CONV_KEYS = ("conv_dim", "conv_kernel", "conv_stride")
 
 def beyond_hubert(options: ModelOptions) -> str | None:
     """What `HubertModel` lacks for this model."""
-    return "a log-mel front end" if options.audio_extract_type == "melspec" else "DeepNorm" if options.deepnorm else None
+    return (
+        "a log-mel front end" if options.audio_extract_type == "melspec" else "DeepNorm" if options.deepnorm else None
+    )
 
 
 def _renamed(weights: dict[str, Tensor], options: ModelOptions, to_hubert: bool) -> dict[str, Tensor]:
@@ -131,7 +133,7 @@ def read_folder(folder: Path) -> Checkpoint:
     options = ModelOptions.of({**given, "audio_extract_type": config.get("audio_extract_type", "w2v_conv")})
 
     extractor = folder / "preprocessor_config.json"
-    audio = read_json(extractor) if extractor.is_file() else {"do_normalize": False}
+    audio: dict[str, Any] = read_json(extractor) if extractor.is_file() else {"do_normalize": False}
     rate_hz = audio.get("sampling_rate", config.get("sample_rate", SAMPLE_RATE_HZ))
     task = TaskOptions(labels=[], sample_rate=rate_hz, normalize=audio.get("do_normalize", True))
     stored = {re.sub(r"^(hubert|mert_model|mert)\.", "", name): t.float() for name, t in _read_weights(folder).items()}

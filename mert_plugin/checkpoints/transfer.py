@@ -22,7 +22,11 @@ def fit_for_resume(stored: Checkpoint, run: Checkpoint) -> Checkpoint:
     for name, symbols in run.symbols.items():
         if name in stored.symbols and sorted(symbols) != sorted(stored.symbols[name]):
             changes.append(f"dict.{name}.txt has other symbols ({len(stored.symbols[name])} rows, now {len(symbols)})")
-    if not changes and stored.weights.keys() != run.weights.keys() and stored.model.random_codebook != run.model.random_codebook:
+    if (
+        not changes
+        and stored.weights.keys() != run.weights.keys()
+        and stored.model.random_codebook != run.model.random_codebook
+    ):
         changes.append(f"model.random_codebook was {stored.model.random_codebook}, now {run.model.random_codebook}")
     if not changes:
         shapes = [{name: tensor.shape for name, tensor in side.weights.items()} for side in (stored, run)]
@@ -58,7 +62,9 @@ def fit_for_warm_start(stored: Checkpoint, run: Checkpoint) -> tuple[dict[str, T
         if getattr(stored.task, name) != getattr(run.task, name)
     ]
     if not any(name.startswith("encoder.layers.") and t.ndim == 2 for name, t in fitting.items()):
-        raise UserError(f"No Transformer weight in {stored.source} fits this model: {'; '.join(changes)}. Set these back.")
+        raise UserError(
+            f"No Transformer weight in {stored.source} fits this model: {'; '.join(changes)}. Set these back."
+        )
     if changes:
         notes.append(f"The encoder differs from the stored one: {'; '.join(changes)}.")
     if missing := [name for name in run.weights if name not in fitting]:
@@ -92,7 +98,9 @@ def _projections_as_in(wanted: Mapping[str, Tensor], weights: Mapping[str, Tenso
     result = dict(weights)
     for kind in ("weight", "bias"):
         joined = f"final_proj.{kind}"
-        have, want = ([n for n in side if n.startswith("final_projs.") and n.endswith(kind)] for side in (weights, wanted))
+        have, want = (
+            [n for n in side if n.startswith("final_projs.") and n.endswith(kind)] for side in (weights, wanted)
+        )
         if have and joined in wanted:
             result[joined] = torch.cat([result.pop(name) for name in have])
         elif want and joined in weights and len(weights[joined]) == sum(len(wanted[name]) for name in want):

@@ -14,17 +14,17 @@ from typing import Any
 _CHATTY_LOGGERS = ("fairseq_cli.train", "fairseq.trainer", "fairseq.data.iterators", "fairseq.utils")
 
 
-def run_training_loop(cfg: Any, run: Any) -> None:
-    """`run` supplies the four parts as methods."""
+def run_training_loop(cfg: Any, conductor: Any) -> None:
+    """`conductor` supplies the four parts as methods."""
     from fairseq_cli import train
 
     parts = {
-        "Trainer": run.build_trainer,
+        "Trainer": conductor.build_trainer,
         "checkpoint_utils": SimpleNamespace(
-            load_checkpoint=run.load_checkpoint, verify_checkpoint_directory=lambda folder: None
+            load_checkpoint=conductor.load_checkpoint, verify_checkpoint_directory=lambda folder: None
         ),
-        "validate_and_save": run.validate_and_save,
-        "progress_bar": SimpleNamespace(progress_bar=run.progress_bar),
+        "validate_and_save": conductor.validate_and_save,
+        "progress_bar": SimpleNamespace(progress_bar=conductor.progress_bar),
     }
     stock = {name: getattr(train, name) for name in parts}
     for name in _CHATTY_LOGGERS:  # the whole config, the whole model, and five lines an epoch

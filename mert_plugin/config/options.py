@@ -36,7 +36,7 @@ def checked(name: str, value: Any, kind: type, least: Any = None, most: Any = No
         value = kind(value)
     if kind is str and type(value) in (int, float):
         value = str(value)
-    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+    if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
         wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[kind]
         raise UserError(f"{name}={value} must be {wanted}.")
     if choices and value not in choices:
@@ -251,8 +251,6 @@ HEAD_OPTIONS = (
 
 def differences(then: ModelOptions, now: ModelOptions, names: tuple[str, ...]) -> list[str]:
     """One phrase for each of `names` that differs."""
-    return [
-        f"model.{name.replace('conv_layers', 'conv_feature_layers')} was {getattr(then, name)}, now {getattr(now, name)}"
-        for name in names
-        if getattr(then, name) != getattr(now, name)
-    ]
+    keys = {name: f"model.{name}" for name in names} | {"conv_layers": "model.conv_feature_layers"}
+    values = ((keys[name], getattr(then, name), getattr(now, name)) for name in names)
+    return [f"{key} was {old}, now {new}" for key, old, new in values if old != new]

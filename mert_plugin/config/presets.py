@@ -42,7 +42,9 @@ class Preset:
 
 def preset_names() -> list[str]:
     names = [file.stem for file in PRESET_DIR.glob("MERT_*.yaml")]
-    return sorted((name for name in names if not name.startswith(ORIGINAL_PREFIX)), key=lambda name: (name[5] == "3", name))
+    return sorted(
+        (name for name in names if not name.startswith(ORIGINAL_PREFIX)), key=lambda name: (name[5] == "3", name)
+    )
 
 
 def find_preset(name: str, folder: Path | None = None) -> Path:

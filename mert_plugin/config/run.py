@@ -68,6 +68,8 @@ class RunConfig:
         for weight, skip in (("pred_masked_weight", "skip_masked"), ("pred_nomask_weight", "skip_nomask")):
             if getattr(criterion, weight) and getattr(self.model, skip):
                 raise UserError(f"criterion.{weight} has no frames to weigh. Set model.{skip}=false.")
+        if (user_dir := self["common.user_dir"]) and Path(user_dir).name != "mert_plugin":
+            raise UserError(f"common.user_dir={user_dir} is another plugin. Set it to mert_plugin, or remove it.")
         if self.model.random_codebook > len(self.task.label_names):
             raise UserError(f"model.random_codebook must be at most the {len(self.task.label_names)} label sets.")
         if self["dataset.max_tokens"] is None and self["dataset.batch_size"] is None:
@@ -91,7 +93,8 @@ class RunConfig:
         for key in ("dataset.max_tokens", "dataset.max_tokens_valid"):
             if crop and (self[key] or crop) < crop:
                 raise UserError(
-                    f"{key}={self[key]} is less than one crop of {crop} samples. Raise it, or lower task.max_sample_size."
+                    f"{key}={self[key]} is less than one crop of {crop} samples. "
+                    "Raise it, or lower task.max_sample_size."
                 )
 
     @property
@@ -166,3 +169,8 @@ def _settle_strategy(config: Config) -> None:
         config["task"]["strategy"] = "fsdp"
     elif lookup(config, "distributed_training.zero_sharding") == "os":
         config["task"]["strategy"] = "zero"
+
+
+def automatic_precision(cuda_capability: int | None) -> str:
+    """By the major compute capability of the GPU; None for a CPU."""
+    return "fp32" if cuda_capability is None else "bf16" if cuda_capability >= 8 else "fp16"

@@ -22,7 +22,9 @@ class MertCriterion(FairseqCriterion):
 
     def forward(self, model: Any, sample: Mapping[str, Any], reduce: bool = True) -> tuple[Tensor, int, dict[str, Any]]:
         """The summed loss, the frames that it covers, and `sums` (see `Objective.keys`) with the model's `terms`."""
-        terms: Terms = model(sample["source"], sample["labels"], sample["draws"], sample.get("choices", UpdateChoices()))
+        terms: Terms = model(
+            sample["source"], sample["labels"], sample["draws"], sample.get("choices", UpdateChoices())
+        )
         loss, frames, sums = self.objective(terms)
         return loss, frames, {"sums": sums, "terms": terms}
 

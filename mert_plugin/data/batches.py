@@ -66,7 +66,11 @@ class BatchMaker(torch.utils.data.Dataset[Batch]):
             steps = int(rng.integers(spare // grid + 1)) if split.options.random_crop else 0
             path = split.manifest.audio(row)
             try:
-                return row, steps * labels_per_step, read_crop(path, steps * grid, order.samples, split.options.sample_rate)
+                return (
+                    row,
+                    steps * labels_per_step,
+                    read_crop(path, steps * grid, order.samples, split.options.sample_rate),
+                )
             except ClipError as error:
                 failures.append(f"{path} ({split.manifest.where(row)}): {error}")
             others = rng.choice(split.rows, 256)

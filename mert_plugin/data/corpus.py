@@ -66,8 +66,8 @@ class Split:
             if rate and np.mean(np.abs(counts / rate - seconds) <= 2 * tolerance) > 0.9 and 2 * len(wrong) > len(rows):
                 self.check_audio(rows[first : first + 1], most_failures=0)  # another sample rate looks the same
                 raise UserError(
-                    f"{example}. The file's measured rate is {rate:.1f} Hz, but task.label_rate={options.label_rate:g}. "
-                    f"Set task.label_rate={round(rate)}."
+                    f"{example}. The file's measured rate is {rate:.1f} Hz, but task.label_rate is "
+                    f"{options.label_rate:g}. Set task.label_rate={round(rate)}."
                 )
             raise UserError(
                 f"{example}; {len(wrong)} of {len(rows)} clips do not fit {options.label_rate:g} Hz. "

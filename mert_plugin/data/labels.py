@@ -47,7 +47,7 @@ def text_labels(path: Path, manifest: Manifest, symbols: list[str], dictionary: 
         kept = np.flatnonzero(counts)
         starts, counts = starts[kept], counts[kept]
     else:
-        raise _count_error(path, np.count_nonzero(counts), "lines", manifest)
+        raise _count_error(path, int(np.count_nonzero(counts)), "lines", manifest)
     return Labels(path, mapped(index / "labels", dtype), starts, counts, kept)
 
 
@@ -58,7 +58,9 @@ def numpy_labels(path: Path, manifest: Manifest, symbols: list[str], dictionary:
     except (ValueError, OSError, EOFError) as error:
         raise UserError(f"{path} is not a NumPy array of numbers ({error}). Write it again with np.save.") from None
     if table.ndim != 2 or table.dtype.kind not in "iuf" or not table.flags.c_contiguous:
-        raise UserError(f"{path} must be a C-ordered [clips, frames] array of numbers, not {table.dtype} {table.shape}.")
+        raise UserError(
+            f"{path} must be a C-ordered [clips, frames] array of numbers, not {table.dtype} {table.shape}."
+        )
     if len(table) != len(manifest):
         raise _count_error(path, len(table), "rows", manifest)
     index = cached_index(path, len(symbols), lambda folder: _index_numpy(path, table, len(symbols), dictionary, folder))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mert_plugin.config.options import TaskOptions
 from mert_plugin.config.paths import absolute, decode_path
+from mert_plugin.config.run import RunConfig
 from mert_plugin.errors import UserError, some
 
 
@@ -90,10 +91,17 @@ class Layout:
         make = f"`mert prepare DATA --teacher {teacher if teacher in ('encodec', 'kmeans') else 'melrvq'}`"
         found = self.labels_found(split)
         if not found:
-            return f"No labels were found. Make some with {make}, or use labels that need no files: 'task.labels=[rq_0]'."
+            return (
+                f"No labels were found. Make some with {make}, or use labels that need no files: 'task.labels=[rq_0]'."
+            )
         mend = f"Labels found: {', '.join(found)}. Train on them with '{labels_override(found)}', or run {make}."
         bare = [name for name in found if not self.dictionary(name).is_file()]
         return mend + (f" There is no dict.LABEL.txt for {some(bare)}. {_DICTIONARY_MEND}" if bare else "")
+
+
+def require_corpus(run: RunConfig) -> None:
+    task = run.task
+    Layout.of(task).require(run["dataset.train_subset"], task.sharding_data, run.valid_splits, task.file_labels)
 
 
 _DICTIONARY_MEND = (

@@ -73,7 +73,7 @@ def _index(path: Path, folder: Path) -> None:
                 rows.extend((end, row[1], number))
             else:
                 raise UserError(
-                    f"{path}, line {number}: expected a path, a tab and a whole number of samples, found {line[:120]!r}."
+                    f"{path}, line {number}: expected a path, a tab and a count of samples, found {line[:120]!r}."
                 )
     if root is None:
         raise UserError(f"{path} is empty. It needs the audio folder, then a `path<TAB>samples` line for each clip.")

@@ -24,7 +24,9 @@ def _kernels(frequencies_hz: np.ndarray, lengths: np.ndarray, rate_hz: int, hop:
     for kernel, frequency, length in zip(kernels, frequencies_hz, lengths):
         times = np.arange(-length // 2, length // 2)
         window = np.hanning(length + 1)[:-1]
-        kernel[half + times] = window / window.sum() * np.sqrt(length) * np.exp(2j * np.pi * frequency / rate_hz * times)
+        kernel[half + times] = (
+            window / window.sum() * np.sqrt(length) * np.exp(2j * np.pi * frequency / rate_hz * times)
+        )
     return np.concatenate([kernels.real, kernels.imag]).reshape(2 * len(lengths), -1, hop)
 
 

@@ -45,4 +45,5 @@ class Backbone(nn.Module):
         """All Transformer layers share one graph, and layerdrop stays outside it."""
         blocks = [self.feature_extractor] if self.options.audio_extract_type == "w2v_conv" else []
         for module in (*blocks, *self.encoder.layers):
-            module.forward = torch.compile(module.forward, backend=backend, fullgraph=True)
+            # Not the module as a whole: FSDP's hooks must stay outside the graph.
+            module.forward = torch.compile(module.forward, backend=backend, fullgraph=True)  # type: ignore[method-assign]

@@ -32,7 +32,7 @@ class FusedAdam(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None, grad_divisor: float = 1.0) -> None:  # type: ignore[override]
-        """Update with the gradients divided by `grad_divisor`, which saves a pass over them for scaling and clipping."""
+        """Update with the gradients divided by `grad_divisor`: scaling and clipping need no pass of their own."""
         for group in self.param_groups:
             by_step = defaultdict(list)  # a layer that was dropped has taken fewer steps
             for parameter in group["params"]:

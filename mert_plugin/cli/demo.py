@@ -1,0 +1,54 @@
+"""`mert demo`."""
+
+import argparse
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from mert_plugin.cli.prepare import describe_tracks, fitting_overrides
+from mert_plugin.config.paths import absolute
+from mert_plugin.data.index_cache import digest
+from mert_plugin.launch.launcher import launch
+from mert_plugin.launch.plan import Request, make_plan
+from mert_plugin.launch.topology import Placement
+from mert_plugin.prepare.corpus_builder import Wishes, build_corpus
+from mert_plugin.prepare.synthesis import write_music
+from mert_plugin.prepare.workers import Share
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("music", nargs="?", metavar="AUDIO_DIR", help="a folder of music (default: synthesise some)")
+    parser.add_argument("--updates", type=int, default=240, metavar="N", help="how long to train (default: 240)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.music is None:
+        name, music = "demo", absolute("data/demo_music")
+        print(f"Synthesising music in {music}.", flush=True)
+        write_music(music)
+    else:  # each folder has a corpus and a run of its own
+        music = absolute(arguments.music)
+        name = f"demo_{digest(str(music))[:6]}"
+    data, run_dir = absolute(f"data/{name}"), Path("runs", name)
+    tracks = build_corpus(music, data, Wishes(segment_seconds=5), Share.of({}))
+    assert tracks is not None
+    print(describe_tracks(tracks, data) + "\n", flush=True)
+    overrides = [
+        *fitting_overrides(data),
+        f"optimization.max_update={arguments.updates}",
+        f"dataset.validate_interval_updates={max(1, arguments.updates // 6)}",
+        f"lr_scheduler.warmup_updates={arguments.updates // 10}",
+        "dataset.max_valid_steps=10",
+    ]
+    request = Request("MERT_tiny", Placement(1, 1, 0), overrides, {"data": str(data), "run_dir": str(run_dir)})
+    status = launch(make_plan(request, os.environ, for_this_machine=True))
+    if status == 0:
+        tensorboard = Path(sys.executable).with_name("tensorboard")
+        command = [
+            str(tensorboard) if tensorboard.exists() else "tensorboard",
+            "--logdir",
+            str(absolute(run_dir) / "tensorboard"),
+        ]
+        print(f"\nTo see the curves and pictures, run this and open http://localhost:6006:\n  {shlex.join(command)}")
+    return status

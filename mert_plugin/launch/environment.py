@@ -1,0 +1,43 @@
+"""The workers' environment: the user's own variables, over those of `--env-file`, over our defaults."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from mert_plugin.errors import UserError
+from mert_plugin.files import open_text
+from mert_plugin.processes import usable_cores
+
+SAVE_GRACE_SECONDS = 600
+
+_ASSIGNMENT = re.compile(
+    r"""(?:export\s+)?([A-Za-z_]\w*)\s*=(?:\s*"([^"]*)"|\s*'([^']*)'|(?!\s*["'])(.*?))(?:\s+#.*)?""", re.ASCII
+)
+_OTHER_NAMES = {
+    "PYTORCH_ALLOC_CONF": "PYTORCH_CUDA_ALLOC_CONF",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "NCCL_ASYNC_ERROR_HANDLING",
+}
+
+
+def read_env_file(path: Path) -> dict[str, str]:
+    """`NAME=value` lines. Nothing is expanded or run, and no error shows a line: it may hold a key."""
+    variables = {}
+    with open_text(path) as file:
+        for number, line in enumerate(map(str.strip, file), start=1):
+            if line and not line.startswith("#"):
+                if "\0" in line or not (match := _ASSIGNMENT.fullmatch(line)):
+                    raise UserError(f"{path}, line {number}: expected NAME=value, with any quotes closed.")
+                variables[match[1]] = match[2] or match[3] or (match[4] or "").strip()
+    return variables
+
+
+def defaults(environ: Mapping[str, str], processes: int, on_gpus: bool) -> dict[str, str]:
+    """The settings that `environ` leaves open."""
+    threads = max(1, usable_cores() // processes)
+    wanted = {
+        "OMP_NUM_THREADS": str(min(threads, 4) if on_gpus else threads),
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVE_GRACE_SECONDS),  # torchrun's 30 s may not cover a step and a save
+    }
+    if on_gpus:
+        wanted |= {"PYTORCH_ALLOC_CONF": "expandable_segments:True", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    return {name: value for name, value in wanted.items() if not {name, _OTHER_NAMES.get(name, name)} & environ.keys()}

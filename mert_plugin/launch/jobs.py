@@ -1,0 +1,169 @@
+"""Job files for Slurm and SkyPilot, built by pure functions. Users' text reaches them only quoted or checked."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from mert_plugin.config.presets import PRESET_DIR
+from mert_plugin.errors import EXIT_STOPPED, UserError
+from mert_plugin.launch.plan import Plan, Request
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a job asks its scheduler for. None leaves it to the scheduler."""
+
+    name: str | None = None
+    accelerators: str | None = None  # TYPE, TYPE:COUNT or none
+    cpus: int | None = None
+    memory: str | None = None
+    disk_gb: int | None = None
+    partition: str | None = None
+    account: str | None = None
+    time: str | None = None
+    warning_seconds: int = 180
+    bucket: str | None = None
+    data_source: str | None = None
+    setup: str = "scripts/setup"
+
+
+def _word(flag: str, value: object) -> str:
+    if not re.fullmatch(r"[\w.,:+@/-]+", str(value), re.ASCII):
+        raise UserError(f"{flag} {str(value)!r} may hold only letters, digits and . , : + @ / - _")
+    return str(value)
+
+
+def _name(plan: Plan, resources: Resources) -> str:
+    return _word("--name", resources.name or re.sub(r"[^a-z0-9]+", "-", plan.preset.name.lower()).strip("-") or "mert")
+
+
+def _accelerators(plan: Plan, resources: Resources) -> tuple[str, int]:
+    """Their type, which may be empty, and their number on each node."""
+    kind, _, count = _word("--accelerators", resources.accelerators or ":").partition(":")
+    if kind.isdecimal():
+        kind, count = "", kind
+    if count and not count.isdecimal():
+        raise UserError(f"--accelerators {resources.accelerators} must be TYPE, TYPE:COUNT or none.")
+    return ("", 0) if kind.lower() == "none" else (kind, int(count or plan.topology.nproc_per_node))
+
+
+def _launch_arguments(request: Request, preset: str, paths: Mapping[str, str], processes: int) -> list[str]:
+    """Nodes and node rank are left out: the launcher reads them from the scheduler, inside the job."""
+    flags = {
+        **paths,
+        "nproc_per_node": processes,
+        "master_addr": request.placement.master_addr,
+        "master_port": request.placement.master_port,
+        "strategy": request.strategy,
+        "seed_offset": request.seed_offset or None,
+    }
+    given = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None]
+    return ["-m", "mert_plugin.launch", preset, *given, *request.overrides]
+
+
+def _processes(request: Request, plan: Plan, gpus: int) -> int:
+    if gpus and (request.placement.nproc_per_node or 0) > gpus:
+        raise UserError(f"--nproc-per-node {request.placement.nproc_per_node} needs more than {gpus} accelerators.")
+    return request.placement.nproc_per_node or gpus or 1
+
+
+def slurm_job(request: Request, plan: Plan, resources: Resources, python: str, folder: Path) -> str:
+    """An sbatch file that runs `python` in `folder`."""
+    kind, gpus = _accelerators(plan, resources)
+    processes = _processes(request, plan, gpus)
+    directives = {
+        "job-name": _name(plan, resources),
+        "nodes": plan.topology.nnodes,
+        "ntasks-per-node": 1,
+        "gres": ":".join(filter(None, ("gpu", kind, str(gpus)))) if gpus else None,
+        "cpus-per-task": resources.cpus or processes * (1 + (plan.run["dataset.num_workers"] or 0)),
+        "mem": resources.memory and (f"{resources.memory}G" if resources.memory.isdecimal() else resources.memory),
+        "tmp": resources.disk_gb and f"{resources.disk_gb}G",
+        "partition": resources.partition,
+        "account": resources.account,
+        "time": resources.time,
+        "signal": f"TERM@{resources.warning_seconds}",
+        "open-mode": "append",
+    }
+    preset = plan.preset.name if plan.preset.file.parent == PRESET_DIR else str(plan.preset.file)
+    paths = request.absolute_paths() | ({"env_file": str(request.env_file.absolute())} if request.env_file else {})
+    command = " \\\n    ".join(map(shlex.quote, _launch_arguments(request, preset, paths, processes)[2:]))
+    header = "".join(f"#SBATCH --{key}={_word(f'--{key}', value)}\n" for key, value in directives.items() if value)
+    return f"""#!/bin/bash
+{header}#SBATCH --requeue
+set -u
+cd {shlex.quote(str(folder))} || exit
+export MASTER_PORT="${{MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}}"
+
+# A stop leaves this file instead of a failing status, which would make srun kill the other nodes.
+stopped={shlex.quote(str(plan.run.folders().run))}/".stopped-$SLURM_JOB_ID"
+rm -f -- "$stopped"
+
+# One launcher for each node.
+srun --kill-on-bad-exit=1 --cpus-per-task="${{SLURM_CPUS_PER_TASK:-1}}" \\
+    {shlex.quote(python)} -m mert_plugin.launch --stop-file="$stopped" \\
+    {command} || exit
+
+# The warning before the time limit goes to the launchers alone, and --requeue does not cover that limit.
+# scancel ends this script too, so a cancelled job stays cancelled.
+if [ -e "$stopped" ]; then
+    rm -f -- "$stopped"
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+"""
+
+
+def skypilot_task(request: Request, plan: Plan, resources: Resources, folder: Path) -> str:
+    """A managed spot task that uploads `folder`. Paths are those on the cloud's machines."""
+    name = _name(plan, resources)
+    kind, gpus = _accelerators(plan, resources)
+    paths = {"data": "/corpus", "run_dir": f"/runs/{name}", **request.paths}
+    for flag in ("data", "run_dir") if resources.data_source else ("run_dir",):
+        if not PurePosixPath(paths[flag]).is_absolute():
+            raise UserError(f"--{flag.replace('_', '-')} {paths[flag]} is where a bucket is mounted. Make it absolute.")
+    mounts: dict[str, Any] = {paths["run_dir"]: _storage(resources.bucket or f"{name}-run")}
+    if resources.data_source:
+        mounts[paths["data"]] = _storage(resources.data_source)
+    elif "data" not in request.paths:
+        paths["data"] = plan.run.task.data  # uploaded with the folder
+    if request.env_file:
+        paths["env_file"] = str(request.env_file)
+    file = plan.preset.file
+    if file.parent != PRESET_DIR and not file.is_relative_to(folder.resolve()):
+        raise UserError(f"{file} would not be uploaded. Move it into {folder}.")
+    preset = plan.preset.name if file.parent == PRESET_DIR else f"./{file.relative_to(folder.resolve())}"
+    arguments = _launch_arguments(request, preset, paths, _processes(request, plan, gpus))
+    wanted = {
+        "accelerators": f"{kind or 'A100'}:{gpus}" if gpus else None,
+        "cpus": resources.cpus and f"{resources.cpus}+",
+        "memory": resources.memory and f"{_word('--memory', resources.memory).upper().rstrip('GB+')}+",
+        "disk_size": resources.disk_gb,
+        "use_spot": True,
+        "job_recovery": {"recover_on_exit_codes": [EXIT_STOPPED]},
+    }
+    task = {
+        "name": name,
+        "num_nodes": plan.topology.nnodes,
+        "resources": {key: value for key, value in wanted.items() if value},
+        "workdir": ".",
+        "file_mounts": mounts,
+        "setup": resources.setup + "\n",
+        "run": f'export PATH="$PWD/.venv/bin:$PATH"\npython {shlex.join(arguments)}\n',
+    }
+    body = yaml.dump(task, Dumper=_BlockDumper, sort_keys=False, allow_unicode=True, width=10_000)
+    return f"# Start with `sky jobs launch FILE`: `sky launch` does not recover a spot machine.\n{body}"
+
+
+def _storage(bucket: str) -> dict[str, str]:
+    """An address is a bucket that exists; a bare name is one that SkyPilot makes."""
+    return {"source" if "://" in bucket else "name": bucket, "mode": "MOUNT"}
+
+
+class _BlockDumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)

@@ -1,0 +1,79 @@
+"""The checks that come before any worker starts."""
+
+import hashlib
+import socket
+from pathlib import Path
+from typing import Any
+
+from mert_plugin.checkpoints.folder import candidates, checkpoint_file, is_hub_name, rollbacks
+from mert_plugin.config.paths import absolute
+from mert_plugin.data.layout import Layout, require_corpus, shard_names
+from mert_plugin.errors import UserError
+from mert_plugin.launch.plan import PATH_OPTIONS, Plan
+from mert_plugin.launch.topology import LOOPBACK, Topology
+
+_SAMPLED_BYTES = 1 << 18
+_LOCAL_OPTIONS = (*PATH_OPTIONS.values(), "checkpoint.save_dir", "common.tensorboard_logdir", "common.user_dir")
+
+
+def check(plan: Plan) -> None:
+    run, topology = plan.run, plan.topology
+    if topology.master_addr is None:
+        raise UserError(
+            f"{topology.nnodes} nodes need the master address, node 0's. Give --master-addr, or --nnodes 1."
+        )
+    require_corpus(run)
+    folder, weights = run.folders().checkpoints, run.init_from
+    if topology.node_rank == 0 and run.resume_from and str(run.resume_from) not in rollbacks(folder):
+        checkpoint_file(run.resume_from)
+    is_needed = topology.node_rank == 0 and not run.resume_from and not candidates(folder)
+    if weights and is_needed and not is_hub_name(weights) and not (absolute(weights) / "config.json").is_file():
+        checkpoint_file(absolute(weights))
+
+
+def listen(topology: Topology) -> socket.socket:
+    """Node 0's socket on the master port."""
+    try:
+        if topology.master_addr in (LOOPBACK, "localhost"):
+            return socket.create_server((LOOPBACK, topology.master_port))
+        if socket.has_dualstack_ipv6():
+            return socket.create_server(("", topology.master_port), family=socket.AF_INET6, dualstack_ipv6=True)
+        return socket.create_server(("", topology.master_port))
+    except OSError as error:
+        raise UserError(
+            f"Port {topology.master_port} is in use, or not allowed (errno {error.errno}). "
+            "Stop what holds it, or give every node another --master-port."
+        ) from None
+
+
+def fingerprint(plan: Plan) -> dict[str, Any]:
+    """What all nodes must agree on. Paths may differ between them; what the files hold may not."""
+    run, layout = plan.run, Layout.of(plan.run.task)
+    facts: dict[str, Any] = {
+        "the preset": plan.preset.name,
+        "--nnodes": plan.topology.nnodes,
+        "--nproc-per-node": plan.topology.nproc_per_node,
+        "having GPUs": bool(plan.gpus),
+    }
+    for section, options in run.config.items():
+        if isinstance(options, dict):
+            facts |= {f"{section}.{name}": value for name, value in options.items()}
+    facts = {key: value for key, value in facts.items() if key not in _LOCAL_OPTIONS}
+    splits = [*shard_names(run["dataset.train_subset"], run.task.sharding_data), *run.valid_splits]
+    for split in splits:
+        facts[f"the data in {split}.tsv"] = _sample_digest(layout.manifest(split), skip_first_line=True)
+        for label in run.task.file_labels:
+            facts[f"the data in {split}.{label}"] = _sample_digest(layout.labels(split, label))
+    for label in run.task.file_labels:
+        facts[f"the data in dict.{label}.txt"] = _sample_digest(layout.dictionary(label))
+    return facts
+
+
+def _sample_digest(path: Path, skip_first_line: bool = False) -> str:
+    """Of the size, the start and the end: label files can be too large to read at every start."""
+    with open(path, "rb") as file:
+        start = len(file.readline()) if skip_first_line else 0
+        size = path.stat().st_size - start
+        head = file.read(_SAMPLED_BYTES)
+        file.seek(start + max(0, size - _SAMPLED_BYTES))
+        return f"{size} bytes, digest {hashlib.sha256(head + file.read()).hexdigest()[:8]}"

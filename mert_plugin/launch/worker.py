@@ -1,0 +1,34 @@
+"""What torchrun starts: `fairseq-hydra-train`, with a report to the launcher at its start and its end."""
+
+import os
+import sys
+
+from mert_plugin import status
+from mert_plugin.errors import EXIT_FAILED, UserError
+from mert_plugin.processes import die_with_parent
+
+
+def main() -> None:
+    status.catch_stop_signals()  # before the slow imports
+    if (folder := status.status_dir()) is not None:
+        die_with_parent()
+        parent = folder / status.PARENT_FILE
+        if not parent.exists() or parent.read_text() != str(os.getppid()):  # it died before that took effect
+            sys.exit(EXIT_FAILED)
+        os.dup2(sys.stdout.fileno(), sys.stderr.fileno())  # torchrun's stderr goes to a file
+    status.report(status.RUNNING)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that its errors arrive here
+    with status.reported_exit():
+        from fairseq_cli.hydra_train import cli_main
+        from hydra.errors import HydraException
+
+        try:
+            cli_main()
+        except HydraException as error:
+            causes = (str(part).splitlines() for part in (error, error.__cause__) if part is not None)
+            raise UserError(" ".join(line for lines in causes for line in lines[:2] if line[:1] != "\t")) from None
+    status.report(status.FINISHED)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Watches a run for the faults that would otherwise waste it in silence."""
+
+import logging
+import statistics
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mert_plugin.config.options import TaskOptions
+from mert_plugin.errors import UserError, some
+
+logger = logging.getLogger(__name__)
+
+LEAST_CLIPS = 200  # the share of failed clips is judged as if at least this many had been read
+MOST_OUT_OF_MEMORY, OUT_OF_MEMORY_WINDOW = 3, 100
+SPIKE_FACTOR, SPIKE_WINDOW = 10, 50
+COLLAPSE_UPDATES = 200
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error)
+
+
+class Health:
+    """Its inputs are sums over all ranks, so all ranks reach the same verdict."""
+
+    def __init__(self, options: TaskOptions, max_tokens: int | None, speaks: bool = True) -> None:
+        self._options, self._max_tokens = options, max_tokens
+        self._warn: Any = logger.warning if speaks else logger.debug
+        self._clips = self._failed_clips = self._skipped_in_a_row = 0
+        self._out_of_memory: list[int] = []
+        self._norms: deque[float] = deque(maxlen=SPIKE_WINDOW)
+        self._collapsed_for = dict.fromkeys(options.label_names, 0)
+
+    def clips_read(self, clips: int, failed: int) -> None:
+        self._clips += clips + failed
+        self._failed_clips += failed
+        if self._failed_clips > self._options.max_failed_share * max(self._clips, LEAST_CLIPS):
+            raise UserError(
+                f"{self._failed_clips} of {self._clips} clips failed to load, more than task.max_failed_share="
+                f"{self._options.max_failed_share}. The log names them. Mend or remove them; `mert check DATA` helps."
+            )
+
+    def out_of_memory(self, update: int, can_skip: bool) -> None:
+        self._out_of_memory = [seen for seen in self._out_of_memory if seen > update - OUT_OF_MEMORY_WINDOW] + [update]
+        if not can_skip or len(self._out_of_memory) >= MOST_OUT_OF_MEMORY:
+            raise UserError(
+                f"Out of memory at update {update}. Lower dataset.max_tokens (now {self._max_tokens}) and raise "
+                "optimization.update_freq to match, or set model.checkpoint_activations=true."
+            )
+        self._warn("Out of memory at update %d with dataset.max_tokens=%s; skipping it.", update, self._max_tokens)
+
+    def not_finite(self, update: int, clips: Sequence[str]) -> None:
+        self._skipped_in_a_row += 1
+        self._warn("Skipping update %d: its loss or gradient is not finite. Clips: %s", update, some(clips, 64))
+        if self._skipped_in_a_row >= self._options.max_skipped_updates:
+            raise UserError(
+                f"The loss or gradient was not finite {self._skipped_in_a_row} times in a row at update {update}. "
+                "None of that reached the weights or a checkpoint. Check the clips that the log names, or go back to "
+                "a milestone with --resume-from and a lower optimization.lr."
+            )
+
+    def updated(self, update: int, gradient_norm: float, sums: Mapping[str, float]) -> None:
+        self._skipped_in_a_row = 0
+        usual = statistics.median(self._norms) if len(self._norms) >= SPIKE_WINDOW // 5 else 0
+        if usual and gradient_norm > SPIKE_FACTOR * usual:
+            self._warn(
+                "The gradient norm jumped to %.3g at update %d, from about %.3g. If the loss follows, go back to a "
+                "milestone with --resume-from and a lower optimization.lr.",
+                *(gradient_norm, update, usual),
+            )
+        self._norms.append(gradient_norm)
+        for index, name in enumerate(self._collapsed_for):
+            if not (count := sums[f"count_m_{index}"]):
+                continue
+            predicted, true = (sums[f"top_{side}_m_{index}"] / count for side in ("predicted", "target"))
+            self._collapsed_for[name] = self._collapsed_for[name] + 1 if predicted > 0.9 and true < 0.7 else 0
+            if self._collapsed_for[name] % (10 * COLLAPSE_UPDATES) == COLLAPSE_UPDATES:
+                self._warn(
+                    "The predictions for %s have collapsed: for %d updates one label has been the answer for over 90%% "
+                    "of the frames, though the commonest covers %.0f%%. After the warm-up, lower optimization.lr.",
+                    *(name, self._collapsed_for[name], 100 * true),
+                )

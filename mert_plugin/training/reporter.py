@@ -1,0 +1,106 @@
+"""What a run tells: lines in the log, TensorBoard, and Weights & Biases. Rank 0 alone has a reporter."""
+
+import importlib.util
+import json
+import logging
+import os
+import uuid
+from collections.abc import Mapping
+from datetime import timedelta
+from statistics import fmean
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from mert_plugin.config.run import RunConfig
+from mert_plugin.errors import UserError
+from mert_plugin.files import write_text
+from mert_plugin.training.events import cut_events
+from mert_plugin.training.validation import Validation
+
+logger = logging.getLogger(__name__)
+
+
+class Reporter:
+    def __init__(self, run: RunConfig, updates: int) -> None:
+        """`updates`: how many the run has behind it."""
+        self._run = run
+        self._writers: dict[str, SummaryWriter] = {}
+        if (folder := run.folders().tensorboard) is not None:
+            for name in ("train", *run.valid_splits):
+                cut_events(folder / name, updates)
+                # purge_step does the same for a TensorBoard that has already read them.
+                self._writers[name] = SummaryWriter(str(folder / name), purge_step=updates + 1 if updates else None)
+        self._wandb = _wandb(run) if run["common.wandb_project"] else None
+
+    def training(self, update: int, epoch: int, scalars: Mapping[str, float]) -> None:
+        last = self._run["optimization.max_update"]
+        parts = [
+            f"update {update}{f'/{last}' if last else ''}",
+            f"epoch {epoch}",
+            *_quality(scalars),
+            f"lr {scalars['lr']:.2e}",
+            f"gnorm {scalars['gnorm']:.3g}",
+            f"{scalars['speed/audio_seconds_per_second']:.1f} s of audio/s",
+            f"{scalars['speed/tflops']:.3g} TFLOP/s",
+            f"data wait {scalars['speed/data_wait_share']:.0%}",
+            f"peak {scalars['speed/peak_memory_gb']:.1f} GB",
+        ]
+        if "speed/hours_left" in scalars:
+            parts.append(f"{timedelta(seconds=round(3600 * scalars['speed/hours_left']))} left")
+        self._report("train", update, {**scalars, "epoch": epoch}, parts)
+
+    def validation(self, split: str, update: int, result: Validation) -> None:
+        scalars = result.scalars
+        parts = [f"{split} at update {update}", *_quality(scalars), f"effective rank {scalars['effective_rank']:.1f}"]
+        self._report(split, update, scalars, parts)
+        if split in self._writers:
+            from mert_plugin.training.pictures import pictures  # matplotlib takes a while to import
+
+            for name, image in pictures(result, self._run.task.sample_rate / self._run.model.hop_samples).items():
+                self._writers[split].add_image(name, image, update, dataformats="HWC")
+        self.flush()
+
+    def _report(self, name: str, update: int, scalars: Mapping[str, float], parts: list[str]) -> None:
+        if self._run["common.log_format"] == "json":
+            logger.info(json.dumps({"split": name, "num_updates": update, **scalars}))
+        elif self._run["common.log_format"] != "none":
+            logger.info(" | ".join(parts))
+        if name in self._writers:
+            for tag, value in scalars.items():
+                self._writers[name].add_scalar(tag, value, update)
+        if self._wandb is not None:
+            self._wandb.log(dict(scalars), tag=name, step=update)
+
+    def flush(self) -> None:
+        for writer in self._writers.values():
+            writer.flush()
+
+    def close(self) -> None:
+        for writer in self._writers.values():
+            writer.close()
+
+
+def _quality(scalars: Mapping[str, float]) -> list[str]:
+    parts = [f"loss {scalars['loss']:.3f}"]
+    for prefix, title in (("accuracy/", "accuracy"), ("commonest/", "commonest label")):
+        if values := [value for name, value in scalars.items() if name.startswith(prefix)]:
+            parts.append(f"{title} {fmean(values):.1%}")
+    return parts + ([f"cqt {scalars['loss/cqt']:.4f}"] if "loss/cqt" in scalars else [])
+
+
+def _wandb(run: RunConfig) -> Any:
+    """fairseq's own logger. Without these variables it names every run "checkpoints", and each restart is a new one."""
+    from fairseq.logging.progress_bar import NoopProgressBar, WandBProgressBarWrapper
+
+    if importlib.util.find_spec("wandb") is None:
+        raise UserError("common.wandb_project needs the wandb package. Install it, or remove the option.")
+    folder = run.folders().run
+    if not (folder / "wandb_id").is_file():
+        write_text(folder / "wandb_id", uuid.uuid4().hex[:12])
+    defaults = {"NAME": folder.name, "RUN_ID": (folder / "wandb_id").read_text(), "RESUME": "allow", "DIR": str(folder)}
+    for name, value in defaults.items():
+        os.environ.setdefault(f"WANDB_{name}", value)
+    bar = WandBProgressBarWrapper(NoopProgressBar([]), run["common.wandb_project"], os.environ["WANDB_NAME"])
+    importlib.import_module("wandb").config.update(run.config, allow_val_change=True)
+    return bar

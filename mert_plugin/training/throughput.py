@@ -1,0 +1,48 @@
+"""How fast a run goes, by the wall clock."""
+
+import resource
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+
+from mert_plugin.training.world import World
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class Throughput:
+    def __init__(self, world: World, rate_hz: int) -> None:
+        self._world, self._rate_hz = world, rate_hz
+        self._totals: dict[str, float] = defaultdict(float)
+        self.restart()
+
+    def restart(self) -> None:
+        self._totals.clear()
+        self._start = time.perf_counter()
+
+    def add(self, sums: Mapping[str, float]) -> None:
+        for key in ("samples", "flops", "waited_seconds"):
+            self._totals[key] += sums[key]
+        self._totals["updates"] += 1
+
+    def take(self, updates_left: int | None) -> dict[str, float]:
+        """The figures since the last call, validation and saving included. TFLOP/s is for each device."""
+        totals, seconds, ranks = self._totals, time.perf_counter() - self._start, self._world.size
+        figures = {
+            "speed/seconds_per_update": seconds / totals["updates"],
+            "speed/audio_seconds_per_second": totals["samples"] / self._rate_hz / seconds,
+            "speed/tflops": totals["flops"] / ranks / seconds / 1e12,
+            "speed/data_wait_share": totals["waited_seconds"] / ranks / seconds,
+            "speed/peak_memory_gb": peak_memory_bytes(self._world.device) / 1e9,
+        }
+        if updates_left is not None:
+            figures["speed/hours_left"] = updates_left * figures["speed/seconds_per_update"] / 3600
+        self.restart()
+        return figures

@@ -1,0 +1,95 @@
+"""Where this process stands among the others, and the little that they say to each other outside the gradients."""
+
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mert_plugin.errors import UserError
+
+T = TypeVar("T")
+
+_TIMEOUT = timedelta(hours=2)  # ranks wait for each other while a large corpus is first indexed
+_CHUNK_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Over all ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. A mistake that one rank finds is raised on all."""
+        try:
+            outcome: tuple[Any, str | None] = (work(), None)
+        except UserError as error:
+            outcome = (None, str(error))
+        outcomes = self.gather(outcome)
+        for _, message in outcomes:
+            if message is not None:
+                raise UserError(message)
+        return [result for result, _ in outcomes]
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Rank 0's result of `work`, on every rank."""
+        return self.together(work if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
+
+    def file_of_first(self, path: Path, size: int) -> io.BytesIO:
+        """The content of a file that rank 0 can read."""
+        content = io.BytesIO()
+        with open(path if self.rank == 0 else os.devnull, "rb") as file:
+            for start in range(0, size, _CHUNK_BYTES):
+                chunk = torch.empty(min(_CHUNK_BYTES, size - start), dtype=torch.uint8)
+                file.readinto(chunk.numpy())  # type: ignore[arg-type]
+                chunk = chunk.to(self.device)
+                dist.broadcast(chunk, 0)
+                content.write(chunk.cpu().numpy())  # type: ignore[arg-type]
+        content.seek(0)
+        return content
+
+
+@contextmanager
+def join_world(use_cuda: bool, backend: str, needs_group: bool) -> Iterator[World]:
+    """Follows torchrun's variables. With `needs_group`, even a single process forms a process group."""
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if use_cuda else torch.device("cpu")
+    if use_cuda:
+        if device.index >= torch.cuda.device_count():
+            raise UserError(f"Only {torch.cuda.device_count()} GPUs are visible. Start no more processes than that.")
+        torch.cuda.set_device(device)
+    if size > 1 or needs_group:
+        backend = backend if use_cuda else "gloo"
+        dist.init_process_group(
+            backend,
+            store=None if size > 1 else dist.HashStore(),
+            rank=rank,
+            world_size=size,
+            timeout=_TIMEOUT,
+            device_id=device if backend == "nccl" else None,
+        )
+    yield World(rank, size, device)
+    if dist.is_initialized():  # not after a failure, when the others may never answer
+        dist.barrier()
+        dist.destroy_process_group()
