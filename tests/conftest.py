@@ -1,8 +1,34 @@
+import os
+
 import pytest
 import torch
+
+from tests.helpers import write_corpus
+from tests.runs import train
+
+_TOPOLOGY = ("NNODES", "NPROC", "NODE_RANK", "MASTER_", "SLURM_", "SKYPILOT_", "RANK", "WORLD_SIZE", "LOCAL_")
+for name in [name for name in os.environ if name.startswith(_TOPOLOGY)]:
+    del os.environ[name]
 
 
 @pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
 def device(request, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Shared by all tests: do not change it."""
+    return write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture
+def own_corpus(tmp_path):
+    return write_corpus(tmp_path / "corpus")
+
+
+@pytest.fixture(scope="session")
+def finished_run(corpus, tmp_path_factory):
+    """Eight undisturbed updates, with milestones at 3 and 6. Shared by all tests: do not change it."""
+    return train(corpus, tmp_path_factory.mktemp("finished"), "checkpoint.save_interval_updates=3").ok()

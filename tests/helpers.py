@@ -3,10 +3,18 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 import torch
 
+from mert_plugin.cli.main import main
+from mert_plugin.config.options import ModelOptions
+from mert_plugin.launch.plan import Request, make_plan
+from mert_plugin.prepare.synthesis import synthesise
+
 ROOT = Path(__file__).resolve().parents[1]
+MICRO = ROOT / "tests" / "micro.yaml"
 
 
 def shared(name):
@@ -31,3 +39,38 @@ def assert_gradients_close(model, expected, zero_in_theory=("k_proj.bias",)):
             assert gradient.abs().max() < 1e-4, name
         else:
             assert_close(gradient, expected[name], name=name)
+
+
+def mert(capsys, *arguments):
+    """Run a command in this process. Returns its status and all that it printed."""
+    status = main([str(argument) for argument in arguments])
+    printed = capsys.readouterr()
+    return status, printed.out + printed.err
+
+
+def tone(seconds, rate_hz=24000, frequency_hz=440.0):
+    return (0.5 * np.sin(2 * np.pi * frequency_hz * np.arange(round(seconds * rate_hz)) / rate_hz)).astype(np.float32)
+
+
+def micro_options(**changes):
+    run = make_plan(Request(str(MICRO)), {}, for_this_machine=False).run
+    return ModelOptions.of({**run.config["model"], **changes})
+
+
+def write_corpus(folder, clips=14):
+    """Music with the random label sets `a` and `b`; the training clips also as two shards."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng, music = np.random.default_rng(0), synthesise(np.random.default_rng(0), 0.5 * clips + 5)
+    lengths = [8000 if index % 5 == 4 else 24000 for index in range(clips + 3)]
+    for index, samples in enumerate(lengths):
+        soundfile.write(folder / f"{index}.wav", music[12000 * index :][:samples], 24000, subtype="FLOAT")
+    train = range(clips)
+    splits = {"train": train, "valid": range(clips, clips + 3), "train_0_2": train[::2], "train_1_2": train[1::2]}
+    for split, rows in splits.items():
+        (folder / f"{split}.tsv").write_text(".\n" + "".join(f"{row}.wav\t{lengths[row]}\n" for row in rows))
+    for name, size in (("a", 12), ("b", 7)):
+        lines = [" ".join(map(str, rng.integers(size, size=samples // 320))) + "\n" for samples in lengths]
+        (folder / f"dict.{name}.txt").write_text("".join(f"{code} 1\n" for code in range(size)))
+        for split, rows in splits.items():
+            (folder / f"{split}.{name}").write_text("".join(lines[row] for row in rows))
+    return folder

@@ -40,6 +40,28 @@ def error_printer(module: Any) -> Iterator[None]:
 
 
 @contextmanager
+def tolerant_plus(module: Any) -> Iterator[None]:
+    """Hydra refuses `+key=value` for a key that exists. The original's users need the `+` for any option that their
+    file leaves out, and an expanded MERT config has them all.
+    """
+    yield
+    apply = module.ConfigLoaderImpl._apply_overrides_to_config
+
+    def apply_to_existing(overrides: list[Any], cfg: Any) -> None:
+        from mert_plugin.config.options import TASK_NAME
+
+        content = module.OmegaConf.to_container(cfg)
+        if isinstance(content.get("task"), dict) and content["task"].get("_name") == TASK_NAME:
+            for override in overrides:
+                section, _, name = override.key_or_group.partition(".")
+                if override.is_add() and isinstance(content.get(section), dict) and name in content[section]:
+                    override.type = type(override.type).CHANGE
+        apply(overrides, cfg)
+
+    module.ConfigLoaderImpl._apply_overrides_to_config = staticmethod(apply_to_existing)
+
+
+@contextmanager
 def preset_expansion(module: Any) -> Iterator[None]:
     """In Hydra 1.0 an entry of `defaults` overrides the file that lists it, so a file cannot extend another.
 

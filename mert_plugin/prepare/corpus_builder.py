@@ -57,8 +57,8 @@ def build_corpus(music: Path, data: Path, wishes: Wishes, share: Share) -> list[
     if data.resolve().is_relative_to(music.resolve()) or music.resolve().is_relative_to(data.resolve() / AUDIO_FOLDER):
         raise UserError(f"{data} and {music} overlap, and the music folder is never changed. Put DATA elsewhere.")
     unlisted: list[OSError] = []
-    found = find_audio(music, unlisted.append)
-    sources = [path.relative_to(music).as_posix() for path in found]
+    sources, repeats = _each_file_once(music, find_audio(music, unlisted.append))
+    passed_over = repeats + [(os.path.relpath(e.filename, music), f"unreadable: {e.strerror}") for e in unlisted]
     if not sources:
         raise UserError(f"{music} holds no audio files (WAV, FLAC, MP3, Ogg, Opus, AIFF, M4A). Check the path.")
     cutting, shards = _settings(music, data, wishes, sources)
@@ -73,9 +73,20 @@ def build_corpus(music: Path, data: Path, wishes: Wishes, share: Share) -> list[
         if len(cut) < len(sources):
             return None
     with locked(lock_file(data, "corpus")):
-        _write_report(data, cut, [(os.path.relpath(e.filename, music), f"unreadable: {e.strerror}") for e in unlisted])
+        _write_report(data, cut, passed_over)
         _write_manifests(data, cut, shards)
     return cut
+
+
+def _each_file_once(music: Path, found: list[Path]) -> tuple[list[str], list[tuple[str, str]]]:
+    """The sources, and report rows for the links that lead to one of them again."""
+    sources: dict[str, str] = {}
+    repeats = []
+    for path in sorted(found, key=Path.is_symlink):
+        source = path.relative_to(music).as_posix()
+        if (first := sources.setdefault(os.path.realpath(path), source)) != source:
+            repeats.append((source, f"a link to {first}"))
+    return sorted(sources.values()), repeats
 
 
 def _settings(music: Path, data: Path, wishes: Wishes, sources: list[str]) -> tuple[Cutting, int]:
@@ -108,7 +119,7 @@ def _settings(music: Path, data: Path, wishes: Wishes, sources: list[str]) -> tu
     return cutting, settings["shards"]
 
 
-def _write_report(data: Path, tracks: Sequence[Track], folders: list[tuple[str, str]]) -> None:
+def _write_report(data: Path, tracks: Sequence[Track], passed_over: list[tuple[str, str]]) -> None:
     rows = [(track.source, track.left_out) for track in tracks if track.left_out]
     rows += [
         (t.source, f"{t.silent_segments} silent segments; the rest is kept")
@@ -116,7 +127,7 @@ def _write_report(data: Path, tracks: Sequence[Track], folders: list[tuple[str, 
         if t.segments and t.silent_segments
     ]
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([("file", "reason"), *rows, *folders])
+    csv.writer(text, lineterminator="\n").writerows([("file", "reason"), *rows, *passed_over])
     write_text(data / REPORT, text.getvalue())
 
 

@@ -40,15 +40,14 @@ def find_audio(folder: Path, on_error: Callable[[OSError], None] | None = None) 
 
 def decode(path: Path, rate_hz: int, consume: Callable[[Iterator[np.ndarray]], T]) -> T:
     """`consume` of the file's blocks. Where soundfile fails, even part way, it is called afresh with PyAV's."""
-    import av
-
+    if not os.path.isfile(path):
+        raise DecodeError("unreadable: not a file")
     try:
-        if not path.is_file():
-            raise DecodeError("unreadable: not a file")
-        try:
-            return consume(_resampled(_soundfile_blocks(path), rate_hz))
-        except soundfile.SoundFileError:
-            return consume(_resampled(_av_blocks(path), rate_hz))
+        return consume(_resampled(_soundfile_blocks(path), rate_hz))
+    except soundfile.SoundFileError:
+        import av
+    try:
+        return consume(_resampled(_av_blocks(path), rate_hz))
     except av.FFmpegError as error:
         raise DecodeError(f"unreadable: {error.strerror}") from None
 

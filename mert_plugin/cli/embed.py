@@ -1,0 +1,43 @@
+"""`mert embed`."""
+
+import argparse
+import sys
+
+from tqdm import tqdm
+
+from mert_plugin.config.literals import parse_numbers
+from mert_plugin.config.options import checked
+from mert_plugin.config.paths import absolute
+from mert_plugin.downstream.embed import OVERLAP_SECONDS, WINDOW_SECONDS, Embedder, output_names
+from mert_plugin.downstream.model import best_device, load_encoder
+from mert_plugin.errors import EXIT_FAILED
+from mert_plugin.prepare.decode import DecodeError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", metavar="CKPT", help="a checkpoint, a run folder, or a Hugging Face folder or hub name")
+    add("audio", nargs="+", metavar="AUDIO", help="files or folders")
+    add("--out", required=True, metavar="DIR", help="gets one .npy for each file: [layers, frames, width]")
+    add("--layers", default="all", metavar="A,B", help="0 is the Transformer's input, -1 its output (default: all)")
+    add("--pool", action="store_true", help="take the mean over time: [layers, width]")
+    add("--window", type=float, default=WINDOW_SECONDS, metavar="SECONDS", help="(default: %(default)s)")
+    add("--overlap", type=float, default=OVERLAP_SECONDS, metavar="SECONDS", help="(default: %(default)s)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    names, layers = output_names([absolute(path) for path in arguments.audio]), None
+    if arguments.layers != "all":
+        layers = [checked("--layers", n, int) for n in parse_numbers("--layers", f"[{arguments.layers},]")]
+    embedder = Embedder(
+        load_encoder(arguments.checkpoint).to(best_device()), layers, arguments.window, arguments.overlap
+    )
+    failed = 0
+    for audio, name in tqdm(names.items(), "Embedding", unit="file", mininterval=1):
+        try:
+            embedder.write(audio, absolute(arguments.out) / name, arguments.pool)
+        except DecodeError as error:
+            failed += 1
+            tqdm.write(f"error: {audio} is {error}. It was left out.", file=sys.stderr)
+    print(f"Wrote {len(names) - failed} of {len(names)} files to {arguments.out}.")
+    return EXIT_FAILED if failed else 0

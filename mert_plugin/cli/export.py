@@ -1,0 +1,23 @@
+"""`mert export`."""
+
+import argparse
+
+from mert_plugin.checkpoints.huggingface import beyond_hubert
+from mert_plugin.checkpoints.sources import read_source
+from mert_plugin.config.paths import absolute
+from mert_plugin.downstream.export import export
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CKPT", help="a checkpoint file or a run folder")
+    parser.add_argument("out", metavar="OUT_DIR", help="the folder to write")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    checkpoint = read_source(arguments.checkpoint)
+    difference = export(checkpoint, absolute(arguments.out))
+    print(f"Exported {checkpoint.source} to {arguments.out}. Their outputs differ by {difference:.1e} of their scale.")
+    if lacking := beyond_hubert(checkpoint.model):
+        print(f"transformers' HubertModel cannot express {lacking}. Load it with mert_plugin.load({arguments.out!r}).")
+    else:
+        print(f"Load it with transformers.AutoModel.from_pretrained({arguments.out!r}), or with mert_plugin.load.")

@@ -1,0 +1,108 @@
+"""A model's states for audio of any length, in overlapping windows."""
+
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from mert_plugin.downstream.model import MusicEncoder
+from mert_plugin.errors import UserError
+from mert_plugin.files import whole_file
+from mert_plugin.prepare.decode import DecodeError, decode, find_audio, windows
+
+WINDOW_SECONDS = 10.0
+OVERLAP_SECONDS = 2.0
+LONGEST_WINDOW_SECONDS = 120
+
+
+class Embedder:
+    def __init__(
+        self,
+        model: MusicEncoder,
+        layers: Sequence[int] | None = None,
+        window_seconds: float = WINDOW_SECONDS,
+        overlap_seconds: float = OVERLAP_SECONDS,
+    ) -> None:
+        """Layer 0 is the Transformer's input; negative layers count from the last."""
+        depth, frames_per_second = model.options.encoder_layers, model.rate_hz / model.options.hop_samples
+        self.model, self.layers = model, list(range(depth + 1) if layers is None else layers)
+        if any(not -depth - 1 <= layer <= depth for layer in self.layers):
+            raise UserError(f"This model has layers 0 to {depth}. Choose --layers among them.")
+        if not 0 <= overlap_seconds <= window_seconds - 0.1 or window_seconds > LONGEST_WINDOW_SECONDS:
+            raise UserError(f"--window must be longer than --overlap, and at most {LONGEST_WINDOW_SECONDS} seconds.")
+        self._frames = round(window_seconds * frames_per_second)
+        self._margin = int(overlap_seconds * frames_per_second / 2)
+
+    def _states(self, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+        """Pieces [layers, frames, width] that join without gap or overlap. Each window gives its middle."""
+        hop, reach = self.model.options.hop_samples, self.model.options.window_samples
+        size, step = (self._frames - 1) * hop + reach, (self._frames - 2 * self._margin) * hop
+        for index, (window, is_last) in enumerate(windows(blocks, size, step)):
+            if len(window) < reach:
+                if index:
+                    return
+                raise DecodeError(f"too short: one frame takes {reach} samples")
+            with torch.no_grad():
+                result = self.model(torch.from_numpy(window))
+            states = [*result.hidden_states[:-1], result.last_hidden_state]
+            kept = slice(self._margin if index else 0, None if is_last else self._frames - self._margin)
+            yield torch.stack([states[layer][0, kept] for layer in self.layers]).cpu().numpy()
+
+    def pooled(self, audio: Path) -> np.ndarray:
+        """The mean over time, [layers, width]."""
+
+        def mean(blocks: Iterator[np.ndarray]) -> np.ndarray:
+            total, frames = np.zeros(()), 0
+            for piece in self._states(blocks):
+                total, frames = total + piece.sum(axis=1, dtype=np.float64), frames + piece.shape[1]
+            return (total / frames).astype(np.float32)
+
+        return decode(audio, self.model.rate_hz, mean)
+
+    def write(self, audio: Path, out: Path, pool: bool) -> None:
+        """An .npy file of float32: [layers, frames, width], or [layers, width] with `pool`."""
+        out.parent.mkdir(parents=True, exist_ok=True)
+        if pool:
+            with whole_file(out, sync=False) as file:
+                np.save(file, self.pooled(audio))
+        else:
+            decode(audio, self.model.rate_hz, lambda blocks: self._write_frames(blocks, out))
+
+    def _write_frames(self, blocks: Iterator[np.ndarray], out: Path) -> None:
+        """The number of frames is known only at the end, so each layer waits in a file of its own."""
+        with ExitStack() as stack:
+            spools, frames = [stack.enter_context(tempfile.TemporaryFile(dir=out.parent)) for _ in self.layers], 0
+            for piece in self._states(blocks):
+                frames += piece.shape[1]
+                for spool, layer in zip(spools, piece):
+                    spool.write(layer.astype("<f4").tobytes())
+            shape = (len(self.layers), frames, self.model.options.encoder_embed_dim)
+            with whole_file(out, sync=False) as file:
+                np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+                for spool in spools:
+                    spool.seek(0)
+                    shutil.copyfileobj(spool, file)
+
+
+def output_names(inputs: Sequence[Path]) -> dict[Path, Path]:
+    """For each audio file, its .npy below the output folder, mirroring what lies below the inputs' common folder."""
+    files = []
+    for path in inputs:
+        found = find_audio(path) if path.is_dir() else [path] if path.exists() else []
+        if not found:
+            raise UserError(f"There is no audio at {path}. Give audio files, or folders that hold some.")
+        files += found
+    root = os.path.commonpath([path if path.is_dir() else path.parent for path in inputs])
+    relative = {file: file.relative_to(root) for file in files}
+    stems = Counter(str(name.with_suffix("")).casefold() for name in relative.values())
+    stems.update(str(name).casefold() for name in relative.values() if name.suffix)
+    return {  # a.mp3 and a.flac become a.mp3.npy and a.flac.npy
+        file: name.with_suffix(".npy") if stems[str(name.with_suffix("")).casefold()] == 1 else Path(f"{name}.npy")
+        for file, name in relative.items()
+    }

@@ -1,0 +1,108 @@
+"""A checkpoint to a Hugging Face folder, which appears only once its outputs have been compared."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mert_plugin import __version__
+from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.checkpoints.huggingface import beyond_hubert, write_folder
+from mert_plugin.data.batches import normalised
+from mert_plugin.downstream.model import encoder_of, load_encoder
+from mert_plugin.errors import UserError, some
+from mert_plugin.files import partial_name, read_json
+
+TOLERANCE = 1e-4
+
+
+def export(checkpoint: Checkpoint, folder: Path) -> float:
+    """Returns the largest difference from the checkpoint's output, as a share of that output's scale."""
+    config = folder / "config.json"
+    is_ours = config.is_file() and "mert_plugin_format" in read_json(config)
+    if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} holds something other than an earlier export. Give a new or an empty folder.")
+    rate_hz = checkpoint.task.sample_rate
+    waveform = 0.1 * torch.randn(1, 2 * rate_hz, generator=torch.Generator().manual_seed(0))
+    staged = partial_name(folder)
+    staged.mkdir(parents=True)
+    try:
+        with torch.no_grad():
+            expected = encoder_of(checkpoint)(waveform).last_hidden_state
+            write_folder(checkpoint, staged)
+            outputs = [load_encoder(staged)(waveform).last_hidden_state]
+            if not beyond_hubert(checkpoint.model):
+                outputs.append(
+                    _through_transformers(staged, normalised(waveform) if checkpoint.task.normalize else waveform)
+                )
+        difference = float((torch.stack(outputs) - expected).abs().max() / expected.abs().max())
+        if not difference <= TOLERANCE:
+            raise UserError(
+                f"The export of {checkpoint.source} differs from it by {difference:.1e}, so nothing was written. "
+                "Check that its weights are finite, or try another version of transformers."
+            )
+        shutil.copymode(staged / "config.json", staged / "model.safetensors")  # safetensors makes its file private
+        if not (folder / "README.md").exists():  # the user may have written in it
+            (staged / "README.md").write_text(_model_card(checkpoint), encoding="utf-8")
+        folder.mkdir(exist_ok=True)
+        for file in list(staged.iterdir()):
+            shutil.move(file, folder / file.name)
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+    return difference
+
+
+def _through_transformers(folder: Path, waveform: Tensor) -> Tensor:
+    try:
+        import transformers
+    except ImportError:
+        raise UserError("The export is checked with transformers, which is missing. Install it.") from None
+    transformers.logging.disable_progress_bar()
+    model, loading = transformers.AutoModel.from_pretrained(folder, output_loading_info=True)
+    if wrong := [*loading["missing_keys"], *loading["unexpected_keys"]]:
+        raise UserError(f"transformers {transformers.__version__} does not match {some(wrong)}. Try a newer version.")
+    return model.eval()(waveform).last_hidden_state
+
+
+def _model_card(checkpoint: Checkpoint) -> str:
+    model, task = checkpoint.model, checkpoint.task
+    if lacking := beyond_hubert(model):
+        library, remark = "mert_plugin", f"It has {lacking}, which transformers' `HubertModel` cannot express."
+        code = 'import mert_plugin\n\nstates = mert_plugin.load("THIS_FOLDER")(waveform).hidden_states'
+    else:
+        library, remark = (
+            "transformers",
+            "It loads as a stock `HubertModel`. Padding changes its output: batch clips of one length.",
+        )
+        code = (
+            "from transformers import AutoFeatureExtractor, AutoModel\n\n"
+            f'extractor = AutoFeatureExtractor.from_pretrained("THIS_FOLDER")\n'
+            f'inputs = extractor(waveform, sampling_rate={task.sample_rate}, return_tensors="pt")\n'
+            'states = AutoModel.from_pretrained("THIS_FOLDER")(**inputs, output_hidden_states=True).hidden_states'
+        )
+    trained = (
+        f" after {checkpoint.updates:,} updates on the labels {', '.join(task.label_names)}"
+        if checkpoint.updates
+        else ""
+    )
+    return f"""---
+library_name: {library}
+pipeline_tag: feature-extraction
+tags: [music, audio, mert]
+---
+
+# MERT encoder
+
+A self-supervised encoder of music audio ([MERT](https://arxiv.org/abs/2306.00107)) with {model.encoder_layers} layers of
+width {model.encoder_embed_dim}, exported by mert_plugin {__version__}{trained}.
+
+It takes mono audio at {task.sample_rate} Hz{", normalised to zero mean and unit variance," if task.normalize else ""} and
+gives {task.sample_rate / model.hop_samples:g} frames a second. {remark}
+
+```python
+{code}
+```
+
+The pretraining heads are not included. Before you publish it, add the training music, a licence and your evaluation.
+"""

@@ -1,0 +1,125 @@
+import dataclasses
+import os
+import random
+
+import pytest
+import torch
+from fairseq.dataclass.configs import FairseqConfig
+from fairseq.dataclass.initialize import hydra_init
+from hydra.experimental import compose, initialize_config_module
+from omegaconf import OmegaConf
+
+from mert_plugin.config import support
+from mert_plugin.config.overrides import apply_overrides
+from mert_plugin.config.paths import decode_path, path_override
+from mert_plugin.config.presets import find_preset, load_preset, preset_names
+from mert_plugin.config.run import RunConfig
+from mert_plugin.errors import UserError
+from mert_plugin.launch.plan import Request, make_plan
+from tests.helpers import shared
+
+
+def through_hydra(name, *overrides):
+    hydra_init(name)
+    with initialize_config_module("fairseq.config"):
+        return OmegaConf.to_container(compose(name, list(overrides)), resolve=True, enum_to_str=True)
+
+
+def configure(preset, *overrides):
+    return make_plan(Request(str(preset), overrides=overrides), {}, for_this_machine=False).run
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_hydra_and_the_launcher_resolve_both_names_alike(name):
+    long_name = name.replace("MERT_", "MERT_RVQ-VAE_CQT_")
+    composed = through_hydra(name)
+    assert through_hydra(long_name) == composed and configure(long_name).config == configure(name).config
+    for section, options in apply_overrides(load_preset(find_preset(name)).config, []).items():
+        assert {key: composed[section][key] for key in options} == options
+
+
+@pytest.mark.parametrize(
+    ("key", "small", "large"),
+    [
+        ("model.layer_norm_first", False, True),
+        ("model.final_dim", 64, 128),
+        ("model.encoder_attention_heads", 12, 16),
+        *((f"model.{name}", 0.1, 0) for name in ("dropout", "dropout_input", "attention_dropout")),
+        ("model.encoder_layerdrop", 0.05, 0),
+        ("model.feature_grad_mult", 0.1, 1),
+        ("model.inbatch_noise_augment_len_range", [12000, 24000], [12000, 36000]),
+        ("task.max_sample_size", 120_000, 122_880),
+        ("optimization.lr", [5e-4], [1.5e-3]),
+        ("optimization.clip_norm", 10, 1),
+        ("optimization.update_freq", [1], [8]),
+        ("checkpoint.save_interval_updates", 25_000, 5_000),
+        ("lr_scheduler.total_num_update", 400_000, 400_000),
+        ("lr_scheduler.warmup_updates", 32_000, 32_000),
+    ],
+)
+def test_the_recipes(key, small, large):
+    assert (configure("MERT_95M")[key], configure("MERT_330M")[key]) == (small, large)
+
+
+@pytest.mark.parametrize("parent", ["extends: MERT_330M", "defaults: [MERT_330M, _self_]"])
+def test_a_file_wins_over_the_preset_that_it_extends(tmp_path, parent):
+    (tmp_path / "first.yaml").write_text(f"\ufeff{parent}\r\noptimization:\r\n  lr: 1e-4\r\n")
+    (tmp_path / "mine.yaml").write_text("extends: first.yaml\nmodel:\n  encoder_layers: 2\n")
+    run = configure(tmp_path / "mine.yaml")
+    assert (run["optimization.lr"], run.model.encoder_layers, run.model.final_dim) == ([1e-4], 2, 128)
+    assert run.task.run_dir == "runs/mine"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("extends: MERT_96M", "Did you mean MERT_95M"),
+        (
+            "extends: MERT_95M\nmodel:\n  encoder_layer: 2",
+            r"bad.yaml: model.encoder_layer is not.*model.encoder_layers",
+        ),
+        ("extends: MERT_95M\nmodel: [", "bad.yaml is not valid YAML"),
+        ("extends: bad.yaml", "no config file|extends itself"),
+        ("model:\n  dropout: 0.1", "is no MERT config"),
+        ("- 1", "must hold sections"),
+    ],
+)
+def test_a_bad_file_is_refused(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        configure(tmp_path / "bad.yaml")
+
+
+def test_any_path_arrives_unchanged_through_hydra():
+    rng = random.Random(0)
+    pieces = [*" ,'\"$=\\{}[]()*:#%\n~é日", "${", "${env:HOME}", "???", "null", "%41", os.fsdecode(b"\xff")]
+    for attempt in range(200):
+        path = "/" + "".join(rng.choices(pieces, k=rng.randint(1, 6)))
+        override = path_override("task.data", path)
+        config = through_hydra("MERT_tiny", override) if attempt < 8 else apply_overrides({}, [override])
+        assert str(decode_path(config["task"]["data"])) == path
+
+
+def test_every_option_of_fairseq_is_classified():
+    for section in ("common", "distributed_training", "dataset", "optimization", "checkpoint", "ema"):
+        defaults = OmegaConf.to_container(OmegaConf.structured(FairseqConfig), resolve=False)[section]
+        assert sorted(defaults) == sorted(support.known_options(section))
+
+
+def test_every_option_of_the_original_is_accepted_at_its_value():
+    from fairseq.data import Dictionary
+
+    for name in ("post_ln", "pre_ln"):
+        with torch.serialization.safe_globals([Dictionary]):
+            config = torch.load(shared("reference") / name / "checkpoint.pt")["cfg"]
+        for section in ("task", "model", "criterion", "optimizer"):
+            assert set(config[section]) <= set(support.known_options(section))
+        config["common"]["user_dir"] = "mert_plugin"
+        assert dataclasses.asdict(RunConfig.of(config).model)["audio_cqt_bins"] == 42
+
+
+def test_every_fixed_option_is_refused_by_name_at_another_value():
+    for section, options in support.FIXED.items():
+        for name in options:
+            with pytest.raises(UserError, match=f"{section}.{name}=7 is not supported"):
+                support.refuse_unsupported({section: {name: 7}})

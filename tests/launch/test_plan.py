@@ -1,0 +1,171 @@
+import json
+import random
+import shlex
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from mert_plugin.errors import UserError
+from mert_plugin.launch import environment, plan
+from mert_plugin.launch.devices import Gpu
+from mert_plugin.launch.summary import describe
+from mert_plugin.launch.topology import Placement, first_host, with_environment
+from tests.helpers import MICRO, mert
+
+ENCODEC = [f"encodec_{index}" for index in range(8)]
+
+
+def dry_run(capsys, *arguments):
+    status, printed = mert(capsys, "launch", *arguments, "--dry-run", "--json")
+    assert status == 0, printed
+    return json.loads(printed)
+
+
+@pytest.mark.parametrize("prefix", ["MERT_", "MERT_RVQ-VAE_CQT_"])
+@pytest.mark.parametrize(
+    ("name", "nodes", "processes", "max_tokens", "labels"),
+    [
+        ("95M", 1, 8, 1_800_000, ENCODEC),
+        ("95M_bestrq", 1, 8, 1_200_000, ["rq_0"]),
+        ("330M", 1, 8, 720_000, ENCODEC),
+        ("330M_multinodes", 4, 8, 600_000, ENCODEC),
+        ("330M_multinodes_debug2node", 2, 8, 600_000, ENCODEC),
+        ("330M_multinodes_debug1node", 1, 8, 600_000, ENCODEC),
+        ("tiny", 1, 1, 384_000, ["rq_0", "rq_1", "rq_2", "rq_3"]),
+    ],
+)
+def test_every_preset(capsys, prefix, name, nodes, processes, max_tokens, labels):
+    facts = dry_run(capsys, prefix + name, nodes - 1)
+    keys = ("nnodes", "nproc_per_node", "world_size", "node_rank", "first_rank", "max_tokens", "labels")
+    expected = (nodes, processes, nodes * processes, nodes - 1, (nodes - 1) * processes, max_tokens, labels)
+    assert tuple(facts[key] for key in keys) == expected
+    assert shlex.split(facts["command"])[-len(facts["argv"]) :] == facts["argv"]
+    assert f"MERT_{name} " in mert(capsys, "presets")[1]
+
+
+def test_the_batch_beside_the_papers(capsys):
+    facts = dry_run(capsys, "MERT_95M")
+    assert (facts["clips_per_batch"], facts["paper_update_freq"]) == (15, 9)
+    assert facts["hours_per_update"] == pytest.approx(8 * 15 * 5 / 3600)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "update_freq"),
+    [
+        (["--nproc-per-node", 3], 21),
+        (["--nnodes", 64], 1),
+        (["--nproc-per-node", 1, "optimization.update_freq=[2]"], 2),
+    ],
+)
+def test_update_freq_keeps_the_batch_unless_it_is_given(capsys, arguments, update_freq):
+    facts = dry_run(capsys, "MERT_330M", *arguments)
+    assert facts["update_freq"] == update_freq
+    assert [word for word in facts["argv"] if "update_freq" in word] == [f"optimization.update_freq=[{update_freq}]"]
+
+
+def test_overrides_win_and_the_seed_is_offset(capsys):
+    facts = dry_run(
+        capsys, "MERT_95M", "--data", "/a", "task.data=/b", "--seed-offset", 3, "+dataset.max_tokens=240000"
+    )
+    assert (facts["data"], facts["seed"], facts["clips_per_batch"]) == ("/b", 1340, 2)
+
+
+def test_a_dry_run_writes_nothing_and_imports_neither_torch_nor_fairseq(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "mert_plugin.launch", "MERT_330M", "--dry-run", "--data=x y"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "omegaconf" in imported and not {"torch", "fairseq", "numpy"} & imported
+    assert not list(tmp_path.iterdir()) and "torch.distributed.run" in result.stdout
+
+
+def test_precedence():
+    slurm = {
+        "SLURM_JOB_NUM_NODES": "4",
+        "SLURM_NODEID": "3",
+        "SLURM_GPUS_ON_NODE": "2",
+        "SLURM_JOB_NODELIST": "g[07-10]",
+    }
+    sky = {"SKYPILOT_NUM_NODES": "2", "SKYPILOT_NODE_RANK": "1", "SKYPILOT_NODE_IPS": "first\nsecond"}
+    plain = {"NNODES": "5", "NPROC": "6", "NODE_RANK": "0", "MASTER_ADDR": "plain", "MASTER_PORT": "7"}
+    assert with_environment(Placement(), slurm) == Placement(4, 2, 3, "g07", None)
+    assert with_environment(Placement(), {**sky, "SKYPILOT_NUM_GPUS_PER_NODE": "0"}) == Placement(2, None, 1, "first")
+    assert with_environment(Placement(), slurm | sky | plain) == Placement(5, 6, 0, "plain", 7)
+    assert with_environment(Placement(1, 1, 0, "given", 9), slurm | plain) == Placement(1, 1, 0, "given", 9)
+    assert [first_host(text) for text in ("a,b", "r[2,4]n[01-03],x", "login,g[1-2]")] == ["a", "r2n01", "login"]
+
+
+def test_the_gpus_that_there_are(monkeypatch):
+    def on(count, preset="MERT_95M", capability=9, **placement):
+        monkeypatch.setattr(plan, "visible_gpus", lambda environ: [Gpu("H100", 80 << 30, capability)] * count)
+        return plan.make_plan(plan.Request(preset, Placement(**placement)), {}, for_this_machine=True)
+
+    assert [on(count).topology.nproc_per_node for count in (0, 2, 16)] == [1, 2, 8]
+    assert all(phrase in describe(on(2)) for phrase in ("2 × H100 (80 GiB)", "bf16", "using those", "update_freq is 4"))
+    assert "fp16" in describe(on(1, capability=7)) and "fp32" in describe(on(0))
+    assert on(0, nproc_per_node=3).topology.world_size == 3
+    for arguments in ({"nproc_per_node": 4}, {"preset": "MERT_330M_multinodes"}):
+        with pytest.raises(UserError, match="but 2 are visible"):
+            on(2, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["mert_330m"], "Did you mean MERT_330M?"),
+        (["MERT_330M_multinodes", 8], "Node rank 8 is out of range"),
+        (["MERT_330M_multinodes", 1], "--master-addr"),
+        (["MERT_tiny", "--data", "nowhere"], "no corpus at"),
+        (["MERT_95M"], "Labels found: a, b"),
+        ([MICRO, "task.sharding_data=3"], "set task.sharding_data=2"),
+        ([MICRO, "--run-dir", "/dev/null/run"], "Cannot write to /dev/null/run"),
+        ([MICRO, "--strategy", "deepspeed"], "--strategy zero"),
+        ([MICRO, "--init-from", "gone.pt"], "no checkpoint at"),
+        ([MICRO, "--resume-from", "gone.pt"], "no checkpoint at"),
+        ([MICRO, "max_tokens=1"], "Did you mean dataset.max_tokens?"),
+        ([MICRO, "dataset.max_tokens=100"], "less than one crop"),
+        ([MICRO, "model.dropout=much"], "model.dropout=much must be a number"),
+        ([MICRO, "model.subln=true"], "model.subln=True is not supported"),
+        ([MICRO, "model.deepnorm=true", "model.layer_norm_first=true"], "needs post-norm"),
+        ([MICRO, "task.labels=a,b"], "Write a list as [a,b]"),
+        ([MICRO, "some/folder"], "neither a node rank nor"),
+    ],
+)
+def test_preflight(capsys, corpus, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    status, printed = mert(capsys, "launch", "--data", corpus, *arguments, "common.cpu=true")
+    assert status == 2 and message in printed, printed
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_port_in_use(capsys, corpus, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        status, printed = mert(capsys, "launch", MICRO, "--data", corpus, "--run-dir", tmp_path, "--master-port", port)
+    assert status == 2 and f"Port {port} is in use" in printed
+
+
+def test_defaults_yield_to_the_users_settings_and_keys_stay_secret(capsys, tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "mine")
+    file = tmp_path / "site.env"
+    file.write_text("OMP_NUM_THREADS=3\nPYTORCH_CUDA_ALLOC_CONF=file\nWANDB_API_KEY=hush\n")
+    made = plan.make_plan(plan.Request("MERT_95M", env_file=file), {"PYTORCH_CUDA_ALLOC_CONF": "mine"}, False)
+    assert made.environ == {"OMP_NUM_THREADS": "3", "PYTORCH_CUDA_ALLOC_CONF": "mine", "WANDB_API_KEY": "hush"}
+    assert set(made.env_defaults) == {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "TORCH_NCCL_ASYNC_ERROR_HANDLING"}
+    printed = json.dumps(dry_run(capsys, "MERT_95M", "--env-file", file)) + describe(made)
+    printed += mert(capsys, "submit", "slurm", "MERT_95M", "--env-file", file)[1]
+    file.write_text("A=1\nKEY hush\n")
+    printed += mert(capsys, "launch", "MERT_95M", "--env-file", file)[1]
+    assert "hush" not in printed and "site.env, line 2" in printed
+
+
+def test_env_files_as_people_write_them(tmp_path):
+    rng = random.Random(0)
+    for _ in range(200):
+        value, quote = "".join(rng.choices("aZ9$`=/\\é", k=rng.randrange(8))), rng.choice(["", "'", '"'])
+        value += " #x " if quote else ""
+        line = f"{rng.choice(['', 'export ', ' '])}KEY={quote}{value}{quote}{rng.choice(['', ' ', ' # why'])}"
+        (tmp_path / "env").write_text(f"\ufeff# site\r\n\r\n{line}\r\n")
+        assert environment.read_env_file(tmp_path / "env") == {"KEY": value}

@@ -1,0 +1,153 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from mert_plugin.config.options import CriterionOptions
+from mert_plugin.criterions.objective import Objective
+from mert_plugin.data.loader import to_device
+from mert_plugin.launch.plan import Request, make_plan
+from mert_plugin.models.flops import FlopCounter
+from mert_plugin.models.pretrainer import Pretrainer, UpdateChoices
+from tests.helpers import assert_close, micro_options
+
+NO_DROPOUT = {"dropout": 0, "attention_dropout": 0, "dropout_input": 0}
+EVERYTHING = UpdateChoices()
+
+
+def build(**changes):
+    torch.manual_seed(0)
+    return Pretrainer(micro_options(**changes), 24000, {"a": 16, "rq_0": 20, "b": 11})
+
+
+def batch_for(model, clips=3, samples=9600, device="cpu"):
+    rng = np.random.default_rng(0)
+    source = torch.tensor(rng.normal(0, 0.2, (clips, samples)), dtype=torch.float32)
+    labels = torch.tensor(rng.integers(4, 11, (2, clips, samples // 320)))
+    return to_device(
+        {"source": source, "labels": labels, "draws": model.drawer.draw(rng, clips, samples, samples // 320)}, device
+    )
+
+
+def step(model, batch, choices=EVERYTHING):
+    model.zero_grad()
+    loss, _, _ = Objective(CriterionOptions(1, 0, [10, 1]), model.label_names, 20)(model(**batch, choices=choices))
+    loss.backward()
+    return loss
+
+
+def gradient(model):
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+@pytest.mark.parametrize(("preset", "count"), [("MERT_95M", 95_550_160), ("MERT_330M", 317_875_664)])
+def test_parameter_counts(preset, count):
+    run = make_plan(Request(preset), {}, for_this_machine=False).run
+    with torch.device("meta"):
+        model = Pretrainer(run.model, 24000, dict.fromkeys(run.task.label_names, 1028))
+    assert sum(parameter.numel() for parameter in model.parameters()) == count
+    assert model.state_dict().keys() == dict(model.named_parameters()).keys()  # no kernels
+
+
+@pytest.mark.parametrize("changes", [{}, {"audio_extract_type": "melspec", "skip_nomask": False}], ids=str)
+def test_a_step_runs_on_the_meta_device_so_it_reads_no_value_on_the_host(changes):
+    model = build(**changes)
+    batch = batch_for(model, device="meta")
+    step(model.to("meta"), batch)
+    assert all(parameter.grad.is_meta for parameter in model.parameters())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_step_never_waits_for_the_gpu():
+    model = build().cuda()
+    batch = batch_for(model, device="cuda")
+    step(model, batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = step(model, batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
+
+
+@pytest.mark.parametrize("front_end", ["w2v_conv", "melspec"])
+def test_bf16_follows_fp32_and_leaves_the_targets_alone(front_end, device):
+    model = build(audio_extract_type=front_end).eval().to(device)
+    batch = batch_for(model, device=device)
+    exact_loss, exact_gradient, exact = step(model, batch), gradient(model), model(**batch, choices=EVERYTHING)
+    with torch.autocast(device.type, torch.bfloat16):
+        terms = model(**batch, choices=EVERYTHING)
+    loss, _, _ = Objective(CriterionOptions(1, 0, [10, 1]), model.label_names, 20)(terms)
+    model.zero_grad()
+    loss.backward()
+    assert loss.dtype == torch.float32 and loss != exact_loss
+    assert_close(loss, exact_loss, 1e-2)
+    assert torch.cosine_similarity(gradient(model), exact_gradient, dim=0) > 0.99
+    assert torch.equal(terms.masked.target, exact.masked.target) and torch.equal(terms.cqt_pair[0], exact.cqt_pair[0])
+
+
+def test_mixup_changes_what_is_heard_in_training_only():
+    model = build(mixture_prob=1, **NO_DROPOUT)
+    batch = batch_for(model)
+    source = batch["source"].clone()
+    clean = {**batch, "draws": batch["draws"]._replace(excerpts=batch["draws"].excerpts[:0])}
+    mixed, unmixed = (model.train()(**each, choices=EVERYTHING) for each in (batch, clean))
+    assert mixed.feature_penalty != unmixed.feature_penalty
+    assert torch.equal(mixed.masked.target, unmixed.masked.target) and torch.equal(batch["source"], source)
+    assert_close(model.eval()(**batch, choices=EVERYTHING).feature_penalty, unmixed.feature_penalty, 1e-6)
+
+
+def test_recomputing_activations_changes_no_gradient():
+    gradients = []
+    for recompute in (False, True):
+        model = build(checkpoint_activations=recompute)
+        step(model, batch_for(model))
+        gradients.append(gradient(model))
+    assert torch.equal(*gradients)
+
+
+def test_an_update_leaves_out_dropped_layers_and_undrawn_label_sets():
+    model = build(random_codebook=2)
+    step(model, batch_for(model), UpdateChoices(dropped_layers=(1,), label_sets=(0, 2)))
+    unused = {name.rsplit(".", 1)[0][:16] for name, parameter in model.named_parameters() if parameter.grad is None}
+    assert unused == {"encoder.layers.1", "final_projs.1"}
+    choices = [model.choose(np.random.default_rng(seed)) for seed in range(600)]
+    assert {each.label_sets for each in choices} == {(0, 1), (0, 2), (1, 2)}
+    assert np.mean([len(each.dropped_layers) / 3 for each in choices]) == pytest.approx(0.3, abs=0.04)
+
+
+def test_a_frozen_front_end_takes_no_gradient():
+    model = build(feature_grad_mult=0)
+    step(model, batch_for(model))
+    assert [
+        name for name, p in model.named_parameters() if (p.grad is None) != name.startswith("feature_extractor")
+    ] == []
+
+
+def test_compiling_gives_whole_graphs_and_few_of_them(device):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    model, plain = (build(**NO_DROPOUT).to(device) for _ in range(2))
+    model.compile_layers(backend)  # a graph break would raise
+    for clips, samples, dropped in ((3, 9600, ()), (3, 9600, (0,)), (4, 8000, ()), (5, 7040, (1,)), (2, 6720, ())):
+        batch, choices = batch_for(model, clips, samples, device), UpdateChoices(dropped)
+        assert_close(step(model, batch, choices), step(plain, batch, choices))
+    assert len(graphs) == 4  # the front end and the shared layer: for the first shape, then for any
+
+
+def test_the_flop_count_is_torchs_own():
+    run = make_plan(Request("MERT_95M"), {}, for_this_machine=False).run
+    with torch.device("meta"):
+        model = Pretrainer(run.model, 24000, dict.fromkeys(run.task.label_names, 1028))
+    batch = batch_for(model, 2, 120_000, "meta")
+    batch["labels"] = batch["labels"].repeat(4, 1, 1)
+    with FlopCounterMode(display=False) as counter:
+        model(**batch, choices=EVERYTHING)
+    counted = FlopCounter(model)((2, 120_000), len(batch["draws"].masked), EVERYTHING)
+    assert counted == pytest.approx(3 * counter.get_total_flops(), rel=0.04)

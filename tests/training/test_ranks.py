@@ -1,0 +1,88 @@
+from pathlib import Path
+
+import pytest
+import torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from tests.runs import Run, assert_same_weights, train
+
+ROUNDING = 2e-5
+
+
+@pytest.fixture(scope="module")
+def one_process(corpus, tmp_path_factory):
+    return train(corpus, tmp_path_factory.mktemp("one"), "optimization.update_freq=[2]").ok()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])
+def test_each_strategy_reaches_the_weights_of_one_process(corpus, tmp_path, one_process, strategy):
+    result = train(corpus, tmp_path, f"task.strategy={strategy}", "model.checkpoint_activations=true", ranks=2).ok()
+    assert_same_weights(result, one_process, ROUNDING)
+    assert result.logged("valid")[0]["loss"] == pytest.approx(one_process.logged("valid")[0]["loss"], rel=1e-5)
+
+
+def test_each_strategy_resumes_from_anothers_checkpoint(corpus, tmp_path, one_process):
+    for strategy, update in (("zero", 2), ("fsdp", 4), ("zero", 5), ("ddp", 7)):
+        train(corpus, tmp_path, f"task.strategy={strategy}", ranks=2, stop_at=update).ok(75)
+    assert_same_weights(train(corpus, tmp_path, "optimization.update_freq=[2]").ok(), one_process, ROUNDING)
+
+
+def record(trainer, folder):
+    """Keeps this rank's weights, and the mask of each micro-batch."""
+    model, rank = trainer.get_model(), trainer.world.rank
+    torch.save(model.state_dict(), folder / f"weights{rank}")
+    if trainer.get_num_updates() == 0:
+        model.register_forward_pre_hook(
+            lambda _, inputs: print("mask", inputs[2].masked.tolist(), "\n", end="", flush=True)
+        )
+
+
+def test_ranks_with_loader_workers_hold_equal_weights_and_draw_different_masks(corpus, tmp_path):
+    overrides = ("dataset.num_workers=2", "optimization.update_freq=[2]", "dataset.disable_validation=true")
+    result = train(corpus, tmp_path, *overrides, ranks=2, before_update=(record, tmp_path)).ok()
+    torch.testing.assert_close(torch.load(tmp_path / "weights0"), torch.load(tmp_path / "weights1"), rtol=0, atol=0)
+    masks = [line for line in result.output.splitlines() if line.startswith("mask")]
+    assert len(set(masks)) == len(masks) == 8 * 4
+
+
+def watch_exchange(trainer):
+    def say(text):
+        if trainer.world.rank == 0:
+            print(text, flush=True)
+
+    def hook(state, bucket):
+        say("exchange")
+        return allreduce_hook(state, bucket)
+
+    if trainer.get_num_updates() == 0:
+        trainer.strategy.wrapped.register_comm_hook(None, hook)
+        trainer.get_model().post_extract_proj.weight.register_hook(lambda grad: say("past the Transformer"))
+
+
+def test_gradients_are_exchanged_during_the_backward_pass_also_with_layerdrop(corpus, tmp_path):
+    overrides = (
+        "model.encoder_ffn_embed_dim=16384",
+        "distributed_training.bucket_cap_mb=1",
+        "optimization.max_update=4",
+    )
+    result = train(
+        corpus, tmp_path, *overrides, "model.encoder_layerdrop=0.5", ranks=2, before_update=(watch_exchange,)
+    )
+    for update in result.ok().output.split('"split": "train"')[:4]:
+        assert update.partition("past the Transformer")[0].count("exchange") >= 3
+
+
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="needs /proc")
+def test_a_rank_that_cannot_see_the_checkpoint_gets_it_from_rank_0(corpus, tmp_path, one_process):
+    train(corpus, tmp_path / "0", ranks=2, stop_at=3).ok(75)
+    (tmp_path / "1").mkdir()
+    # /proc/self/cwd is another folder for each rank.
+    result = train(corpus, Path("/proc/self/cwd"), ranks=2, cwd=[tmp_path / "0", tmp_path / "1"]).ok()
+    assert "at update 3" in result.output and not list((tmp_path / "1").rglob("*.pt"))
+    assert_same_weights(Run(tmp_path / "0", 0, ""), one_process, ROUNDING)
+
+
+def test_fairseqs_command_starts_its_own_processes(corpus, tmp_path, one_process):
+    result = train(corpus, tmp_path, "distributed_training.distributed_world_size=2").ok()
+    assert "on 2 × cpu" in (tmp_path / "train.log").read_text()
+    assert_same_weights(result, one_process, ROUNDING)
