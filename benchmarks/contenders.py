@@ -1,5 +1,6 @@
 """One training update, three ways. Each runs in a process of its own, with its own allocator and peak memory."""
 
+import logging
 import multiprocessing
 import warnings
 from collections.abc import Callable, Sequence
@@ -146,6 +147,7 @@ def transformers(run: RunConfig, clips: int) -> Step:
 
 def _serve(pipe: Connection, build: Callable[[RunConfig, int], Step], run: RunConfig, clips: int) -> None:
     warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
     step = build(run, clips)
     while times := pipe.recv():
         pipe.send((seconds(step, times), peak_memory_bytes(DEVICE)))

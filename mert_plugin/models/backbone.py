@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mert_plugin.config.options import ModelOptions
+from mert_plugin.models.dropout import Dropout
 from mert_plugin.models.front_end import build_front_end
 from mert_plugin.models.transformer import Transformer
 
@@ -23,7 +24,7 @@ class Backbone(nn.Module):
         channels = self.feature_extractor.channels
         self.layer_norm = nn.LayerNorm(channels)
         self.post_extract_proj = nn.Linear(channels, width) if channels != width or always_project else nn.Identity()
-        self.dropout_input = nn.Dropout(options.dropout_input)
+        self.dropout_input = Dropout(options.dropout_input)
         self.encoder = Transformer(options)
 
     def front_end(self, waveform: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from mert_plugin.config.options import MEL_BINS, ModelOptions
 from mert_plugin.dsp.mel import LogMel
 from mert_plugin.models.precision import autocast_dtype, full_precision
+from mert_plugin.models.strided_conv import strided_conv
 
 
 class ConvBlock(nn.Module):
@@ -25,9 +26,7 @@ class ConvBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         conv = getattr(self, "0")
-        # As a channels-last image, which is the layout that cuDNN and oneDNN compute in: nothing is transposed.
-        weight = conv.weight[:, :, None].contiguous(memory_format=torch.channels_last)
-        x = F.conv2d(x[:, None].permute(0, 3, 1, 2), weight, conv.bias, (1, self.stride)).permute(0, 2, 3, 1).squeeze(1)
+        x = strided_conv(x, conv.weight, conv.bias, self.stride)
         return F.gelu(getattr(self, "2")(x) if self.norm else x)
 
 

@@ -1,6 +1,5 @@
 """HuBERT's Transformer, batch first, with fairseq's parameter names and initial weights."""
 
-import math
 from collections.abc import Collection
 
 import torch
@@ -9,6 +8,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mert_plugin.config.options import ModelOptions
+from mert_plugin.models.dropout import Dropout, attention
+from mert_plugin.models.positional import PositionalConv
 
 
 def _linear(inputs: int, outputs: int, scale: float = 1.0) -> nn.Linear:
@@ -32,7 +33,7 @@ class SelfAttention(nn.Module):
         parts = (self.q_proj, self.k_proj, self.v_proj)
         qkv = F.linear(x, torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts]))
         q, k, v = (part.transpose(1, 2) for part in qkv.unflatten(-1, (3, self.heads, -1)).unbind(2))
-        attended = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout if self.training else 0.0)
+        attended = attention(q, k, v, self.dropout if self.training else 0.0)
         return self.out_proj(attended.transpose(1, 2).flatten(2))
 
 
@@ -43,7 +44,7 @@ class Layer(nn.Module):
         init_scale = (8 * depth) ** -0.25 if options.deepnorm else 1.0
         self.residual_scale = (2 * depth) ** 0.25 if options.deepnorm else 1.0
         self.norm_first = options.layer_norm_first
-        self.dropout, self.activation_dropout = nn.Dropout(options.dropout), nn.Dropout(options.activation_dropout)
+        self.dropout, self.activation_dropout = Dropout(options.dropout), Dropout(options.activation_dropout)
         self.self_attn = SelfAttention(options, init_scale)
         self.self_attn_layer_norm = nn.LayerNorm(width)
         self.fc1 = _linear(width, options.encoder_ffn_embed_dim, init_scale)
@@ -61,29 +62,12 @@ class Layer(nn.Module):
         return self.final_layer_norm(torch.add(self.dropout(self._feed_forward(x)), x, alpha=self.residual_scale))
 
 
-class PositionalConv(nn.Module):
-    """A grouped convolution over time, its weight normalised at each kernel position."""
-
-    def __init__(self, width: int, kernel: int, groups: int) -> None:
-        super().__init__()
-        self.groups = groups
-        direction = torch.randn(width, width // groups, kernel) * math.sqrt(4 / (kernel * width))
-        self.bias = nn.Parameter(torch.zeros(width))
-        self.weight_g = nn.Parameter(direction.square().sum(dim=(0, 1), keepdim=True).sqrt())
-        self.weight_v = nn.Parameter(direction)
-
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight_v * (self.weight_g * self.weight_v.square().sum(dim=(0, 1), keepdim=True).rsqrt())
-        padding = weight.shape[-1] // 2
-        return F.gelu(F.conv1d(x.mT, weight, self.bias, padding=padding, groups=self.groups)[..., : x.shape[1]].mT)
-
-
 class Transformer(nn.Module):
     def __init__(self, options: ModelOptions) -> None:
         super().__init__()
         width = options.encoder_embed_dim
         self.norm_first, self.recompute = options.layer_norm_first, options.checkpoint_activations
-        self.dropout = nn.Dropout(options.dropout)
+        self.dropout = Dropout(options.dropout)
         self.pos_conv = nn.Sequential(PositionalConv(width, options.conv_pos, options.conv_pos_groups))
         self.layer_norm = nn.LayerNorm(width)
         self.layers = nn.ModuleList(Layer(options) for _ in range(options.encoder_layers))

@@ -7,6 +7,7 @@ from mert_plugin.config.options import CriterionOptions
 from mert_plugin.criterions.objective import Objective
 from mert_plugin.data.loader import to_device
 from mert_plugin.launch.plan import Request, make_plan
+from mert_plugin.models.dropout import Dropout, attention
 from mert_plugin.models.flops import FlopCounter
 from mert_plugin.models.pretrainer import Pretrainer, UpdateChoices
 from tests.helpers import assert_close, micro_options
@@ -151,3 +152,12 @@ def test_the_flop_count_is_torchs_own():
         model(**batch, choices=EVERYTHING)
     counted = FlopCounter(model)((2, 120_000), len(batch["draws"].masked), EVERYTHING)
     assert counted == pytest.approx(3 * counter.get_total_flops(), rel=0.04)
+
+
+def test_dropout_has_its_rate_and_keeps_the_mean(device):
+    torch.manual_seed(0)
+    dropped = Dropout(0.1)(torch.ones(1001, 1001, device=device))
+    assert (dropped == 0).float().mean().item() == pytest.approx(0.1, abs=0.002)
+    assert dropped.mean().item() == pytest.approx(1, abs=0.002)
+    q, k, v = torch.randn(3, 1, 2, 8, 8, device=device).expand(-1, 4000, -1, -1, -1)
+    assert_close(attention(q, k, v, 0.1).mean(dim=0), attention(q, k, v, 0)[0], 0.03)
