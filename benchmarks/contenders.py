@@ -170,5 +170,6 @@ class Contender:
         return float(taken)
 
     def close(self) -> None:
-        self._process.kill()
+        if self._process.is_alive():
+            self._pipe.send(0)
         self._process.join()

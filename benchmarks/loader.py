@@ -7,7 +7,6 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-
 from benchmarks.contenders import configure
 from benchmarks.corpora import write_corpus
 from benchmarks.timing import in_turn, machine, seconds

@@ -30,16 +30,17 @@ def main() -> None:
     size = 8192 if ON_GPU else 2048
     matrix = torch.randn(size, size, device=DEVICE, dtype=torch.bfloat16 if ON_GPU else torch.float32)
     product = torch.empty_like(matrix)
+
+    def fastest_product() -> float:
+        return min(seconds(lambda: torch.mm(matrix, matrix, out=product), 3) for _ in range(6))
+
     with ExitStack() as stack:
         timers = {
             name: stack.enter_context(closing(Contender(build, config, clips)))
             for name, (build, config) in entries.items()
             if name not in arguments.skip
         }
-        times = in_turn(
-            {**timers, "matrix product": lambda: seconds(lambda: torch.mm(matrix, matrix, out=product), 10)},
-            arguments.rounds,
-        )
+        times = in_turn({**timers, "matrix product": fastest_product}, arguments.rounds)
 
     with torch.device("meta"):
         model = contenders.our_model(run)

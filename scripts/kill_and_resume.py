@@ -76,17 +76,13 @@ def main() -> None:
             assert result.status in ((75,) if number == signal.SIGTERM else (1, -signal.SIGKILL)), result.output
             assert "DAMAGED" not in result.output, result.output
             saved = result.updates() if result.last.exists() else 0
-            print(
-                f"{kill + 1:3}  {number.name} to {target:<9} during {moment:<9} status {result.status:3}, saved {saved}",
-                flush=True,
-            )
+            blow = f"{number.name} to {target:<9} during {moment:<9}"
+            print(f"{kill + 1:3}  {blow} status {result.status:3}, saved {saved}", flush=True)
 
         result = start().result().ok()
         assert_same_weights(result, train(data, Path(scratch, "undisturbed"), *overrides, ranks=2).ok())
         assert result.events("train")["loss"] == list(range(1, updates + 1))
-    print(
-        f"After {arguments.kills} kills the weights are bit-identical, and TensorBoard has each of {updates} steps once."
-    )
+    print(f"The weights are bit-identical, and TensorBoard has each of {updates} steps once.")
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def mert(capsys, *arguments):
     """Run a command in this process. Returns its status and all that it printed."""
     status = main([str(argument) for argument in arguments])
     printed = capsys.readouterr()
-    return status, printed.out + printed.err
+    return status, printed.err + printed.out
 
 
 def tone(seconds, rate_hz=24000, frequency_hz=440.0):
@@ -74,3 +74,15 @@ def write_corpus(folder, clips=14):
         for split, rows in splits.items():
             (folder / f"{split}.{name}").write_text("".join(lines[row] for row in rows))
     return folder
+
+
+def prepare(capsys, *arguments):
+    status, printed = mert(capsys, "prepare", *arguments)
+    assert status == 0, printed
+    return printed
+
+
+def files_of(folder):
+    """The content of every file below `folder` that is not hidden, by its relative path."""
+    names = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+    return {str(name): (folder / name).read_bytes() for name in names if not any(p[0] == "." for p in name.parts)}

@@ -134,7 +134,7 @@ def read_folder(folder: Path) -> Checkpoint:
 
     extractor = folder / "preprocessor_config.json"
     audio: dict[str, Any] = read_json(extractor) if extractor.is_file() else {"do_normalize": False}
-    rate_hz = audio.get("sampling_rate", config.get("sample_rate", SAMPLE_RATE_HZ))
+    rate_hz = audio.get("sampling_rate") or config.get("sample_rate") or SAMPLE_RATE_HZ
     task = TaskOptions(labels=[], sample_rate=rate_hz, normalize=audio.get("do_normalize", True))
     stored = {re.sub(r"^(hubert|mert_model|mert)\.", "", name): t.float() for name, t in _read_weights(folder).items()}
     weights = _renamed(stored, options, to_hubert=False)

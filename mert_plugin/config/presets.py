@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import io
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ _HERE = Path(__file__).resolve().parent
 PRESET_DIR = _HERE / "pretrain" if (_HERE / "pretrain").is_dir() else _HERE.parents[1] / "config" / "pretrain"
 ORIGINAL_PREFIX = "MERT_RVQ-VAE_CQT_"
 MISSING = "???"
+_DEEPEST = 20
 
 Config = dict[str, Any]
 
@@ -41,10 +43,7 @@ class Preset:
 
 
 def preset_names() -> list[str]:
-    names = [file.stem for file in PRESET_DIR.glob("MERT_*.yaml")]
-    return sorted(
-        (name for name in names if not name.startswith(ORIGINAL_PREFIX)), key=lambda name: (name[5] == "3", name)
-    )
+    return sorted(file.stem for file in PRESET_DIR.glob("MERT_*.yaml") if not file.stem.startswith(ORIGINAL_PREFIX))
 
 
 def find_preset(name: str, folder: Path | None = None) -> Path:
@@ -61,18 +60,22 @@ def find_preset(name: str, folder: Path | None = None) -> Path:
     raise UserError(f"There is no preset {name}.{suggestion(short, preset_names())} `mert presets` lists them.")
 
 
-def is_mert_config(content: Mapping[str, Any], file: Path) -> bool:
-    """Whether a file that Hydra has loaded is ours to expand."""
+def is_mert_config(content: Any, file: Path, depth: int = 0) -> bool:
+    """Whether a file that Hydra has loaded is ours to expand: it names our task, or builds on a file that does."""
+    if not isinstance(content, Mapping) or depth > _DEEPEST:
+        return False
     task = content.get("task")
     if isinstance(task, Mapping) and "_name" in task:
         return bool(task["_name"] == TASK_NAME)
-    parents = [content.get("extends"), *(content.get("defaults") or [])]
-    if any(isinstance(name, str) and name.startswith("MERT_") for name in parents):
-        return True
-    try:
-        return "extends" in content and _read_chain(file).get("task", {}).get("_name") == TASK_NAME
-    except UserError:
-        return set(content) <= {"extends", *support.HONOURED, *support.OTHER_SECTIONS}
+    for name in (content.get("extends"), *(content.get("defaults") or ())):
+        if isinstance(name, str):
+            if name.startswith("MERT_"):
+                return True
+            with suppress(UserError):
+                parent = find_preset(name, file.parent)
+                if is_mert_config(_parse(parent), parent, depth + 1):
+                    return True
+    return False
 
 
 def load_preset(file: Path) -> Preset:
@@ -124,13 +127,17 @@ def _read_chain(file: Path, children: tuple[Path, ...] = ()) -> Config:
     return merged(base, content)
 
 
-def _read(file: Path) -> Config:
+def _parse(file: Path) -> Any:
     with open_text(file) as stream:
         text = stream.read()
     try:
-        content = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+        return OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
     except (yaml.YAMLError, OSError, ValueError) as error:
         raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _read(file: Path) -> Config:
+    content = _parse(file)
     if not isinstance(content, dict):
         raise UserError(f"{file} must hold sections such as `model:` and `task:`.")
     content = {section: values for section, values in content.items() if values is not None}

@@ -94,11 +94,12 @@ tags: [music, audio, mert]
 
 # MERT encoder
 
-A self-supervised encoder of music audio ([MERT](https://arxiv.org/abs/2306.00107)) with {model.encoder_layers} layers of
-width {model.encoder_embed_dim}, exported by mert_plugin {__version__}{trained}.
+A self-supervised encoder of music audio ([MERT](https://arxiv.org/abs/2306.00107)).
+It has {model.encoder_layers} layers of width {model.encoder_embed_dim}.
+mert_plugin {__version__} exported it{trained}.
 
-It takes mono audio at {task.sample_rate} Hz{", normalised to zero mean and unit variance," if task.normalize else ""} and
-gives {task.sample_rate / model.hop_samples:g} frames a second. {remark}
+It takes mono audio at {task.sample_rate} Hz{" with zero mean and unit variance" if task.normalize else ""}.
+It gives {task.sample_rate / model.hop_samples:g} frames a second. {remark}
 
 ```python
 {code}

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mert_plugin.models.recompute import without_saving
+
 _LEVELS = 2**16
 
 
@@ -32,4 +34,4 @@ def attention(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
     if not _draws_its_own(q, dropout):
         return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
     weights = torch.softmax((q * q.shape[-1] ** -0.5) @ k.mT, dim=-1)
-    return (weights * _kept(weights, dropout)) @ v / (1 - dropout)
+    return without_saving(lambda w, kept, v: (w * kept) @ v, weights, _kept(weights, dropout), v) / (1 - dropout)

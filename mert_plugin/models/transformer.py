@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from mert_plugin.config.options import ModelOptions
 from mert_plugin.models.dropout import Dropout, attention
 from mert_plugin.models.positional import PositionalConv
+from mert_plugin.models.recompute import without_saving
 
 
 def _linear(inputs: int, outputs: int, scale: float = 1.0) -> nn.Linear:
@@ -52,7 +53,9 @@ class Layer(nn.Module):
         self.final_layer_norm = nn.LayerNorm(width)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
-        return self.fc2(self.activation_dropout(F.gelu(self.fc1(x))))
+        if self.activation_dropout.p:
+            return self.fc2(self.activation_dropout(F.gelu(self.fc1(x))))
+        return without_saving(lambda hidden: self.fc2(F.gelu(hidden)), self.fc1(x))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.norm_first:

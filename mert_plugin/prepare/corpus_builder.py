@@ -101,22 +101,23 @@ def _settings(music: Path, data: Path, wishes: Wishes, sources: list[str]) -> tu
             f"{data} was made from {record['music']}, and {music} lacks its tracks ({some(gone, 3)}). "
             "Add new music, or a link to it, to the first folder; or choose another DATA."
         )
-    given = {name: value for name, value in asdict(wishes).items() if value is not None}
-    settings = {**asdict(Cutting()), "shards": 0, **record.get("settings", {}), **given}
+    given = {name: value for name, value in asdict(wishes).items() if value is not None and name != "shards"}
+    settings = {**asdict(Cutting()), **record.get("cutting", {}), **given}
     if wishes.min_seconds is None:
         settings["min_seconds"] = min(settings["min_seconds"], settings["segment_seconds"])
-    cutting = Cutting(settings["segment_seconds"], settings["min_seconds"])
+    cutting = Cutting(**settings)
     if not 0.1 <= cutting.segment_seconds <= LONGEST_SEGMENT_SECONDS:
         raise UserError(f"--segment must be between 0.1 and {LONGEST_SEGMENT_SECONDS} seconds.")
     if not 0 <= cutting.min_seconds <= cutting.segment_seconds:
         raise UserError(f"--min-seconds must be between 0 and --segment, which is {cutting.segment_seconds:g}.")
-    if settings["shards"] < 0:
+    shards = record.get("shards", 0) if wishes.shards is None else wishes.shards
+    if shards < 0:
         raise UserError("--shards must be 0, for none, or more.")
     data.mkdir(parents=True, exist_ok=True)
     with locked(lock_file(data, "corpus")):
-        record = {"splits": {}, **read_record(data), "format": CORPUS_FORMAT, "music": str(music), "settings": settings}
+        record = {"splits": {}, **read_record(data), "format": CORPUS_FORMAT, "music": str(music), "cutting": settings}
         write_json(data / RECORD, record)
-    return cutting, settings["shards"]
+    return cutting, shards
 
 
 def _write_report(data: Path, tracks: Sequence[Track], passed_over: list[tuple[str, str]]) -> None:
@@ -145,7 +146,7 @@ def _write_manifests(data: Path, tracks: Sequence[Track], shards: int) -> None:
         raise UserError(f"--shards {shards} is more than the {len(rows['train'])} training segments. Give fewer.")
     if shards:
         rows |= {name: rows["train"][index::shards] for index, name in enumerate(shard_names("train", shards))}
-    write_json(data / RECORD, {**record, "splits": splits})
+    write_json(data / RECORD, {**record, "splits": splits, "shards": shards})
     for split, segments in rows.items():
         write_manifest(layout.manifest(split), AUDIO_FOLDER, segments)
     for count in set(layout.shard_counts_found("train")) - {shards}:  # they would go stale

@@ -61,7 +61,7 @@ def exhaust_memory(trainer, times):
     if not hasattr(trainer, "attempts"):
         trainer.attempts = attempts = list(range(times))
         trainer.get_model().register_forward_pre_hook(
-            lambda *_: attempts and attempts.pop() + torch.empty(2**58) or None
+            lambda *_: (attempts and attempts.pop() + torch.empty(2**58)) or None
         )
 
 

@@ -1,0 +1,162 @@
+import csv
+import os
+import random
+import shlex
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import soundfile
+
+from mert_plugin.prepare.splits import assign_splits
+from mert_plugin.prepare.synthesis import write_music
+from mert_plugin.prepare.tracks import Track
+from mert_plugin.processes import free_port
+from tests.helpers import files_of, mert, prepare, tone
+
+
+@pytest.fixture
+def library(tmp_path):
+    music = tmp_path / "my music"
+    (music / "Älbum 1").mkdir(parents=True)
+    names = [
+        "Älbum 1/01 söng.FLAC",
+        "Älbum 1/01 söng.ogg",
+        "tab\tand\nbreak .wav",
+        os.fsdecode(b"caf\xe9.wav"),
+        "b.wav",
+    ]
+    for number, name in enumerate(names):
+        soundfile.write(
+            os.fsencode(music / name), tone(9, 44100, 200 + 50 * number), 44100, format=name.rpartition(".")[2]
+        )
+    soundfile.write(music / "short.wav", tone(1), 24000)
+    soundfile.write(music / "silent.wav", np.zeros(120_000), 24000)
+    soundfile.write(music / "nan.wav", np.r_[tone(9), np.nan], 24000, subtype="FLOAT")
+    for junk in ("broken.mp3", "cover.jpg", "._b.wav"):
+        (music / junk).write_bytes(b"junk" * 100)
+    (music / "link.wav").symlink_to("b.wav")
+    (music / "loop").symlink_to(".")
+    return music
+
+
+def rows(data, split):
+    return (data / f"{split}.tsv").read_text().splitlines()[1:]
+
+
+def test_a_library_as_it_is(library, tmp_path, capsys):
+    before, data = files_of(library), tmp_path / "data"
+    printed = prepare(capsys, library, data, "--segment", 4, "--shards", 2)
+    with open(data / "left_out.csv") as file:
+        reasons = {row["file"]: row["reason"].partition(":")[0] for row in csv.DictReader(file)}
+    assert reasons == {
+        "broken.mp3": "unreadable",
+        "nan.wav": "non-finite",
+        "short.wav": "too short",
+        "silent.wav": "silent",
+        "link.wav": "a link to b.wav",
+    }
+    train, valid = rows(data, "train"), rows(data, "valid")
+    assert len(train + valid) == len(list(data.rglob("*.flac"))) == 10 and train and valid
+    assert not {os.path.dirname(row) for row in train} & {os.path.dirname(row) for row in valid}
+    assert sorted(rows(data, "train_0_2") + rows(data, "train_1_2")) == sorted(train)
+    assert files_of(library) == before and mert(capsys, "check", data)[0] == 0
+    command = shlex.split(printed.splitlines()[-1])
+    assert "task.sharding_data=2" in command and mert(capsys, "launch", *command[3:], "--dry-run")[0] == 0
+    prepare(capsys, library, data, "--shards", 0)
+    assert rows(data, "train") == train and not list(data.glob("train_*"))
+
+
+def test_resampling_does_not_clip(tmp_path, capsys):
+    (tmp_path / "music").mkdir()
+    soundfile.write(tmp_path / "music/square.wav", np.sign(tone(4, 44100)), 44100, subtype="FLOAT")
+    printed = prepare(capsys, tmp_path / "music", tmp_path / "data")
+    audio = np.abs(soundfile.read(next((tmp_path / "data").rglob("*.flac")))[0])
+    assert audio.max() > 0.99 and np.median(audio) < 0.9 and (audio == audio.max()).mean() < 0.01
+    assert "takes a second track" in printed and "dataset.disable_validation=true" in printed
+
+
+def test_no_split_is_empty_and_new_tracks_move_none():
+    rng = random.Random(0)
+    for _ in range(50):
+        tracks, splits = [], {}
+        for count in (2, rng.randrange(5), rng.randrange(100)):
+            tracks += [
+                Track(f"{rng.random()}.mp3", [], [("x", 10**5)], content=str(rng.random())) for _ in range(count)
+            ]
+            stored, splits = splits, assign_splits(tracks, splits)
+            assert stored.items() <= splits.items() and set(splits.values()) == {"train", "valid"}
+        (held_out, *_) = (track for track in tracks if splits[track.source] == "valid")
+        twins = [
+            Track(held_out.source[:-3] + "flac", [], [("x", 10**5)]),
+            Track("copy.wav", [], [("x", 10**5)], content=held_out.content),
+        ]
+        assert [assign_splits(tracks + twins, splits)[twin.source] for twin in twins] == ["valid", "valid"]
+
+
+def test_what_would_lose_data_is_refused(library, own_corpus, tmp_path, capsys):
+    write_music(tmp_path / "other", tracks=2, seconds=4)
+    prepare(capsys, tmp_path / "other", tmp_path / "data")
+    for arguments, message in (
+        ([library, library / "corpus"], "overlap"),
+        ([library, own_corpus], "will not overwrite"),
+        ([library, tmp_path / "data"], "was made from"),
+        ([tmp_path / "nowhere", tmp_path / "data"], "not a folder"),
+        ([library, tmp_path / "new", "--segment", "nan"], "--segment must be"),
+        ([tmp_path / "other", tmp_path / "data", "--shards", 5], "more than the 1 training segments"),
+    ):
+        status, printed = mert(capsys, "prepare", *arguments)
+        assert status == 2 and message in printed, printed
+    prepare(capsys, tmp_path / "other", tmp_path / "data")
+
+
+@pytest.fixture(scope="module")
+def labelled(tmp_path_factory):
+    """Music, and the command and the files of an undisturbed run on it."""
+    folder = tmp_path_factory.mktemp("labelled")
+    write_music(folder / "music", tracks=8, seconds=8)
+    command = ["-m", "mert_plugin", "prepare", str(folder / "music"), "--teacher=kmeans", "--segment=4"]
+    subprocess.run([sys.executable, *command, folder / "data"], check=True, capture_output=True)
+    return command, result_of(folder / "data")
+
+
+def result_of(data):
+    return {name: content for name, content in files_of(data).items() if "/" not in name or name.endswith(".flac")}
+
+
+def test_it_continues_after_a_kill_to_the_same_result(labelled, tmp_path):
+    command, expected = labelled
+    for sign_of_work in ("*.flac", "*.npy"):
+        process = subprocess.Popen([sys.executable, *command, tmp_path], stderr=subprocess.DEVNULL)
+        while not any(tmp_path.rglob(sign_of_work)):
+            assert process.poll() is None
+            time.sleep(0.002)
+        process.kill()
+        assert process.wait() == -9
+    subprocess.run([sys.executable, *command, tmp_path], check=True, capture_output=True)
+    assert result_of(tmp_path) == expected
+
+
+def test_ranks_of_torchrun_reach_the_same_result(labelled, tmp_path):
+    command, expected = labelled
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    subprocess.run([*torchrun, *command, tmp_path], check=True, capture_output=True)
+    assert result_of(tmp_path) == expected
+
+
+def test_tasks_of_a_slurm_array_divide_the_work_even_one_after_the_other(labelled, tmp_path, capsys, monkeypatch):
+    command, expected = labelled
+    for task, segments in ((2, 8), (1, 16)):
+        for name, value in (("ID", task), ("MIN", 1), ("COUNT", 2)):
+            monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
+        prepare(capsys, *command[3:], tmp_path)
+        assert len(list(tmp_path.rglob("*.flac"))) == segments and (tmp_path / "train.tsv").exists() == (task == 1)
+    assert result_of(tmp_path) == expected
+
+
+def test_the_demo_synthesises_trains_and_points_to_tensorboard(tmp_path, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, printed = mert(capfd, "demo", "--updates", 2)
+    assert status == 0 and "valid at update 2" in printed and f"--logdir {tmp_path}/runs/demo/tensorboard" in printed
