@@ -12,7 +12,9 @@ from mert_plugin.data.index_cache import cached_index, mapped
 from mert_plugin.errors import UserError
 from mert_plugin.files import open_text, write_text
 
-_MOST_DIGITS = 15
+# Also as pandas and NumPy write a whole number, but not 24.000, which may mean thousands.
+_COUNT = re.compile(r"[0-9]+(\.0|(\.[0-9]+)?[eE]\+?[0-9]+)?")
+_MOST_SAMPLES = 1e12
 
 
 class Manifest:
@@ -52,7 +54,9 @@ def _row(line: str) -> tuple[str, int] | None:
     if len(fields) != 2:
         return None
     name, samples = map(_unquoted, fields)
-    return (name, int(samples)) if samples.isascii() and samples.isdecimal() and len(samples) <= _MOST_DIGITS else None
+    if not _COUNT.fullmatch(samples) or not (count := float(samples)).is_integer() or count > _MOST_SAMPLES:
+        return None
+    return name, int(count)
 
 
 def _index(path: Path, folder: Path) -> None:

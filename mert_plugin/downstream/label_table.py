@@ -32,7 +32,7 @@ class Example:
 
 def _plain(cell: str) -> str:
     """Letter case, spacing and `3.0` for `3` make no other class."""
-    text = " ".join(unicodedata.normalize("NFC", cell).split()).casefold()
+    text = " ".join(unicodedata.normalize("NFKC", cell).split()).casefold()
     return str(int(match[1])) if (match := re.fullmatch(r"([+-]?[0-9]{1,18})([.,]0{1,2})?", text)) else text
 
 

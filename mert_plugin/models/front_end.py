@@ -9,6 +9,8 @@ from mert_plugin.dsp.mel import LogMel
 from mert_plugin.models.precision import autocast_dtype, full_precision
 from mert_plugin.models.strided_conv import strided_conv
 
+_CPU_ACTIVATIONS = 2**21
+
 
 class ConvBlock(nn.Module):
     """Convolution, optional norm, GELU, on [batch, time, channels]. Children are numbered as in fairseq."""
@@ -62,8 +64,17 @@ class ConvFrontEnd(nn.Module):
             block = ConvBlock if index else WaveformBlock
             self.conv_layers.append(block(self.channels, channels, kernel, stride, options.conv_bias, norm))
             self.channels = channels
+        first_channels, _, first_stride = options.conv_layers[0]
+        self._activations_per_sample = first_channels / first_stride
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, waveform: Tensor) -> Tensor:
+        if not waveform.is_cpu or torch.compiler.is_compiling():
+            return self._blocks(waveform)
+        # A few clips at a time: activations the size of the batch fit no cache, and leave holes in the heap.
+        clips = max(1, int(_CPU_ACTIVATIONS / (waveform.shape[1] * self._activations_per_sample)))
+        return torch.cat([self._blocks(part) for part in waveform.split(clips)])
+
+    def _blocks(self, x: Tensor) -> Tensor:
         for block in self.conv_layers:
             x = block(x)
         return x

@@ -35,11 +35,14 @@ class Feed:
     def __init__(self, run: RunConfig, world: World, maker: BatchMaker, position: Position) -> None:
         self._run, self._world, self._maker, self._limits = run, world, maker, batch_limits(run)
         self.position = position.under(self._limits)
-        self.epoch = position.epoch
         self.waited_seconds = 0.0
         self._left = 0
         self._lengths: dict[int, int] = {}
         self._first = self._plan(self.position)
+        if not len(self._first):  # the corpus has shrunk since the checkpoint
+            self.position = Position(position.epoch + 1).under(self._limits)
+            self._first = self._plan(self.position)
+        self.epoch = self.position.epoch
         self._loader = Loader(
             maker, self._orders(), run["dataset.num_workers"], world.device, run["dataset.data_buffer_size"] or 0
         )

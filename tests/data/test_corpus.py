@@ -52,6 +52,7 @@ def test_files_as_people_save_them_read_as_clean_ones(own_corpus, seed):
     clean, rng = contents(own_corpus), random.Random(seed)
     for name in ("train.tsv", "train.a", "train.b", "dict.a.txt", "dict.b.txt"):
         lines = (own_corpus / name).read_text().splitlines()
+        lines = [line.replace("\t24000", rng.choice(["\t24000", "\t24000.0", "\t2.400e+04"])) for line in lines]
         lines = [re.sub(r"[ \t]", lambda gap: gap[0] + rng.choice(["", " "]), line) for line in lines]
         lines = [rng.choice(["", " "]) + line + rng.choice(["", "  ", "\t"]) for line in lines]
         if rng.random() < 0.5:
@@ -95,7 +96,7 @@ def test_any_damage_gives_a_result_or_a_message(own_corpus, name):
             ["train.b, line 2 has 2 labels", "train.tsv, line 3"],
         ),
         ("train.tsv", lambda lines: lines[1:], ["train.tsv, line 1", "expected the audio folder"]),
-        ("train.tsv", lambda lines: [*lines[:3], "2.wav\t1.0\n"], ["train.tsv, line 4", "count of samples"]),
+        ("train.tsv", lambda lines: [*lines[:3], "2.wav\t24.000\n"], ["train.tsv, line 4", "count of samples"]),
         (
             "valid.tsv",
             lambda lines: ["/nowhere\n", *lines[1:]],

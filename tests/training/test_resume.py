@@ -67,6 +67,12 @@ def test_settings_and_the_world_size_may_change(corpus, tmp_path):
     assert "The world size changed from 1 to 2" in resumed.output and "dataset.max_tokens changed" in resumed.output
 
 
+def test_a_run_goes_on_with_a_corpus_that_has_shrunk(corpus, tmp_path):
+    train(corpus, tmp_path, stop_at=6).ok(75)
+    resumed = train(corpus, tmp_path, "dataset.train_subset=train_0_2").ok()
+    assert [(entry["num_updates"], entry["epoch"]) for entry in resumed.logged()] == [(7, 2), (8, 2)]
+
+
 def test_a_config_that_no_longer_fits_is_refused_by_its_keys(corpus, tmp_path, finished_run):
     shutil.copytree(finished_run.folder, tmp_path / "run")
     changes = ("model.encoder_attention_heads=4", "model.encoder_layers=2", "task.labels=[b,rq_0,a]")
