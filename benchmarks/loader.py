@@ -35,7 +35,7 @@ def against_fairseq(folder: Path) -> None:
     write_corpus(folder, rows=600, seconds=30, label_sets=8)
     names = [f"encodec_{index}" for index in range(8)]
     theirs = HubertDataset(
-        *(str(folder / "train.tsv"), 24000, [str(folder / f"train.{name}") for name in names], 75, [1] * 8, [2] * 8),
+        *(str(folder / "train.tsv"), 24000, [str(folder / f"train.{name}") for name in names], 75.0, [1] * 8, [2] * 8),
         label_processors=[LabelEncoder(Dictionary.load(str(folder / f"dict.{name}.txt"))) for name in names],
         max_sample_size=120_000,
         store_labels=False,

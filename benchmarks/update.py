@@ -31,8 +31,9 @@ def main() -> None:
     matrix = torch.randn(size, size, device=DEVICE, dtype=torch.bfloat16 if ON_GPU else torch.float32)
     product = torch.empty_like(matrix)
 
-    def fastest_product() -> float:
-        return min(seconds(lambda: torch.mm(matrix, matrix, out=product), 3) for _ in range(6))
+    def sustained_product() -> float:
+        """For some seconds on end, like an update, so that both meet the same machine."""
+        return seconds(lambda: torch.mm(matrix, matrix, out=product), 40)
 
     with ExitStack() as stack:
         timers = {
@@ -40,7 +41,7 @@ def main() -> None:
             for name, (build, config) in entries.items()
             if name not in arguments.skip
         }
-        times = in_turn({**timers, "matrix product": fastest_product}, arguments.rounds)
+        times = in_turn({**timers, "matrix product": sustained_product}, arguments.rounds)
 
     with torch.device("meta"):
         model = contenders.our_model(run)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from mert_plugin.config.options import MEL_BINS, ModelOptions
 from mert_plugin.dsp.mel import LogMel
 from mert_plugin.models.precision import autocast_dtype, full_precision
+from mert_plugin.models.recompute import without_saving
 from mert_plugin.models.strided_conv import strided_conv
 
 _CPU_ACTIVATIONS = 2**21
@@ -51,7 +52,8 @@ class WaveformBlock(ConvBlock):
             scaled = weight * norm.weight * torch.rsqrt(variance + norm.eps)
             bias = norm.bias if conv.bias is None else norm.bias + 0 * conv.bias
             folded = torch.cat([scaled, bias.expand(len(x), 1, -1)], dim=1)
-            return F.gelu(torch.bmm(F.pad(centred, (0, 1), value=1.0), folded).to(dtype))
+            with_ones = F.pad(centred, (0, 1), value=1.0)
+            return without_saving(lambda weights, rows: F.gelu(torch.bmm(rows, weights).to(dtype)), folded, with_ones)
 
 
 class ConvFrontEnd(nn.Module):
