@@ -69,9 +69,12 @@ def codec(tmp_path_factory):
     torch.manual_seed(0)
     model = EncodecModel(EncodecConfig(num_filters=2, hidden_size=8, num_lstm_layers=1)).eval()
     with torch.no_grad():
-        frames = model.encoder(0.2 * torch.randn(1, 1, 1024 * 320))[0].T
+        noise = 0.2 * torch.randn(1, 1, 1024 * 320)
+        # The frames' mean is a hundred times their spread; left in, rounding would decide one code in twenty.
+        model.encoder.layers[-1].conv.bias -= model.encoder(noise)[0].mean(dim=1)
+        frames = model.encoder(noise)[0].T
         for index, layer in enumerate(model.quantizer.layers):
-            layer.codebook.embed.copy_((frames - frames.mean(dim=0)).flip(0) / 2**index if index else frames)
+            layer.codebook.embed.copy_(frames.flip(0) / 2**index)
     model.save_pretrained(folder := tmp_path_factory.mktemp("codec"))
     return model, folder
 
