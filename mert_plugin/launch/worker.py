@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 
 from mert_plugin import status
 from mert_plugin.errors import EXIT_FAILED, UserError
@@ -18,6 +19,7 @@ def main() -> None:
         os.dup2(sys.stdout.fileno(), sys.stderr.fileno())  # torchrun's stderr goes to a file
     status.report(status.RUNNING)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that its errors arrive here
+    warnings.filterwarnings("ignore", r"(?s).*hydra\.cc/docs/\S*upgrades/")  # a newer Hydra's advice to fairseq
     with status.reported_exit():
         from fairseq_cli.hydra_train import cli_main
         from hydra.errors import HydraException

@@ -88,7 +88,8 @@ def test_encodec_labels_another_tools_corpus_with_transformers_codes(own_corpus,
         audio = torch.from_numpy(soundfile.read(own_corpus / f"{row}.wav", dtype="float32")[0])
         expected = model.encode(audio[None, None], bandwidth=6).audio_codes[0, 0].numpy()
         lines = [(own_corpus / f"train.encodec_{index}").read_text().splitlines()[row] for index in range(8)]
-        assert (np.array([line.split() for line in lines], int) == expected).mean() > 0.97  # ties may fall either way
+        same = np.array([line.split() for line in lines], int) == expected
+        assert same.all(axis=0).mean() > 0.8  # a near tie may fall either way, and changes the frame's later codes
         assert len(np.unique(expected)) > 20
     assert len((own_corpus / "dict.encodec_7.txt").read_text().splitlines()) == 1024
     assert mert(capsys, "check", own_corpus, "--min-samples", 1)[0] == 0
