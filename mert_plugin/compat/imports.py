@@ -14,6 +14,7 @@ Correction = Callable[[ModuleType], AbstractContextManager[None]]
 CORRECTIONS: dict[str, Correction] = {
     "antlr4.Lexer": python_fixes.typing_io,
     "antlr4.Parser": python_fixes.typing_io,
+    "hydra.grammar.gen.OverrideLexer": python_fixes.typing_io,
     "hydra.conf": python_fixes.hashable_dataclasses,
     "hydra.core.plugins": hydra_fixes.plugin_scan,
     "hydra._internal.utils": hydra_fixes.error_printer,

@@ -31,7 +31,7 @@ def hashable_dataclasses(module: ModuleType) -> Iterator[None]:
 
 @contextmanager
 def typing_io(module: ModuleType) -> Iterator[None]:
-    """antlr 4.8 imports TextIO from `typing.io`, which Python 3.13 removed."""
+    """antlr 4.8, and a lexer that it made for Hydra, import TextIO from `typing.io`, which Python 3.13 removed."""
     missing = "typing.io" not in sys.modules
     if missing:
         sys.modules["typing.io"] = typing

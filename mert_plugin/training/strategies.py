@@ -1,5 +1,6 @@
 """How the ranks share a model: `ddp`, `zero` or `fsdp`. State goes in and out whole, by parameter name."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -30,6 +31,7 @@ class Replicated:
         # On a CPU this also keeps DDP from regrouping its buckets after the first step. That would change the order
         # of the sums among three or more ranks, and a resumed run would differ in the last bit.
         unused = options.encoder_layerdrop > 0 or options.random_codebook > 0 or self.world.device.type == "cpu"
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # its successor needs a newer torch
         return nn.parallel.DistributedDataParallel(
             self.model,
             broadcast_buffers=False,

@@ -37,3 +37,18 @@ def test_another_hydra_application_keeps_its_config_and_shows_its_own_error(tmp_
     result = python(["app.py"], cwd=tmp_path)
     assert "KeyError: \"{'extends': 'nothing', 'task': {'size': 1}}\"" in result.stderr and "etype" not in result.stderr
     assert "Could not append" in python(["app.py", "+task.size=2"], cwd=tmp_path).stderr
+
+
+def test_hydra_parses_overrides_without_what_python_3_12_and_3_13_removed(tmp_path):
+    code = """
+import importlib.machinery, sys, typing
+sys.modules.pop("typing.io", None)
+if hasattr(importlib.machinery.FileFinder, "find_module"):
+    del importlib.machinery.FileFinder.find_module
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
+Plugins.instance()
+print(OverridesParser.create().parse_override("a=[1,2]").value(), "typing.io" in sys.modules)
+"""
+    result = python(["-c", code], cwd=tmp_path)
+    assert result.stdout == "[1, 2] False\n", result.stderr
