@@ -22,7 +22,8 @@ checkpoint:
   save_interval_updates: 1000
 
 model:
-  conv_feature_layers: "[(64,10,5)] + [(64,3,2)] * 4 + [(64,2,2)] * 2"
+  # With a first kernel of 10 samples, a model this small unlearns pitch.
+  conv_feature_layers: "[(128,128,16), (128,4,4), (192,10,5)]"
   encoder_layers: 4
   encoder_embed_dim: 128
   encoder_ffn_embed_dim: 512
@@ -32,16 +33,21 @@ model:
   final_dim: 32
   dropout: 0.0
   attention_dropout: 0.0
-  rq_codebook_size: 256
+  mask_prob: 0.3
+  mask_length: 1
+  skip_nomask: false
+  rq_codebook_size: 64
   audio_cqt_bins: 84
-  inbatch_noise_augment_len_range: [6000, 12000]
+  audio_cqt_log: true
+  mixture_prob: 0.0
 
 criterion:
+  pred_nomask_weight: 1.0
   loss_weights: [0, 20]
 
 optimization:
   max_update: 4000
-  lr: [1.0e-3]
+  lr: [6.0e-4]
   clip_norm: 10.0
   update_freq: [1]
 
