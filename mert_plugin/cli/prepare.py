@@ -21,6 +21,7 @@ from mert_plugin.prepare.workers import Share
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    parser.usage = "%(prog)s [AUDIO_DIR] DATA [options]"
     add("folders", nargs="+", metavar="[AUDIO_DIR] DATA", help="the music and the corpus; only DATA to label one")
     add("--teacher", action="append", choices=tuple(TEACHERS), help="write this teacher's labels; may be repeated")
     add("--teacher-model", metavar="NAME", help="for encodec, another hub name or a folder")

@@ -57,8 +57,13 @@ def build_corpus(music: Path, data: Path, wishes: Wishes, share: Share) -> list[
     if data.resolve().is_relative_to(music.resolve()) or music.resolve().is_relative_to(data.resolve() / AUDIO_FOLDER):
         raise UserError(f"{data} and {music} overlap, and the music folder is never changed. Put DATA elsewhere.")
     unlisted: list[OSError] = []
-    sources, repeats = _each_file_once(music, find_audio(music, unlisted.append))
-    passed_over = repeats + [(os.path.relpath(e.filename, music), f"unreadable: {e.strerror}") for e in unlisted]
+    found = find_audio(music, unlisted.append)
+    corpora = _corpus_audio_folders(music, found)
+    sources, passed_over = _each_file_once(music, [path for path in found if corpora.isdisjoint(path.parents)])
+    passed_over += [(os.path.relpath(folder, music), "the segments of a corpus") for folder in sorted(corpora)]
+    passed_over += [(os.path.relpath(e.filename, music), f"unreadable: {e.strerror}") for e in unlisted]
+    if corpora and not sources:
+        raise UserError(f"{music} holds a corpus and no other music. Give the music first, then DATA.")
     if not sources:
         raise UserError(f"{music} holds no audio files (WAV, FLAC, MP3, Ogg, Opus, AIFF, M4A). Check the path.")
     cutting, shards = _settings(music, data, wishes, sources)
@@ -78,6 +83,16 @@ def build_corpus(music: Path, data: Path, wishes: Wishes, share: Share) -> list[
     return cut
 
 
+def _corpus_audio_folders(music: Path, found: list[Path]) -> set[Path]:
+    """Those of the corpora in `music`. Their segments would repeat tracks, and cross the split."""
+    folders = {folder for parent in {path.parent for path in found} for folder in (parent, *parent.parents)}
+    return {
+        folder
+        for folder in folders
+        if folder.name == AUDIO_FOLDER and folder.parent.is_relative_to(music) and (folder.parent / RECORD).is_file()
+    }
+
+
 def _each_file_once(music: Path, found: list[Path]) -> tuple[list[str], list[tuple[str, str]]]:
     """The sources, and report rows for the links that lead to one of them again."""
     sources: dict[str, str] = {}
@@ -95,6 +110,11 @@ def _settings(music: Path, data: Path, wishes: Wishes, sources: list[str]) -> tu
         raise UserError(
             f"{data} holds manifests that `mert prepare` did not write, and it will not overwrite them. "
             "Choose another folder; or, to label that corpus, leave out AUDIO_DIR."
+        )
+    theirs = [] if record else [path for path in find_audio(data) if not path.is_relative_to(music)]
+    if theirs and not read_record(data):  # again, since another rank may have begun the corpus
+        raise UserError(
+            f"{data} holds audio ({theirs[0].name}) and is no corpus. Give the music first, then a new folder as DATA."
         )
     if record.get("music", str(music)) != str(music) and (gone := sorted(set(record["splits"]) - set(sources))):
         raise UserError(

@@ -103,13 +103,23 @@ def test_what_would_lose_data_is_refused(library, own_corpus, tmp_path, capsys):
         ([library, library / "corpus"], "overlap"),
         ([library, own_corpus], "will not overwrite"),
         ([library, tmp_path / "data"], "was made from"),
+        ([tmp_path / "data", tmp_path / "other"], "holds a corpus and no other music"),
+        ([library, tmp_path / "other"], "is no corpus"),
         ([tmp_path / "nowhere", tmp_path / "data"], "not a folder"),
         ([library, tmp_path / "new", "--segment", "nan"], "--segment must be"),
         ([tmp_path / "other", tmp_path / "data", "--shards", 5], "more than the 1 training segments"),
     ):
         status, printed = mert(capsys, "prepare", *arguments)
         assert status == 2 and message in printed, printed
+    assert len(list((tmp_path / "other").iterdir())) == 2
     prepare(capsys, tmp_path / "other", tmp_path / "data")
+
+
+def test_a_corpus_among_the_music_is_not_taken_for_music(tmp_path, capsys):
+    write_music(tmp_path / "all/album", tracks=2, seconds=4)
+    prepare(capsys, tmp_path / "all/album", tmp_path / "all")
+    assert "2 tracks gave 2 segments" in prepare(capsys, tmp_path / "all", tmp_path / "data")
+    assert "audio,the segments of a corpus" in (tmp_path / "data/left_out.csv").read_text()
 
 
 @pytest.fixture(scope="module")
