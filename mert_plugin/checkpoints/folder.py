@@ -39,7 +39,10 @@ def checkpoint_file(path: Path) -> Path:
         return path
     found = candidates(path / "checkpoints") or candidates(path)
     if not found:
-        raise UserError(f"There is no checkpoint at {path}. Give a .pt file, or a run folder that has saved one.")
+        example = next((f" such as {file}" for file in sorted(path.glob("*.pt"))), "")
+        raise UserError(
+            f"There is no checkpoint at {path}. Give a run folder that has saved one, or a .pt file{example}."
+        )
     return found[0]
 
 

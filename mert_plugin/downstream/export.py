@@ -1,18 +1,21 @@
 """A checkpoint to a Hugging Face folder, which appears only once its outputs have been compared."""
 
+import logging
 import shutil
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from mert_plugin import __version__
 from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.checkpoints.huggingface import beyond_hubert, write_folder
 from mert_plugin.data.batches import normalised
 from mert_plugin.downstream.model import encoder_of, load_encoder
+from mert_plugin.downstream.model_card import CARD, is_edited, model_card
 from mert_plugin.errors import UserError, some
 from mert_plugin.files import partial_name, read_json
+
+logger = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4
 
@@ -43,8 +46,10 @@ def export(checkpoint: Checkpoint, folder: Path) -> float:
                 "Check that its weights are finite, or try another version of transformers."
             )
         shutil.copymode(staged / "config.json", staged / "model.safetensors")  # safetensors makes its file private
-        if not (folder / "README.md").exists():  # the user may have written in it
-            (staged / "README.md").write_text(_model_card(checkpoint), encoding="utf-8")
+        if is_edited(folder / CARD):
+            logger.warning("%s has been edited, so it is kept. Check that it fits the new weights.", folder / CARD)
+        else:
+            (staged / CARD).write_text(model_card(checkpoint), encoding="utf-8")
         folder.mkdir(exist_ok=True)
         for file in list(staged.iterdir()):
             shutil.move(file, folder / file.name)
@@ -63,47 +68,3 @@ def _through_transformers(folder: Path, waveform: Tensor) -> Tensor:
     if wrong := [*loading["missing_keys"], *loading["unexpected_keys"]]:
         raise UserError(f"transformers {transformers.__version__} does not match {some(wrong)}. Try a newer version.")
     return model.eval()(waveform).last_hidden_state
-
-
-def _model_card(checkpoint: Checkpoint) -> str:
-    model, task = checkpoint.model, checkpoint.task
-    if lacking := beyond_hubert(model):
-        library, remark = "mert_plugin", f"It has {lacking}, which transformers' `HubertModel` cannot express."
-        code = 'import mert_plugin\n\nstates = mert_plugin.load("THIS_FOLDER")(waveform).hidden_states'
-    else:
-        library, remark = (
-            "transformers",
-            "It loads as a stock `HubertModel`. Padding changes its output: batch clips of one length.",
-        )
-        code = (
-            "from transformers import AutoFeatureExtractor, AutoModel\n\n"
-            f'extractor = AutoFeatureExtractor.from_pretrained("THIS_FOLDER")\n'
-            f'inputs = extractor(waveform, sampling_rate={task.sample_rate}, return_tensors="pt")\n'
-            'states = AutoModel.from_pretrained("THIS_FOLDER")(**inputs, output_hidden_states=True).hidden_states'
-        )
-    trained = (
-        f" after {checkpoint.updates:,} updates on the labels {', '.join(task.label_names)}"
-        if checkpoint.updates
-        else ""
-    )
-    return f"""---
-library_name: {library}
-pipeline_tag: feature-extraction
-tags: [music, audio, mert]
----
-
-# MERT encoder
-
-A self-supervised encoder of music audio ([MERT](https://arxiv.org/abs/2306.00107)).
-It has {model.encoder_layers} layers of width {model.encoder_embed_dim}.
-mert_plugin {__version__} exported it{trained}.
-
-It takes mono audio at {task.sample_rate} Hz{" with zero mean and unit variance" if task.normalize else ""}.
-It gives {task.sample_rate / model.hop_samples:g} frames a second. {remark}
-
-```python
-{code}
-```
-
-The pretraining heads are not included. Before you publish it, add the training music, a licence and your evaluation.
-"""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -13,6 +14,8 @@ from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.data.batches import normalised
 from mert_plugin.errors import UserError, some
 from mert_plugin.models.backbone import Backbone
+
+Audio = Tensor | np.ndarray
 
 
 class States(NamedTuple):
@@ -39,16 +42,19 @@ class MusicEncoder(Backbone):
     def sample_rate(self) -> int:
         return self.rate_hz
 
-    def forward(self, waveform: Tensor | Sequence[Tensor], lengths: Tensor | Sequence[int] | None = None) -> States:
+    def forward(self, waveform: Audio | Sequence[Audio], lengths: Tensor | Sequence[int] | None = None) -> States:
         """Mono audio at `sample_rate`: [samples], [batch, samples] with optional `lengths`, or a list of clips.
 
         Only clips of one length run together, so no clip's states depend on another's.
         """
-        clips = [waveform] if isinstance(waveform, Tensor) and waveform.ndim == 1 else list(waveform)
+        given = [waveform] if isinstance(waveform, Audio) and waveform.ndim == 1 else list(waveform)
+        clips = [clip if isinstance(clip, Tensor) else torch.from_numpy(np.array(clip)) for clip in given]
         if lengths is not None:
             clips = [clip[: int(length)] for clip, length in zip(clips, lengths, strict=True)]
         if not clips or any(clip.ndim != 1 or len(clip) < self.options.window_samples for clip in clips):
             raise ValueError(f"Each clip must be mono, [samples], with at least {self.options.window_samples} samples.")
+        if not all(clip.is_floating_point() for clip in clips):
+            raise ValueError("Give floating-point samples, with full scale at 1.")
         results: dict[int, Sequence[Tensor]] = {}
         for length in {len(clip) for clip in clips}:
             members = [index for index, clip in enumerate(clips) if len(clip) == length]

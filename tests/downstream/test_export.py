@@ -89,6 +89,31 @@ def test_an_export_that_differs_or_would_overwrite_is_refused(tmp_path, capsys, 
     assert status == 2 and "differs" in printed and list(tmp_path.iterdir()) == [checkpoint]
 
 
+def test_a_second_export_renews_the_card_unless_it_was_edited(tmp_path, capsys, caplog):
+    card = tmp_path / "out/README.md"
+    for layers in (3, 2):
+        export(capsys, saved(tmp_path / "model.pt", encoder_layers=layers), card.parent)
+        assert f"It has {layers} layers" in card.read_text() and "edited" not in caplog.text
+    card.write_text(mine := card.read_text() + "Trained on my records.\n")
+    export(capsys, saved(tmp_path / "model.pt"), card.parent)
+    assert card.read_text() == mine and "has been edited" in caplog.text
+
+
+def test_numpy_audio_gives_the_states_of_tensors(tmp_path):
+    model, audio = mert_plugin.load(saved(tmp_path / "model.pt")), np.random.default_rng(0).normal(size=9000)[::-1]
+    expected = model(torch.tensor(audio.copy())).last_hidden_state
+    for given in (audio, audio[None], [audio], audio.astype(np.float32)):
+        assert torch.equal(model(given).last_hidden_state, expected)
+    with pytest.raises(ValueError, match="floating"):
+        model((audio * 1000).astype(np.int16))
+
+
+def test_a_folder_with_some_other_checkpoint_names_it(tmp_path):
+    saved(tmp_path / "mine.pt")
+    with pytest.raises(UserError, match=r"such as .*mine\.pt"):
+        mert_plugin.load(tmp_path)
+
+
 def test_the_published_layout_loads_and_warm_starts(corpus, tmp_path):
     """HuBERT's names in a .bin file, with the old spelling of the weight norm and MERT's own model type."""
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}

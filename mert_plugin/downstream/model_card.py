@@ -1,0 +1,70 @@
+"""An export's model card. It ends in a checksum, so that a later export can tell whether the user has written in it."""
+
+from pathlib import Path
+
+from mert_plugin import __version__
+from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.checkpoints.huggingface import beyond_hubert
+from mert_plugin.data.index_cache import digest
+
+CARD = "README.md"
+_SEAL = "\n<!-- mert_plugin card "
+
+
+def model_card(checkpoint: Checkpoint) -> str:
+    return _sealed(_text(checkpoint))
+
+
+def is_edited(card: Path) -> bool:
+    if not card.exists():
+        return False
+    content = card.read_text(encoding="utf-8-sig", errors="replace")
+    return content != _sealed(content.rpartition(_SEAL)[0])
+
+
+def _sealed(text: str) -> str:
+    return f"{text}{_SEAL}{digest(text)} -->\n"
+
+
+def _text(checkpoint: Checkpoint) -> str:
+    model, task = checkpoint.model, checkpoint.task
+    if lacking := beyond_hubert(model):
+        library, remark = "mert_plugin", f"It has {lacking}, which transformers' `HubertModel` cannot express."
+        code = 'import mert_plugin\n\nstates = mert_plugin.load("THIS_FOLDER")(waveform).hidden_states'
+    else:
+        library, remark = (
+            "transformers",
+            "It loads as a stock `HubertModel`. Padding changes its output: batch clips of one length.",
+        )
+        code = (
+            "from transformers import AutoFeatureExtractor, AutoModel\n\n"
+            f'extractor = AutoFeatureExtractor.from_pretrained("THIS_FOLDER")\n'
+            f'inputs = extractor(waveform, sampling_rate={task.sample_rate}, return_tensors="pt")\n'
+            'states = AutoModel.from_pretrained("THIS_FOLDER")(**inputs, output_hidden_states=True).hidden_states'
+        )
+    trained = (
+        f" after {checkpoint.updates:,} updates on the labels {', '.join(task.label_names)}"
+        if checkpoint.updates
+        else ""
+    )
+    return f"""---
+library_name: {library}
+pipeline_tag: feature-extraction
+tags: [music, audio, mert]
+---
+
+# MERT encoder
+
+A self-supervised encoder of music audio ([MERT](https://arxiv.org/abs/2306.00107)).
+It has {model.encoder_layers} layers of width {model.encoder_embed_dim}.
+mert_plugin {__version__} exported it{trained}.
+
+It takes mono audio at {task.sample_rate} Hz{" with zero mean and unit variance" if task.normalize else ""}.
+It gives {task.sample_rate / model.hop_samples:g} frames a second. {remark}
+
+```python
+{code}
+```
+
+The pretraining heads are not included. Before you publish it, add the training music, a licence and your evaluation.
+"""
