@@ -1,13 +1,14 @@
 """Fitting stored weights to the model of a run, for a warm start or for a resume."""
 
 import dataclasses
+import shlex
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from mert_plugin.checkpoints.format import Checkpoint
-from mert_plugin.config.options import ENCODER_OPTIONS, HEAD_OPTIONS, SPECIAL_SYMBOLS, differences
+from mert_plugin.config.options import ENCODER_OPTIONS, HEAD_OPTIONS, SPECIAL_SYMBOLS, differences, overrides_back
 from mert_plugin.errors import UserError, some
 
 _EMBEDDINGS = "label_embs_concat"
@@ -63,7 +64,8 @@ def fit_for_warm_start(stored: Checkpoint, run: Checkpoint) -> tuple[dict[str, T
     ]
     if not any(name.startswith("encoder.layers.") and t.ndim == 2 for name, t in fitting.items()):
         raise UserError(
-            f"No Transformer weight in {stored.source} fits this model: {'; '.join(changes)}. Set these back."
+            f"No Transformer weight in {stored.source} fits this model. Choose the preset of its size, or add:\n  "
+            + shlex.join(overrides_back(stored.model, run.model, ENCODER_OPTIONS))
         )
     if changes:
         notes.append(f"The encoder differs from the stored one: {'; '.join(changes)}.")

@@ -19,7 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("checkpoint", metavar="CKPT", help="a checkpoint, a run folder, or a Hugging Face folder or hub name")
     add("audio", nargs="+", metavar="AUDIO", help="files or folders")
     add("--out", required=True, metavar="DIR", help="gets one .npy for each file: [layers, frames, width]")
-    add("--layers", default="all", metavar="A,B", help="0 is the Transformer's input, -1 its output (default: all)")
+    layers = "0 is the Transformer's input, -1 its output; write --layers=-2,-1 to start with a minus (default: all)"
+    add("--layers", default="all", metavar="A,B", help=layers)
     add("--pool", action="store_true", help="take the mean over time: [layers, width]")
     add("--window", type=float, default=WINDOW_SECONDS, metavar="SECONDS", help="(default: %(default)s)")
     add("--overlap", type=float, default=OVERLAP_SECONDS, metavar="SECONDS", help="(default: %(default)s)")

@@ -46,7 +46,12 @@ def request_of(arguments: argparse.Namespace) -> Request:
         node_rank = int(overrides.pop(0))
     for word in overrides:
         if "=" not in word and not word.startswith("~"):
-            raise UserError(f"{word!r} is neither a node rank nor a key=value override. Give a corpus with --data.")
+            mend = "Give a corpus with --data."
+            if "=" in arguments.preset:
+                mend = "The preset comes first."
+            elif re.fullmatch(r"[a-z_]+\.[a-z_0-9]+", word):
+                mend = f"Write {word}=VALUE, without spaces."
+            raise UserError(f"{word!r} is neither a node rank nor a key=value override. {mend}")
     placement = Placement(
         arguments.nnodes, arguments.nproc_per_node, node_rank, arguments.master_addr, arguments.master_port
     )

@@ -25,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--plot {arguments.plot} must end in .png, .svg or .pdf.")
+    if arguments.checkpoint.lower().endswith((".csv", ".tsv")):
+        raise UserError(f"{arguments.checkpoint} is a table. Give the model first, then the table.")
     examples = read_examples(absolute(arguments.labels), arguments.target)
     result = {"target": arguments.target, **probe(read_source(arguments.checkpoint), examples)}
     picture = arguments.plot

@@ -5,7 +5,10 @@ import importlib
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+
+from mert_plugin.errors import exit_on_mistake
 
 _REGISTERING_MODULES = ("tasks.pretraining", "models.mert", "criterions.mert", "optim.mert_adam")
 
@@ -44,7 +47,13 @@ def loadable_dictionaries(module: Any) -> Iterator[None]:
 def mert_entry(module: Any) -> Iterator[None]:
     """A MERT config is fitted to the machine before fairseq starts processes for it. Other tasks run as before."""
     yield
-    stock_main = module._hydra_main
+    stock_main, stock_init = module._hydra_main, module.hydra_init
+
+    def hydra_init(cfg_name: str = "config") -> None:
+        """fairseq stores its defaults under any name, so Hydra never misses a mistyped preset."""
+        if cfg_name.upper().startswith("MERT_"):
+            _refuse_missing_preset(cfg_name)
+        stock_init(cfg_name)
 
     def _hydra_main(cfg: Any, **keywords: Any) -> Any:
         from omegaconf import OmegaConf
@@ -57,4 +66,15 @@ def mert_entry(module: Any) -> Iterator[None]:
 
         return hydra_main(cfg)
 
-    module._hydra_main = _hydra_main
+    module._hydra_main, module.hydra_init = _hydra_main, hydra_init
+
+
+def _refuse_missing_preset(name: str) -> None:
+    from hydra._internal.utils import get_args
+
+    from mert_plugin.config.presets import find_preset
+
+    arguments = get_args()
+    if not arguments.config_path:  # which may name a package
+        with exit_on_mistake():
+            find_preset(name, Path(arguments.config_dir) if arguments.config_dir else None)

@@ -2,7 +2,6 @@
 
 import importlib
 import pkgutil
-import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from mert_plugin.errors import UserError
+from mert_plugin.errors import exit_on_mistake
 
 
 @contextmanager
@@ -42,7 +41,8 @@ def error_printer(module: Any) -> Iterator[None]:
 @contextmanager
 def tolerant_plus(module: Any) -> Iterator[None]:
     """Hydra refuses `+key=value` for a key that exists. The original's users need the `+` for any option that their
-    file leaves out, and an expanded MERT config has them all.
+    file leaves out, and an expanded MERT config has them all. For a mistyped key Hydra advises a `+`, so that is
+    refused here first.
     """
     yield
     apply = module.ConfigLoaderImpl._apply_overrides_to_config
@@ -52,7 +52,11 @@ def tolerant_plus(module: Any) -> Iterator[None]:
 
         content = module.OmegaConf.to_container(cfg)
         if isinstance(content.get("task"), dict) and content["task"].get("_name") == TASK_NAME:
+            from mert_plugin.config.support import refuse_unknown
+
             for override in overrides:
+                with exit_on_mistake():
+                    refuse_unknown(override.key_or_group)
                 section, _, name = override.key_or_group.partition(".")
                 if override.is_add() and isinstance(content.get(section), dict) and name in content[section]:
                     override.type = type(override.type).CHANGE
@@ -93,9 +97,7 @@ def _expand(result: Any, config_path: str) -> None:
     file = folder / (config_path if config_path.endswith((".yaml", ".yml")) else f"{config_path}.yaml")
     if not presets.is_mert_config(content, file):
         return
-    try:
+    with exit_on_mistake():
         result.config = OmegaConf.create(presets.load_preset(file).config)
-    except UserError as error:
-        sys.exit(f"error: {error}")
     if getattr(result, "defaults_list", None):
         result.defaults_list = []

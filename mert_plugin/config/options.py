@@ -251,6 +251,16 @@ HEAD_OPTIONS = (
 
 def differences(then: ModelOptions, now: ModelOptions, names: tuple[str, ...]) -> list[str]:
     """One phrase for each of `names` that differs."""
+    return [f"{key} was {old}, now {new}" for key, old, new in _differing(then, now, names)]
+
+
+def overrides_back(then: ModelOptions, now: ModelOptions, names: tuple[str, ...]) -> list[str]:
+    """The overrides that give `names` their earlier values."""
+    values = ((key, str(old).replace(" ", "")) for key, old, _ in _differing(then, now, names))
+    return [f'{key}="{value}"' if "," in value else f"{key}={value}" for key, value in values]
+
+
+def _differing(then: ModelOptions, now: ModelOptions, names: tuple[str, ...]) -> list[tuple[str, Any, Any]]:
     keys = {name: f"model.{name}" for name in names} | {"conv_layers": "model.conv_feature_layers"}
     values = ((keys[name], getattr(then, name), getattr(now, name)) for name in names)
-    return [f"{key} was {old}, now {new}" for key, old, new in values if old != new]
+    return [(key, old, new) for key, old, new in values if old != new]

@@ -67,7 +67,7 @@ class Split:
                 self.check_audio(rows[first : first + 1], most_failures=0)  # another sample rate looks the same
                 raise UserError(
                     f"{example}. The file's measured rate is {rate:.1f} Hz, but task.label_rate is "
-                    f"{options.label_rate:g}. Set task.label_rate={round(rate)}."
+                    f"{options.label_rate:g}. Set task.label_rate={round(rate)} (for `mert check`, --label-rate)."
                 )
             raise UserError(
                 f"{example}; {len(wrong)} of {len(rows)} clips do not fit {options.label_rate:g} Hz. "

@@ -76,6 +76,8 @@ def slurm_job(request: Request, plan: Plan, resources: Resources, python: str, f
     """An sbatch file that runs `python` in `folder`."""
     kind, gpus = _accelerators(plan, resources)
     processes = _processes(request, plan, gpus)
+    if resources.time and not re.fullmatch(r"(?i)([0-9]+-)?[0-9]+(:[0-9]+){0,2}|unlimited|infinite", resources.time):
+        raise UserError(f"--time {resources.time!r} is no Slurm time. Write it as 24:00:00, or 2-00:00:00 with days.")
     directives = {
         "job-name": _name(plan, resources),
         "nodes": plan.topology.nnodes,
@@ -156,7 +158,10 @@ def skypilot_task(request: Request, plan: Plan, resources: Resources, folder: Pa
         "run": f'export PATH="$PWD/.venv/bin:$PATH"\npython {shlex.join(arguments)}\n',
     }
     body = yaml.dump(task, Dumper=_BlockDumper, sort_keys=False, allow_unicode=True, width=10_000)
-    return f"# Start with `sky jobs launch FILE`: `sky launch` does not recover a spot machine.\n{body}"
+    header = "# Start with `sky jobs launch FILE`: `sky launch` does not recover a spot machine.\n"
+    if not resources.data_source:
+        header += "# No --data-source: the corpus must be uploaded with this folder, so .gitignore must not list it.\n"
+    return header + body
 
 
 def _storage(bucket: str) -> dict[str, str]:

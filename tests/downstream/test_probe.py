@@ -106,3 +106,8 @@ def test_a_bad_csv_is_refused(notes, text, message):
     (notes / "bad.csv").write_text(text)
     with pytest.raises(UserError, match=message):
         read_examples(notes / "bad.csv", "genre")
+
+
+def test_the_table_before_the_model_is_refused(tmp_path, capsys):
+    status, printed = mert(capsys, "probe", "labels.csv", tmp_path, "--target", "pitch")
+    assert status == 2 and "Give the model first" in printed

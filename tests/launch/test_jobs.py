@@ -42,7 +42,8 @@ def test_sbatch_directives(capsys):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--partition", "gpu\ntouch ran"], ["--bucket", "b"], ["--accelerators", "a:b"], [1]]
+    "arguments",
+    [["--partition", "gpu\ntouch ran"], ["--bucket", "b"], ["--time", "24h"], ["--accelerators", "a:b"], [1]],
 )
 def test_what_has_no_place_in_an_sbatch_file_is_refused(capsys, arguments):
     status, printed = mert(capsys, "submit", "slurm", "MERT_95M", *arguments)

@@ -129,6 +129,9 @@ def test_the_gpus_that_there_are(monkeypatch):
         ([MICRO, "model.subln=true"], "model.subln=True is not supported"),
         ([MICRO, "model.deepnorm=true", "model.layer_norm_first=true"], "needs post-norm"),
         ([MICRO, "task.labels=a,b"], "Write a list as [a,b]"),
+        ([MICRO, "optimization.lr=1e-4"], "'optimization.lr=[a]'"),
+        ([MICRO, "optimization.max_update", 40], "Write optimization.max_update=VALUE"),
+        (["optimization.max_update=40", MICRO], "The preset comes first"),
         ([MICRO, "some/folder"], "neither a node rank nor"),
     ],
 )

@@ -1,5 +1,6 @@
 """`fairseq-hydra-train`, as users of the presets and of the original call it."""
 
+import shlex
 import shutil
 import subprocess
 import sys
@@ -46,6 +47,26 @@ def test_the_installed_command_needs_no_config_dir_and_resumes(own_corpus, tmp_p
 def test_relative_paths_survive_hydras_change_of_folder(own_corpus, tmp_path):
     argv = ["--config-dir", MICRO.parent, "--config-name", "micro", "task.data=./corpus", "hydra.run.dir=out"]
     assert hydra_train(argv, tmp_path / "out", cwd=tmp_path).ok().updates() == 8
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["--config-name", "MERT_tny"], "Did you mean MERT_tiny?"),
+        (["--config-dir", MICRO.parent, "--config-name", "mert_95m"], "Did you mean MERT_95M?"),
+        (["--config-name", "MERT_tiny", "optimization.max_updates=1"], "Did you mean optimization.max_update?"),
+    ],
+)
+def test_typos_get_the_launchers_answer(argv, message):
+    hydra_train([*argv, "task.data=corpus"], None).refused(message)
+
+
+def test_a_refused_warm_start_gives_the_overrides_that_make_it_fit(finished_run, corpus, tmp_path):
+    argv = ["--config-name", "MERT_tiny", f"task.data={corpus}", f"task.run_dir={tmp_path}", *SHORT, "common.cpu=true"]
+    argv.append(f"checkpoint.finetune_from_model={finished_run.last}")
+    advice = hydra_train(argv, tmp_path).refused("No Transformer weight").output.splitlines()[-1]
+    fitted = hydra_train([*argv, *shlex.split(advice)], tmp_path).ok()
+    assert "encoder differs" not in fitted.output and fitted.updates() == 2
 
 
 def test_tensorboard_has_the_curves_and_pictures(finished_run):
