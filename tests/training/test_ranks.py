@@ -32,8 +32,8 @@ def record(trainer, folder):
     model, rank = trainer.get_model(), trainer.world.rank
     torch.save(model.state_dict(), folder / f"weights{rank}")
     if trainer.get_num_updates() == 0:
-        model.register_forward_pre_hook(
-            lambda _, inputs: print("mask", inputs[2].masked.tolist(), "\n", end="", flush=True)
+        model.register_forward_pre_hook(  # one write a line, since the ranks share a log
+            lambda _, inputs: print(f"mask {inputs[2].masked.tolist()}\n", end="", flush=True)
         )
 
 
