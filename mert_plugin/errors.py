@@ -1,9 +1,7 @@
 """The one exception that ends in a message instead of a traceback, and the exit statuses."""
 
 import difflib
-import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 EXIT_FAILED = 1
 EXIT_MISTAKE = 2
@@ -12,16 +10,6 @@ EXIT_STOPPED = 75  # EX_TEMPFAIL: saved, and the same command continues
 
 class UserError(Exception):
     """Something the user can mend. The message names the cause and the mend."""
-
-
-@contextmanager
-def exit_on_mistake() -> Iterator[None]:
-    """For code that another program calls, and which would get a traceback there."""
-    try:
-        yield
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(EXIT_MISTAKE)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

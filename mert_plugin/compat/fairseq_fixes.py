@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mert_plugin.errors import exit_on_mistake
-
 _REGISTERING_MODULES = ("tasks.pretraining", "models.mert", "criterions.mert", "optim.mert_adam")
 
 
@@ -73,8 +71,9 @@ def _refuse_missing_preset(name: str) -> None:
     from hydra._internal.utils import get_args
 
     from mert_plugin.config.presets import find_preset
+    from mert_plugin.status import reported_exit
 
     arguments = get_args()
     if not arguments.config_path:  # which may name a package
-        with exit_on_mistake():
+        with reported_exit():
             find_preset(name, Path(arguments.config_dir) if arguments.config_dir else None)

@@ -9,8 +9,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from mert_plugin.errors import exit_on_mistake
-
 
 @contextmanager
 def plugin_scan(module: Any) -> Iterator[None]:
@@ -39,7 +37,7 @@ def error_printer(module: Any) -> Iterator[None]:
 
 
 @contextmanager
-def tolerant_plus(module: Any) -> Iterator[None]:
+def mert_overrides(module: Any) -> Iterator[None]:
     """Hydra refuses `+key=value` for a key that exists. The original's users need the `+` for any option that their
     file leaves out, and an expanded MERT config has them all. For a mistyped key Hydra advises a `+`, so that is
     refused here first.
@@ -53,9 +51,10 @@ def tolerant_plus(module: Any) -> Iterator[None]:
         content = module.OmegaConf.to_container(cfg)
         if isinstance(content.get("task"), dict) and content["task"].get("_name") == TASK_NAME:
             from mert_plugin.config.support import refuse_unknown
+            from mert_plugin.status import reported_exit
 
             for override in overrides:
-                with exit_on_mistake():
+                with reported_exit():
                     refuse_unknown(override.key_or_group)
                 section, _, name = override.key_or_group.partition(".")
                 if override.is_add() and isinstance(content.get(section), dict) and name in content[section]:
@@ -87,6 +86,7 @@ def _expand(result: Any, config_path: str) -> None:
     from omegaconf import DictConfig, OmegaConf
 
     from mert_plugin.config import presets
+    from mert_plugin.status import reported_exit
 
     if not isinstance(result.config, DictConfig):
         return
@@ -97,7 +97,7 @@ def _expand(result: Any, config_path: str) -> None:
     file = folder / (config_path if config_path.endswith((".yaml", ".yml")) else f"{config_path}.yaml")
     if not presets.is_mert_config(content, file):
         return
-    with exit_on_mistake():
+    with reported_exit():
         result.config = OmegaConf.create(presets.load_preset(file).config)
     if getattr(result, "defaults_list", None):
         result.defaults_list = []

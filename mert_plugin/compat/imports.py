@@ -19,7 +19,7 @@ CORRECTIONS: dict[str, Correction] = {
     "hydra.core.plugins": hydra_fixes.plugin_scan,
     "hydra._internal.utils": hydra_fixes.error_printer,
     "hydra._internal.config_repository": hydra_fixes.preset_expansion,
-    "hydra._internal.config_loader_impl": hydra_fixes.tolerant_plus,
+    "hydra._internal.config_loader_impl": hydra_fixes.mert_overrides,
     "fairseq.dataclass.configs": python_fixes.hashable_dataclasses,
     "fairseq.models.transformer.transformer_config": python_fixes.hashable_dataclasses,
     "fairseq.checkpoint_utils": fairseq_fixes.loadable_dictionaries,

@@ -6,6 +6,7 @@ from mert_plugin import __version__
 from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.checkpoints.huggingface import beyond_hubert
 from mert_plugin.data.index_cache import digest
+from mert_plugin.files import open_text
 
 CARD = "README.md"
 _SEAL = "\n<!-- mert_plugin card "
@@ -18,7 +19,8 @@ def model_card(checkpoint: Checkpoint) -> str:
 def is_edited(card: Path) -> bool:
     if not card.exists():
         return False
-    content = card.read_text(encoding="utf-8-sig", errors="replace")
+    with open_text(card) as file:
+        content = file.read()
     return content != _sealed(content.rpartition(_SEAL)[0])
 
 
