@@ -6,16 +6,21 @@ channels:
   - nodefaults
 dependencies:
   - av>=12
+  - charset-normalizer>=3.4
   - fairseq>=0.12.2,<0.13
+  - filelock>=4
   - huggingface_hub>=0.24
   - matplotlib-base>=3.8
+  - mir_eval>=0.8
   - numpy>=1.26
   - pip
   - pysoundfile>=0.13
+  - python-dotenv>=1.0
   - pytorch>=2.10,<3
   - pyyaml>=6
   - safetensors>=0.4
   - scikit-learn>=1.4
+  - scipy>=1.11
   - soxr-python>=0.5
   - tensorboard>=2.16
   - threadpoolctl

@@ -68,7 +68,7 @@ def ours(run: RunConfig, clips: int) -> Step:
             loss, frames, _ = objective(model(**batch, choices=UpdateChoices()))
         loss.backward()
         norm = gradient_norm(model.parameters()).item() / frames
-        optimizer.step(grad_divisor=frames * max(1.0, norm / run["optimization.clip_norm"]))
+        optimizer.step(grad_divisor=frames * max(1.0, norm / run.optimization.clip_norm))
 
     return step
 
@@ -109,7 +109,7 @@ def baseline(run: RunConfig, clips: int) -> Step:
         ((loss + frames * F.mse_loss(head(seen.pop("hidden")).float(), target)) / frames).backward()
         if flat is not None:
             flat.grad = torch.cat([weight.grad.flatten() for weight in weights]).float()
-        utils.clip_grad_norm_(updated, run["optimization.clip_norm"])
+        utils.clip_grad_norm_(updated, run.optimization.clip_norm)
         optimizer.step()
         if flat is not None:
             for weight, part in zip(weights, flat.data.split([weight.numel() for weight in weights])):

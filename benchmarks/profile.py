@@ -14,7 +14,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     arguments = parser.parse_args()
     run = configure(arguments.preset, arguments.overrides)
-    step = ours(run, run["dataset.max_tokens"] // run.task.max_sample_size if ON_GPU else 2)
+    step = ours(run, run.dataset.max_tokens // run.task.max_sample_size if ON_GPU else 2)
     seconds(step, 2)
     wall = seconds(step, 10 if ON_GPU else 1)
     with profile() as profiler:

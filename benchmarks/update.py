@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("--skip", nargs="*", default=[], choices=("baseline", "transformers"))
     arguments = parser.parse_args()
     run = configure(arguments.preset)
-    clips = arguments.clips or (run["dataset.max_tokens"] // run.task.max_sample_size if ON_GPU else 2)
+    clips = arguments.clips or (run.dataset.max_tokens // run.task.max_sample_size if ON_GPU else 2)
     print(f"{arguments.preset}, {clips} clips, on {machine()}")
 
     entries = {name: (getattr(contenders, name), run) for name in ("baseline", "transformers", "ours")}

@@ -19,7 +19,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower[near[0]]}?" if near else ""
 
 
-def some(items: Iterable[object], most: int = 8) -> str:
+def listed(items: Iterable[object], most: int = 8) -> str:
     """A comma-separated list, cut short after `most` items."""
     words = [str(item) for item in items]
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")

@@ -1,18 +1,23 @@
 """Files that appear whole or not at all, locks, and text as people save it."""
 
-import codecs
-import fcntl
+import errno
+import hashlib
+import io
 import json
+import logging
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from mert_plugin.errors import UserError
 
+logger = logging.getLogger(__name__)
+
 PARTIAL_SUFFIX = ".partial"
+_SPREADSHEET_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932"]
 
 
 def partial_name(path: Path) -> Path:
@@ -61,33 +66,78 @@ def read_json(path: Path) -> Any:
             raise UserError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from None
 
 
-def open_text(path: Path, newline: str | None = None) -> IO[str]:
-    """Open UTF-8 or UTF-16 text, with or without a byte-order mark, with any line ending."""
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with open(path, "rb") as file:
-            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        if wide:
-            return open(path, encoding="utf-16", errors="replace", newline=newline)
-        return open(path, encoding="utf-8-sig", errors="surrogateescape", newline=newline)
+        yield
+    except UnicodeError:
+        raise UserError(f"{path} is damaged, or is not text. Save it again as UTF-8.") from None
     except OSError as error:
+        if error.filename is None or os.fspath(error.filename) != os.fspath(path):
+            raise
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
 
 
 @contextmanager
-def locked(path: Path, wait: bool = True) -> Iterator[IO[str]]:
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """Stream Unicode text of any size. Other bytes pass unchanged, since they may be the name of a file."""
+    with _reading(path), open(path, "rb") as file:
+        yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="surrogateescape")
+
+
+def read_sheet(path: Path) -> str:
+    """The text of a table, which a spreadsheet may have saved in its country's code page."""
+    import charset_normalizer
+
+    with _reading(path):
+        text = charset_normalizer.from_path(path, cp_isolation=_SPREADSHEET_ENCODINGS).best()
+        if text is None:
+            raise UnicodeError
+    if text.encoding.startswith("cp"):
+        logger.warning(
+            "%s is read as %s, which is a guess. If names look wrong, save it as UTF-8.", path, text.encoding
+        )
+    return str(text)
+
+
+@contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
     """Hold a lock that ends with the process. Without `wait`, raise BlockingIOError if another holds it.
 
-    On a file system without locks, such as a mounted bucket, this goes ahead unlocked.
+    On a file system without locks, such as a mounted bucket, this goes ahead unlocked: filelock's substitute there
+    would outlive a killed process.
     """
-    with open(path, "a+") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
+    import filelock
+
+    lock = filelock.FileLock(path, blocking=wait, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise BlockingIOError from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise
-        except OSError:
-            pass
-        try:
-            yield file
-        finally:
-            with suppress(OSError):  # forked children share the descriptor, so closing it would not be enough
-                fcntl.flock(file, fcntl.LOCK_UN)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def append(path: Path, content: bytes) -> None:
+    """Add to a file and close it. A mounted bucket uploads only closed files, and may refuse to append."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with open(path, "ab" if size else "wb") as file:
+            file.write(content)
+    except OSError:
+        earlier = path.read_bytes()[:size] if size else b""
+        with whole_file(path, sync=False) as file:
+            file.write(earlier + content)
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()[:32]

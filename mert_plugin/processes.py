@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -34,3 +35,12 @@ def keep_freed_memory() -> None:
     if sys.platform == "linux" and hasattr(libc, "mallopt"):
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def cpu_has_bf16() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "bf16" in info.read_text()  # avx512_bf16, amx_bf16, or Arm's bf16
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mert_plugin")

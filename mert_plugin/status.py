@@ -51,6 +51,7 @@ def status_dir() -> Path | None:
 def catch_stop_signals() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, frame: _signals.append(number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # a parent blocks them until now
 
 
 def stop_requested() -> bool:

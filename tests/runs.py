@@ -85,23 +85,23 @@ def _rank(argv, environ, log, before_update, cwd):
     multiprocessing.current_process().daemon = False
     from fairseq_cli.hydra_train import cli_main
 
-    from mert_plugin.training.trainer import MertTrainer
+    from mert_plugin.training.trainer import Trainer
 
     if before_update:
-        step, (function, *arguments) = MertTrainer.train_step, before_update
+        step, (function, *arguments) = Trainer.update, before_update
 
-        def train_step(trainer, samples):
+        def update(trainer, portion):
             function(trainer, *arguments)
-            return step(trainer, samples)
+            return step(trainer, portion)
 
-        MertTrainer.train_step = train_step
+        Trainer.update = update
     sys.argv = ["fairseq-hydra-train", *argv]
     cli_main()
 
 
 def signal_at(trainer, update, number=signal.SIGTERM):
     """Only the last rank gets it, and twice."""
-    if trainer.get_num_updates() + 1 == update and trainer.world.rank == trainer.world.size - 1:
+    if trainer.state.updates + 1 == update and trainer.world.rank == trainer.world.size - 1:
         os.kill(os.getpid(), number)
         os.kill(os.getpid(), number)
 

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from mert_plugin.config.run import LAST_CHECKPOINT, Folders
+from mert_plugin.config.run import Folders
+from mert_plugin.config.sections import LAST_CHECKPOINT
 from mert_plugin.errors import UserError
-from mert_plugin.files import locked, read_json
+from mert_plugin.files import locked, read_json, write_text
 
 BEST_CHECKPOINT = "checkpoint_best.pt"
 ROLLBACKS = "rollbacks.json"
@@ -58,24 +59,24 @@ def make_folders(folders: Folders) -> None:
             with tempfile.TemporaryFile(dir=folder):
                 pass
         except OSError as error:
-            raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another with --run-dir.") from None
+            raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another with task.run_dir.") from None
 
 
 @contextmanager
 def hold_run(folders: Folders) -> Iterator[None]:
     """Keep other runs out of the checkpoint folder for as long as this process lives."""
     make_folders(folders)
-    path = folders.checkpoints / ".lock"
+    holder = folders.checkpoints / ".holder"
     with ExitStack() as stack:
         try:
-            file = stack.enter_context(locked(path, wait=False))
+            stack.enter_context(locked(folders.checkpoints / ".lock", wait=False))
         except BlockingIOError:
+            who = holder.read_text() if holder.is_file() else "another process"
             raise UserError(
-                f"Another live run holds {folders.run} ({path.read_text().strip()}). "
-                "Stop it first, or choose another folder with --run-dir."
+                f"Another live run holds {folders.run} ({who}). "
+                "Stop it first, or choose another folder with task.run_dir."
             ) from None
-        file.truncate(0)
-        print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
+        write_text(holder, f"process {os.getpid()} on {socket.gethostname()}")
         yield
 
 

@@ -4,7 +4,7 @@ import pickle
 import re
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -12,11 +12,14 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from mert_plugin.config.options import TASK_NAME, ModelOptions, TaskOptions, is_random_projection
+from mert_plugin.config.label_sets import SPECIAL_ROWS, LabelSet, code_symbols
+from mert_plugin.config.options import TASK_NAME, ModelOptions, TaskOptions
 from mert_plugin.config.support import refuse_unsupported
 from mert_plugin.errors import UserError
 
 FORMAT_VERSION = 1
+LABEL_KEYS = ("symbols", "teachers", "dictionaries")  # of a task's state; the last is the original's
+CRITERION_PREFIX = "criterion."  # of its parameters in `Checkpoint.optimizer`
 
 # Options of the original that change what the encoder computes. Weights trained with them do not load here.
 _ENCODER_CHANGES = (
@@ -41,12 +44,20 @@ class Checkpoint:
     model: ModelOptions
     task: TaskOptions
     weights: dict[str, Tensor]
-    symbols: dict[str, list[str]] = field(default_factory=dict)
+    label_sets: dict[str, LabelSet] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     updates: int = 0
-    optimizer: dict[str, dict[str, Any]] | None = None  # Adam's state for each parameter name
+    optimizer: dict[str, dict[str, Any]] | None = None  # its state for each parameter name
     scheduler: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)
+    criterion: dict[str, Tensor] = field(default_factory=dict)  # its parameters and buffers
+    task_state: dict[str, Any] = field(default_factory=dict)  # besides the label sets
+    class_names: tuple[str, str] = ("MertCriterion", "MertAdam")  # of the criterion and the optimiser
+
+    @property
+    def symbols(self) -> dict[str, list[str]]:
+        """Of the label sets from files."""
+        return label_state(self.label_sets.values())["symbols"]
 
 
 def without_kernels(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -54,11 +65,37 @@ def without_kernels(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in weights.items() if ".spec_layer." not in name}
 
 
-def stored_symbols(task_state: Mapping[str, Any], label_names: list[str]) -> dict[str, list[str]]:
-    if "symbols" in task_state:
-        return dict(task_state["symbols"])
-    pairs = zip(label_names, task_state.get("dictionaries", ()))
-    return {name: list(dictionary.symbols) for name, dictionary in pairs if not is_random_projection(name)}
+def label_state(label_sets: Iterable[LabelSet]) -> dict[str, Any]:
+    """As plain values, for a task's state."""
+    sets = list(label_sets)
+    return {
+        "symbols": {each.name: list(each.symbols) for each in sets if each.online_teacher is None},
+        "teachers": {
+            each.name: {"identity": each.identity, "examples": dict(each.examples), "rows": each.rows} for each in sets
+        },
+    }
+
+
+def stored_label_sets(task_state: Mapping[str, Any], task: TaskOptions) -> dict[str, LabelSet]:
+    """Those from files."""
+    symbols = task_state.get("symbols")
+    if symbols is None:
+        symbols = {name: each.symbols for name, each in zip(task.label_names, task_state.get("dictionaries", ()))}
+    teachers = {name: task_state.get("teachers", {}).get(name, {}) for name in task.file_labels if name in symbols}
+    return {
+        name: LabelSet(name, task.label_rate, tuple(symbols[name]), None, of.get("identity"), of.get("examples", {}))
+        for name, of in teachers.items()
+    }
+
+
+def _online_label_sets(task_state: Mapping[str, Any], task: TaskOptions, model: ModelOptions) -> dict[str, LabelSet]:
+    sets = {}
+    for teacher, names in task.online_labels.items():
+        for name in names:
+            of = task_state.get("teachers", {}).get(name, {})
+            codes = of["rows"] - SPECIAL_ROWS if of else model.rq_codebook_size
+            sets[name] = LabelSet(name, task.label_rate, code_symbols(codes), teacher, of.get("identity"))
+    return sets
 
 
 def safe_load(source: Path | IO[bytes], name: str) -> Any:
@@ -107,11 +144,16 @@ def verify(path: Path) -> None:
         raise DamagedCheckpoint(f"{path} is damaged ({bad} fails its checksum). Use another checkpoint.")
 
 
+def _names_our_task(config: Mapping[str, Any]) -> bool:
+    return bool((config.get("task") or {}).get("_name") == TASK_NAME)
+
+
 def read_checkpoint(source: Path | IO[bytes], name: str | None = None) -> Checkpoint:
     name = name or str(source)
     state = safe_load(source, name)
     config = state.get("cfg") if isinstance(state, dict) else None
-    if not isinstance(config, dict) or "model" not in state or (config.get("task") or {}).get("_name") != TASK_NAME:
+    is_ours = isinstance(config, dict) and "format_version" in state  # whatever its task is called
+    if not isinstance(config, dict) or "model" not in state or not (is_ours or _names_our_task(config)):
         raise UserError(f"{name} is not a MERT checkpoint: it lacks the weights or the config of a {TASK_NAME} run.")
     if state.get("format_version", 0) > FORMAT_VERSION:
         raise UserError(f"{name} has format {state['format_version']}, newer than this release's. Upgrade mert_plugin.")
@@ -120,23 +162,40 @@ def read_checkpoint(source: Path | IO[bytes], name: str | None = None) -> Checkp
         model, task = ModelOptions.of(config["model"]), TaskOptions.of(config["task"])
     except UserError as error:
         raise UserError(f"{name} was trained with options that do not work here: {error}") from None
-    weights = {key: tensor.float() for key, tensor in without_kernels(state["model"]).items()}
-    history = (state.get("optimizer_history") or [{}])[-1]
-    return Checkpoint(
+    weights = {
+        key: tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+        for key, tensor in without_kernels(state["model"]).items()
+    }
+    history, task_state = (state.get("optimizer_history") or [{}])[-1], state.get("task_state") or {}
+    criterion, optimizer = dict(state.get("criterion") or {}), state.get("last_optimizer_state")
+    checkpoint = Checkpoint(
         name,
         model,
         task,
         weights,
-        stored_symbols(state.get("task_state") or {}, task.label_names),
+        stored_label_sets(task_state, task) | _online_label_sets(task_state, task, model),
         config,
         history.get("num_updates", 0),
-        _optimizer_by_name(state.get("last_optimizer_state"), weights),
-        history.get("lr_scheduler_state") or {},
-        state.get("extra_state") or {},
+        scheduler=history.get("lr_scheduler_state") or {},
+        extra=state.get("extra_state") or {},
+        criterion=criterion,
+        task_state={key: value for key, value in task_state.items() if key not in LABEL_KEYS},
     )
+    if not is_ours:
+        checkpoint.optimizer = _adam_by_name(optimizer, weights)
+    elif optimizer is not None:
+        names = _tensor_names(checkpoint)
+        checkpoint.optimizer = {names[number]: entry for number, entry in optimizer["state"].items()}
+        checkpoint.class_names = (history["criterion_name"], history["optimizer_name"])
+    return checkpoint
 
 
-def _optimizer_by_name(stored: Any, weights: dict[str, Tensor]) -> dict[str, dict[str, Any]] | None:
+def _tensor_names(checkpoint: Checkpoint) -> list[str]:
+    """In the order that numbers the optimiser's state."""
+    return [*checkpoint.weights, *(CRITERION_PREFIX + name for name in checkpoint.criterion)]
+
+
+def _adam_by_name(stored: Any, weights: dict[str, Tensor]) -> dict[str, dict[str, Any]] | None:
     """None unless the state is Adam's for each parameter: fairseq's fp16 training keeps one flat vector instead."""
     if not isinstance(stored, dict) or len(stored.get("param_groups", ())) != 1:
         return None
@@ -160,21 +219,22 @@ def checkpoint_state(checkpoint: Checkpoint) -> dict[str, Any]:
         "args": None,
         "cfg": checkpoint.config,
         "model": checkpoint.weights,
-        "criterion": None,
+        "criterion": checkpoint.criterion or None,
         "optimizer_history": [
             {
-                "criterion_name": "MertCriterion",
-                "optimizer_name": "MertAdam",
+                "criterion_name": checkpoint.class_names[0],
+                "optimizer_name": checkpoint.class_names[1],
                 "lr_scheduler_state": checkpoint.scheduler,
                 "num_updates": checkpoint.updates,
             }
         ],
-        "task_state": {"symbols": checkpoint.symbols},
+        "task_state": {**checkpoint.task_state, **label_state(checkpoint.label_sets.values())},
         "extra_state": checkpoint.extra,
     }
     if (optimizer := checkpoint.optimizer) is not None:
+        names = _tensor_names(checkpoint)
         state["last_optimizer_state"] = {
-            "state": {number: optimizer[name] for number, name in enumerate(checkpoint.weights) if name in optimizer},
-            "param_groups": [{"params": list(range(len(checkpoint.weights)))}],
+            "state": {number: optimizer[name] for number, name in enumerate(names) if name in optimizer},
+            "param_groups": [{"params": list(range(len(names)))}],
         }
     return state

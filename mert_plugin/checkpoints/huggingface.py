@@ -60,19 +60,12 @@ _FIXED = {
 _CONV_KEYS = ("conv_dim", "conv_kernel", "conv_stride")
 
 
-def beyond_hubert(options: ModelOptions) -> str | None:
-    """What `HubertModel` lacks for this model."""
-    return (
-        "a log-mel front end" if options.audio_extract_type == "melspec" else "DeepNorm" if options.deepnorm else None
-    )
-
-
 def _renamed(weights: dict[str, Tensor], options: ModelOptions, to_hubert: bool) -> dict[str, Tensor]:
-    """Weights without a counterpart, such as the heads, are left out."""
+    """A weight of ours without a counterpart keeps its name after a prefix; one of theirs is left out."""
     norm = "2.1" if options.extractor_mode == "layer_norm" else "2"
     renamed = {}
     for name, tensor in weights.items():
-        for ours, theirs in _NAMES:
+        for ours, theirs in (*_NAMES, ("", f"{OWN_MODEL_TYPE}.")):
             old, new = (ours.format(norm=norm), theirs) if to_hubert else (theirs, ours.format(norm=norm))
             if match := re.match(re.escape(old).replace(r"\#", r"(\d+)"), name):
                 renamed[new.replace("#", "".join(match.groups())) + name[match.end() :]] = tensor
@@ -80,13 +73,14 @@ def _renamed(weights: dict[str, Tensor], options: ModelOptions, to_hubert: bool)
     return renamed
 
 
-def write_folder(checkpoint: Checkpoint, folder: Path) -> None:
+def write_folder(checkpoint: Checkpoint, folder: Path, is_hubert: bool) -> None:
+    """`checkpoint` holds the weights of the encoder alone."""
     options = checkpoint.model
     weights = dict(checkpoint.weights)
     if "post_extract_proj.weight" not in weights:  # fairseq leaves it out between equal widths
         width = options.encoder_embed_dim
         weights |= {"post_extract_proj.weight": torch.eye(width), "post_extract_proj.bias": torch.zeros(width)}
-    tensors = {name: tensor.contiguous() for name, tensor in _renamed(weights, options, to_hubert=True).items()}
+    tensors = {name: tensor.contiguous().clone() for name, tensor in _renamed(weights, options, to_hubert=True).items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     config: dict[str, Any] = {
         "model_type": "hubert",
@@ -98,7 +92,7 @@ def write_folder(checkpoint: Checkpoint, folder: Path) -> None:
         "feat_extract_norm": "layer" if options.extractor_mode == "layer_norm" else "group",
         "sample_rate": checkpoint.task.sample_rate,
     }
-    if beyond_hubert(options):
+    if not is_hubert:
         del config["architectures"]
         config |= {"model_type": OWN_MODEL_TYPE, "audio_extract_type": options.audio_extract_type}
     write_json(folder / "config.json", config)
@@ -136,7 +130,10 @@ def read_folder(folder: Path) -> Checkpoint:
     audio: dict[str, Any] = read_json(extractor) if extractor.is_file() else {"do_normalize": False}
     rate_hz = audio.get("sampling_rate") or config.get("sample_rate") or SAMPLE_RATE_HZ
     task = TaskOptions(labels=[], sample_rate=rate_hz, normalize=audio.get("do_normalize", True))
-    stored = {re.sub(r"^(hubert|mert_model|mert)\.", "", name): t.float() for name, t in _read_weights(folder).items()}
+    stored = {
+        re.sub(r"^(hubert|mert_model|mert)\.", "", name): tensor.float() if tensor.is_floating_point() else tensor
+        for name, tensor in _read_weights(folder).items()
+    }
     weights = _renamed(stored, options, to_hubert=False)
     return Checkpoint(str(folder), options, task, weights)
 

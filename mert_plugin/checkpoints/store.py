@@ -12,8 +12,8 @@ import torch
 
 from mert_plugin.checkpoints import folder as names
 from mert_plugin.checkpoints.format import Checkpoint, DamagedCheckpoint, checkpoint_state, read_checkpoint, verify
-from mert_plugin.config.run import LAST_CHECKPOINT
-from mert_plugin.errors import UserError, some
+from mert_plugin.config.sections import LAST_CHECKPOINT
+from mert_plugin.errors import UserError, listed
 from mert_plugin.files import partial_name, remove_partials, whole_file, write_json
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class CheckpointStore:
             return checkpoint
         if damaged := damaged or sorted(self.folder.glob(f"*{names.DAMAGED_SUFFIX}*")):
             raise UserError(
-                f"Every checkpoint in {self.folder} is damaged: {some(path.name for path in damaged)}. "
+                f"Every checkpoint in {self.folder} is damaged: {listed(path.name for path in damaged)}. "
                 "Restore one from a copy, or move them away to start again from zero."
             )
         return None

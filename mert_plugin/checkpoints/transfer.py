@@ -8,10 +8,17 @@ import torch
 from torch import Tensor
 
 from mert_plugin.checkpoints.format import Checkpoint
-from mert_plugin.config.options import ENCODER_OPTIONS, HEAD_OPTIONS, SPECIAL_SYMBOLS, differences, overrides_back
-from mert_plugin.errors import UserError, some
+from mert_plugin.config.options import ENCODER_OPTIONS, HEAD_OPTIONS, differences, overrides_back
+from mert_plugin.errors import UserError, listed
 
 _EMBEDDINGS = "label_embs_concat"
+_NEW_RUN = "start a new run in another folder (task.run_dir), with checkpoint.finetune_from_model to keep what fits"
+
+
+def other_teachers(stored: Checkpoint, run: Checkpoint) -> list[str]:
+    """The label sets whose codes are known to mean something else now."""
+    both = [name for name in run.label_sets if name in stored.label_sets]
+    return [name for name in both if run.label_sets[name].has_teacher_of(stored.label_sets[name]) is False]
 
 
 def fit_for_resume(stored: Checkpoint, run: Checkpoint) -> Checkpoint:
@@ -35,12 +42,20 @@ def fit_for_resume(stored: Checkpoint, run: Checkpoint) -> Checkpoint:
     if changes:
         raise UserError(
             f"The config no longer fits the weights in {stored.source}: {'; '.join(changes[:12])}. "
-            "Set these back, or start a new run with another --run-dir (and --init-from, to keep what fits)."
+            f"Set these back, or {_NEW_RUN}."
+        )
+    if others := other_teachers(stored, run):
+        raise UserError(
+            f"{stored.source} was trained on another teacher than the one that gives {listed(others)} now, so the "
+            f"codes mean something else. Go back to the corpus and teacher that it had, or {_NEW_RUN}."
         )
     rows = _row_sources(stored, run)
     optimizer = stored.optimizer and dict(stored.optimizer)
     if optimizer and _EMBEDDINGS in optimizer:
-        optimizer[_EMBEDDINGS] = {k: v[rows] if torch.is_tensor(v) else v for k, v in optimizer[_EMBEDDINGS].items()}
+        optimizer[_EMBEDDINGS] = {
+            k: v[rows] if torch.is_tensor(v) and v.shape[:1] == rows.shape else v
+            for k, v in optimizer[_EMBEDDINGS].items()
+        }
     weights = {**stored.weights, _EMBEDDINGS: stored.weights[_EMBEDDINGS][rows]}
     return dataclasses.replace(stored, weights=weights, optimizer=optimizer)
 
@@ -48,13 +63,17 @@ def fit_for_resume(stored: Checkpoint, run: Checkpoint) -> Checkpoint:
 def fit_for_warm_start(stored: Checkpoint, run: Checkpoint) -> tuple[dict[str, Tensor], list[str]]:
     """The stored weights that fit the run's model, and remarks on all that does not."""
     offered, notes = _projections_as_in(run.weights, stored.weights), []
+    offered = {name: tensor for name, tensor in offered.items() if not name.startswith("teachers.")}
     if stored.task.label_names != run.task.label_names:  # equal shapes would not make the heads mean the same
         offered = {name: t for name, t in offered.items() if not name.startswith((_EMBEDDINGS, "final_proj"))}
     elif _EMBEDDINGS in offered and offered[_EMBEDDINGS].shape[1] == run.weights[_EMBEDDINGS].shape[1]:
         rows = _row_sources(stored, run)
         offered[_EMBEDDINGS] = torch.where(rows[:, None] >= 0, offered[_EMBEDDINGS][rows], run.weights[_EMBEDDINGS])
-        if (rows < 0).any():
-            notes.append(f"{int((rows < 0).sum())} labels are new, and keep their initial embeddings.")
+        if others := other_teachers(stored, run):
+            offered = _without_heads(offered, run, others)
+            notes.append(f"{listed(others)} now come from another teacher, so their heads start from fresh weights.")
+        if new := int((rows < 0).sum()) - sum(run.label_sets[name].rows for name in others):
+            notes.append(f"{new} labels are new, and keep their initial embeddings.")
     fitting = {name: t for name, t in offered.items() if name in run.weights and t.shape == run.weights[name].shape}
     changes = differences(stored.model, run.model, ENCODER_OPTIONS)
     changes += [
@@ -69,30 +88,45 @@ def fit_for_warm_start(stored: Checkpoint, run: Checkpoint) -> tuple[dict[str, T
         )
     if changes:
         notes.append(f"The encoder differs from the stored one: {'; '.join(changes)}.")
-    if missing := [name for name in run.weights if name not in fitting]:
-        notes.append(f"Not loaded, so left at their initial values: {some(missing, 12)}.")
+    if missing := [name for name in run.weights if name not in fitting and not name.startswith("teachers.")]:
+        notes.append(f"Not loaded, so left at their initial values: {listed(missing, 12)}.")
     if unused := [name for name in offered if name not in run.weights]:
-        notes.append(f"Stored, but without a place in this model: {some(unused, 12)}.")
+        notes.append(f"Stored, but without a place in this model: {listed(unused, 12)}.")
     return fitting, notes
 
 
 def _row_sources(stored: Checkpoint, run: Checkpoint) -> Tensor:
     """For each embedding row of the run, the stored row of the same symbol, or -1."""
-    sources, first = [], 0
+    sources, first, others = [], 0, other_teachers(stored, run)
     # In .npy labels the values are rows, whatever the dictionary says.
     by_symbol = not (stored.task.numpy_memmap_label and run.task.numpy_memmap_label)
     for name in run.task.label_names:
         then, now = (_row_keys(side, name, by_symbol) for side in (stored, run))
         place = {key: first + row for row, key in enumerate(then)}
-        sources += [place.get(key, -1) for key in now]
+        sources += [-1 if name in others else place.get(key, -1) for key in now]
         first += len(then)
     return torch.tensor(sources)
 
 
 def _row_keys(side: Checkpoint, name: str, by_symbol: bool) -> list[str]:
-    if name not in side.symbols:
-        return [str(row) for row in range(len(SPECIAL_SYMBOLS) + side.model.rq_codebook_size)]
-    return side.symbols[name] if by_symbol else [str(row) for row in range(len(side.symbols[name]))]
+    label_set = side.label_sets[name]
+    return list(label_set.symbols) if by_symbol else [str(row) for row in range(label_set.rows)]
+
+
+def _without_heads(offered: dict[str, Tensor], run: Checkpoint, labels: list[str]) -> dict[str, Tensor]:
+    """With the run's own initial projections for `labels`."""
+    names = run.task.label_names
+    if len(labels) == len(names):
+        return {name: t for name, t in offered.items() if not name.startswith((_EMBEDDINGS, "final_proj"))}
+    result = dict(offered)
+    for index in map(names.index, labels):
+        for kind in ("weight", "bias"):
+            result.pop(f"final_projs.{index}.{kind}", None)
+            joined, fresh = result.get(name := f"final_proj.{kind}"), run.weights.get(name)
+            if run.model.untie_final_proj and joined is not None and fresh is not None and joined.shape == fresh.shape:
+                result[name] = joined.clone()
+                result[name].chunk(len(names))[index].copy_(fresh.chunk(len(names))[index])
+    return result
 
 
 def _projections_as_in(wanted: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -5,8 +5,8 @@ import sys
 
 from tqdm import tqdm
 
+from mert_plugin.config.fields import checked
 from mert_plugin.config.literals import parse_numbers
-from mert_plugin.config.options import checked
 from mert_plugin.config.paths import absolute
 from mert_plugin.downstream.embed import OVERLAP_SECONDS, WINDOW_SECONDS, Embedder, output_names
 from mert_plugin.downstream.model import best_device, load_encoder

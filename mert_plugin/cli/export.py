@@ -2,10 +2,10 @@
 
 import argparse
 
-from mert_plugin.checkpoints.huggingface import beyond_hubert
 from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.config.paths import absolute
 from mert_plugin.downstream.export import export
+from mert_plugin.encoders import family_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def run(arguments: argparse.Namespace) -> None:
     checkpoint = read_source(arguments.checkpoint)
     difference = export(checkpoint, absolute(arguments.out))
     print(f"Exported {checkpoint.source} to {arguments.out}. Their outputs differ by {difference:.1e} of their scale.")
-    if lacking := beyond_hubert(checkpoint.model):
+    if lacking := family_of(checkpoint.model, checkpoint.task.sample_rate).beyond_hubert:
         print(f"transformers' HubertModel cannot express {lacking}. Load it with mert_plugin.load({arguments.out!r}).")
     else:
         print(f"Load it with transformers.AutoModel.from_pretrained({arguments.out!r}), or with mert_plugin.load.")

@@ -1,14 +1,15 @@
-"""`mert`: picks the command, and turns a user's mistake into a message."""
+"""`mert`: picks the command."""
 
 import argparse
 import importlib
-import logging
-import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mert_plugin import __version__
-from mert_plugin.errors import EXIT_MISTAKE, UserError, suggestion
+from mert_plugin.command import new_parser, run_command
+from mert_plugin.config.paths import absolute
+from mert_plugin.errors import UserError, suggestion
+from mert_plugin.user_code import import_user_dir
 
 COMMANDS = {
     "demo": "synthesise or take some music, and pretrain MERT_tiny on it",
@@ -21,15 +22,27 @@ COMMANDS = {
     "embed": "write the model's states for audio files",
     "probe": "measure what each layer knows, with a linear probe",
 }
-_EXIT_INTERRUPTED = 130
+
+
+_WITH_USER_CODE = ("prepare", "export", "embed", "probe")
+
+
+def _after_user_code(run: Callable[[argparse.Namespace], int | None], arguments: argparse.Namespace) -> int | None:
+    import_user_dir(arguments.user_dir and absolute(arguments.user_dir))
+    return run(arguments)
 
 
 def command_parser(name: str) -> argparse.ArgumentParser:
     """Only the chosen command's module is imported, so that a dry run needs no torch."""
-    parser = argparse.ArgumentParser(prog=f"mert {name}", description=COMMANDS[name], allow_abbrev=False)
+    if name not in COMMANDS:
+        raise UserError(f"There is no command {name}.{suggestion(name, COMMANDS)} `mert --help` lists them.")
+    parser = new_parser(name, COMMANDS[name])
     module = importlib.import_module(f"mert_plugin.cli.{name}")
     module.add_arguments(parser)
     parser.set_defaults(run=module.run)
+    if name in _WITH_USER_CODE:
+        parser.add_argument("--user-dir", metavar="DIR", help="a folder that registers your own encoders or teachers")
+        parser.set_defaults(run=lambda given: _after_user_code(module.run, given))
     return parser
 
 
@@ -39,23 +52,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         lines = [f"  {command:<9}{text}" for command, text in COMMANDS.items()]
         print(__version__ if name == "--version" else "\n".join(["usage: mert COMMAND [--help]\n", *lines]))
         return 0
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("mert_plugin").setLevel(logging.INFO)
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name need not be text
-    try:
-        if name not in COMMANDS:
-            raise UserError(f"There is no command {name}.{suggestion(name, COMMANDS)} `mert --help` lists them.")
-        arguments = command_parser(name).parse_intermixed_args(rest)
-        return int(arguments.run(arguments) or 0)
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except OSError as error:  # a full disk, a missing permission
-        print(
-            f"error: {error.filename or 'a file'}: {error.strerror or error}. Mend that and run again.", file=sys.stderr
-        )
-    except KeyboardInterrupt:
-        return _EXIT_INTERRUPTED
-    return EXIT_MISTAKE
+    return run_command(lambda: command_parser(name), rest)

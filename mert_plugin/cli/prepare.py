@@ -11,12 +11,13 @@ from mert_plugin.config.options import SAMPLE_RATE_HZ
 from mert_plugin.config.paths import absolute
 from mert_plugin.data.layout import Layout, labels_override
 from mert_plugin.data.manifest import Manifest
+from mert_plugin.data.provenance import TEACHERS_FOLDER
 from mert_plugin.dsp.statistics import perplexity
 from mert_plugin.errors import UserError
 from mert_plugin.prepare.corpus_builder import REPORT, Wishes, build_corpus
-from mert_plugin.prepare.teachers import TEACHERS, TEACHERS_FOLDER
 from mert_plugin.prepare.tracks import Cutting, Track
 from mert_plugin.prepare.workers import Share
+from mert_plugin.teachers import CORPUS_TEACHERS as TEACHERS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

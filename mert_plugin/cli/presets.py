@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> None:
                 name,
                 f"{plan.topology.nnodes} × {plan.topology.nproc_per_node}",
                 f"{model.encoder_layers} × {model.encoder_embed_dim}",
-                f"{plan.run['dataset.max_tokens']:,}",
+                f"{plan.run.dataset.max_tokens:,}",
                 plan.update_freq,
                 labels[0] if len(labels) == 1 else f"{labels[0]} … {labels[-1]}",
             )

@@ -5,8 +5,8 @@ import dataclasses
 import sys
 from pathlib import Path
 
-from mert_plugin.cli.launch import add_request_arguments, request_of
 from mert_plugin.errors import UserError
+from mert_plugin.launch.command import add_request_arguments, request_of
 from mert_plugin.launch.jobs import Resources, skypilot_task, slurm_job
 from mert_plugin.launch.plan import make_plan
 

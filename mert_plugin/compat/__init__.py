@@ -1,1 +1,1 @@
-"""Every correction to fairseq and Hydra, each with its reason."""
+"""Corrections to fairseq and Hydra, each with its reason. `hooks` applies them."""

@@ -1,73 +1,18 @@
 """The options of the task, the model and the criterion. Names, meanings and defaults are the original MERT's."""
 
-import dataclasses
-import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any
 
+from mert_plugin.config.fields import Options, checked, option
+from mert_plugin.config.label_sets import teacher_name
 from mert_plugin.config.literals import parse_list, parse_numbers
 from mert_plugin.errors import UserError
 
 TASK_NAME = "mert_pretraining"
 SAMPLE_RATE_HZ = 24_000
-HOP_SAMPLES = 320
-MEL_BINS = 120
-SPECIAL_SYMBOLS = ("<s>", "<pad>", "</s>", "<unk>")  # fairseq gives them the first rows of every label set
 STRATEGIES = ("ddp", "zero", "fsdp")
-
-Self = TypeVar("Self", bound="Options")
-
-
-def option(default: Any, help: str, **limits: Any) -> Any:
-    """A field with its line of help and, optionally, `least`, `most` or `choices`."""
-    return dataclasses.field(default=default, metadata={"help": help, "limits": limits})
-
-
-def is_random_projection(label: str) -> bool:
-    """Whether a label set is computed during training, and so needs no files."""
-    return re.fullmatch(r"rq_\d+", label) is not None
-
-
-def checked(name: str, value: Any, kind: type, least: Any = None, most: Any = None, choices: Any = None) -> Any:
-    """`value` as a `kind` within its limits."""
-    if (kind is float and type(value) is int) or (kind is int and type(value) is float and value.is_integer()):
-        value = kind(value)
-    if kind is str and type(value) in (int, float):
-        value = str(value)
-    if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
-        wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[kind]
-        raise UserError(f"{name}={value} must be {wanted}.")
-    if choices and value not in choices:
-        raise UserError(f"{name}={value} must be one of {', '.join(choices)}.")
-    if least is not None and value < least:
-        raise UserError(f"{name}={value} must be at least {least}.")
-    if most is not None and value > most:
-        raise UserError(f"{name}={value} must be at most {most}.")
-    return value
-
-
-@dataclass
-class Options:
-    SECTION: ClassVar[str]
-
-    @classmethod
-    def of(cls: type[Self], section: Mapping[str, Any]) -> Self:
-        """The checked options in a section of a config. Keys that are not fields are left to `support`."""
-        values = {}
-        for field in dataclasses.fields(cls):
-            value = section.get(field.name, field.default)
-            if field.type in (int, float, bool, str):
-                assert isinstance(field.type, type)
-                value = checked(f"{cls.SECTION}.{field.name}", value, field.type, **field.metadata["limits"])
-            values[field.name] = value
-        options = cls(**values)
-        options.check()
-        return options
-
-    def check(self) -> None:
-        """Refuse what the types and limits of single fields let through."""
+ENCODER_FAMILIES = ("w2v_conv", "melspec")  # a user_dir may register more
 
 
 @dataclass
@@ -76,6 +21,7 @@ class TaskOptions(Options):
     data: str = option("data/corpus", "folder of the manifests")
     label_dir: Any = option(None, "folder of the label files and dictionaries; by default `task.data`")
     labels: Any = option("['ltr']", "names of the label sets; `rq_K` is computed during training")
+    online_teachers: Any = option("[]", "teachers of your own whose label sets are computed during training")
     label_rate: float = option(-1.0, "labels per second in the label files")
     sample_rate: int = option(16_000, "sample rate of the audio, in Hz", least=1)
     normalize: bool = option(False, "give each crop zero mean and unit variance")
@@ -90,6 +36,8 @@ class TaskOptions(Options):
     run_dir: Any = option(None, "the run folder; by default `runs/PRESET`")
     precision: str = option("auto", "`auto`, `bf16`, `fp16` or `fp32`", choices=("auto", "bf16", "fp16", "fp32"))
     strategy: str = option("ddp", "`ddp`, `zero` or `fsdp`", choices=STRATEGIES)
+    gradient_exchange: str = option("fp32", "the type in which ranks exchange gradients", choices=("fp32", "bf16"))
+    capture: bool = option(False, "compile the whole step, and on a GPU replay it as CUDA graphs")
     save_interval_minutes: float = option(30.0, "save by the clock this often; 0 turns it off", least=0)
     keep_recent_checkpoints: int = option(2, "how many earlier copies of `checkpoint_last.pt` to keep", least=0)
     max_skipped_updates: int = option(10, "stop after this many non-finite updates in a row", least=1)
@@ -99,9 +47,20 @@ class TaskOptions(Options):
     def label_names(self) -> list[str]:
         return [str(name) for name in parse_list("task.labels", self.labels)]
 
+    def online_teacher(self, label: str) -> str | None:
+        """The teacher that computes a label set during training; None for one that comes from files."""
+        own = teacher_name(label) in parse_list("task.online_teachers", self.online_teachers)
+        return teacher_name(label) if own or re.fullmatch(r"rq_\d+", label) else None
+
+    @property
+    def online_labels(self) -> dict[str, tuple[str, ...]]:
+        """The label sets that are computed during training, by teacher."""
+        teachers = {label: self.online_teacher(label) for label in self.label_names}
+        return {name: tuple(k for k in teachers if teachers[k] == name) for name in teachers.values() if name}
+
     @property
     def file_labels(self) -> list[str]:
-        return [name for name in self.label_names if not is_random_projection(name)]
+        return [name for name in self.label_names if self.online_teacher(name) is None]
 
     def check(self) -> None:
         names = self.label_names
@@ -118,7 +77,7 @@ class TaskOptions(Options):
 class ModelOptions(Options):
     SECTION = "model"
     label_rate: float = option(-1.0, "the same as `task.label_rate`; either may be given")
-    audio_extract_type: str = option("w2v_conv", "front end: `w2v_conv` or `melspec`", choices=("w2v_conv", "melspec"))
+    audio_extract_type: str = option("w2v_conv", "encoder family: `w2v_conv`, `melspec` or your own")
     extractor_mode: str = option(
         "default", "`default` (one group norm) or `layer_norm` (in every block)", choices=("default", "layer_norm")
     )
@@ -166,22 +125,6 @@ class ModelOptions(Options):
             if not (isinstance(layer, list) and len(layer) == 3 and all(type(n) is int and n > 0 for n in layer)):
                 raise UserError("model.conv_feature_layers must list (channels, kernel, stride), such as [(512,10,5)].")
         return [tuple(layer) for layer in layers]
-
-    @property
-    def hop_samples(self) -> int:
-        if self.audio_extract_type == "melspec":
-            return HOP_SAMPLES
-        return math.prod(stride for _, _, stride in self.conv_layers)
-
-    @property
-    def window_samples(self) -> int:
-        """The fewest samples that give one frame."""
-        if self.audio_extract_type == "melspec":
-            return HOP_SAMPLES
-        samples = 1
-        for _, kernel, stride in reversed(self.conv_layers):
-            samples = (samples - 1) * stride + kernel
-        return samples
 
     def mixup_range(self, name: str) -> tuple[int, int]:
         low, high = parse_numbers(f"model.{name}", getattr(self, name), count=2)

@@ -15,18 +15,27 @@ def override_key(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def swept_keys(overrides: Sequence[str]) -> list[str]:
+    """Of the overrides that have several values."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+
+    parsed = OverridesParser.create().parse_overrides(list(overrides))
+    return [override.key_or_group for override in parsed if override.is_sweep_override()]
+
+
 def apply_overrides(config: Config, overrides: Sequence[str]) -> Config:
     """`config` with the overrides applied and its `${...}` references resolved."""
     for override in overrides:
-        key = override_key(override)
-        refuse_unknown(key)
         value = _value(override)
-        for part in reversed(key.split(".")):
+        for part in reversed(override_key(override).split(".")):
             value = {part: value}
         config = merged(config, value)
+    sections = {name: values for name, values in config.items() if isinstance(values, dict)}
+    for override in overrides:
+        refuse_unknown(override_key(override), sections)
     try:
-        sections = OmegaConf.create({name: values for name, values in config.items() if name != "hydra"})
-        return dict(OmegaConf.to_container(sections, resolve=True))
+        ours = OmegaConf.create({name: values for name, values in config.items() if name != "hydra"})
+        return dict(OmegaConf.to_container(ours, resolve=True))
     except OmegaConfBaseException as error:
         raise UserError(f"A ${{...}} reference in the config leads nowhere: {str(error).splitlines()[0]}") from None
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import io
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,6 +17,7 @@ from mert_plugin.config import support
 from mert_plugin.config.literals import parse_list
 from mert_plugin.config.options import OPTION_CLASSES, TASK_NAME
 from mert_plugin.config.paths import encode_path
+from mert_plugin.config.sections import OptimizationOptions
 from mert_plugin.errors import UserError, suggestion
 from mert_plugin.files import open_text
 
@@ -24,6 +26,8 @@ PRESET_DIR = _HERE / "pretrain" if (_HERE / "pretrain").is_dir() else _HERE.pare
 ORIGINAL_PREFIX = "MERT_RVQ-VAE_CQT_"
 MISSING = "???"
 _DEEPEST = 20
+_MOST_FILES = 100
+MOST_VALUES = 10_000  # in one file, with its aliases written out
 
 Config = dict[str, Any]
 
@@ -65,25 +69,38 @@ def is_mert_config(content: Any, file: Path, depth: int = 0) -> bool:
     if not isinstance(content, Mapping) or depth > _DEEPEST:
         return False
     task = content.get("task")
-    if isinstance(task, Mapping) and "_name" in task:
-        return bool(task["_name"] == TASK_NAME)
+    if isinstance(task, Mapping) and task.get("_name") == TASK_NAME:
+        return True
     for name in (content.get("extends"), *(content.get("defaults") or ())):
         if isinstance(name, str):
             if name.startswith("MERT_"):
                 return True
             with suppress(UserError):
                 parent = find_preset(name, file.parent)
-                if is_mert_config(_parse(parent), parent, depth + 1):
+                if is_mert_config(read_yaml(parent), parent, depth + 1):
                     return True
     return False
 
 
 def load_preset(file: Path) -> Preset:
     """The file over all that it extends, over the default of every option of the plugin."""
-    given = _read_chain(file)
-    if given.get("task", {}).get("_name") != TASK_NAME:
+    chain = _read_chain(file)
+    given = functools.reduce(merged, (content for _, content in chain))
+    if not given.get("task", {}).get("_name"):
         raise UserError(f"{file} is no MERT config. Begin it with a line such as `extends: MERT_95M`.")
+    for source, content in chain:
+        for section in content.keys() - set(support.OTHER_SECTIONS):
+            try:
+                for name in content[section]:
+                    support.refuse_unknown(f"{section}.{name}", given)
+            except UserError as error:
+                raise UserError(f"{source}: {error}") from None
     name = file.stem.replace(ORIGINAL_PREFIX, "MERT_") if file.resolve().parent == PRESET_DIR else file.stem
+    return Preset(name, file, with_defaults(given, name))
+
+
+def with_defaults(given: Config, name: str) -> Config:
+    """`name` is that of the run folder."""
     defaults: Config = {"hydra": _HYDRA, "optimizer": {"_name": "adam"}, "lr_scheduler": {"_name": "fixed"}}
     for options in OPTION_CLASSES:
         section = options.SECTION
@@ -91,6 +108,7 @@ def load_preset(file: Path) -> Preset:
         defaults[section] = {"_name": "mert", **values, **support.FIXED[section]}
     defaults["model"] |= {"dropout_features": 0.0, "attention_relax": -1.0}
     defaults["task"]["run_dir"] = encode_path(f"runs/{name}")
+    defaults["optimization"] = {"merge_batches": OptimizationOptions.merge_batches}
     config = merged(defaults, given)
     for key in ("lr", "update_freq"):  # fairseq types these as lists
         value = config.get("optimization", {}).get(key)
@@ -98,7 +116,7 @@ def load_preset(file: Path) -> Preset:
             config["optimization"][key] = [value]
         elif isinstance(value, str) and "${" not in value:
             config["optimization"][key] = parse_list(f"optimization.{key}", value)
-    return Preset(name, file, config)
+    return config
 
 
 def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> Config:
@@ -111,33 +129,58 @@ def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> Config:
     return result
 
 
-def _read_chain(file: Path, children: tuple[Path, ...] = ()) -> Config:
+def _read_chain(file: Path, children: tuple[Path, ...] = ()) -> list[tuple[Path, Config]]:
+    """Each file that `file` extends, and then itself, with its content."""
     if file in children:
         raise UserError(f"{file} extends itself. Give it another name than the preset that it extends.")
     content = _read(file)
     parents = [content.pop("extends")] if "extends" in content else []
     parents += [entry for entry in content.pop("defaults", None) or [] if entry != "_self_"]
-    base: Config = {}
+    chain: list[tuple[Path, Config]] = []
     for parent in parents:
         if not isinstance(parent, str):
             raise UserError(f"{file} extends {parent}, which is not the name of a preset or of a YAML file.")
         # A file may carry the name of the preset that it extends.
         folder = PRESET_DIR if parent.removesuffix(".yaml") == file.stem else file.parent
-        base = merged(base, _read_chain(find_preset(parent, folder), (*children, file)))
-    return merged(base, content)
+        chain += _read_chain(find_preset(parent, folder), (*children, file))
+        if len(chain) > _MOST_FILES:
+            raise UserError(f"{file} builds on more than {_MOST_FILES} files. Join some of them.")
+    return [*chain, (file, content)]
 
 
-def _parse(file: Path) -> Any:
+def refuse_huge_yaml(file: Path, text: str) -> None:
+    """Aliases of aliases let ten lines stand for a billion values, which OmegaConf would write out."""
+    sizes: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    count = 0
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.AliasEvent):
+            count += MOST_VALUES if any(event.anchor == name for name, _ in opened) else sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = count - start
+        elif isinstance(event, yaml.NodeEvent):
+            opened += [(event.anchor, count)] if isinstance(event, yaml.CollectionStartEvent) else []
+            count += 1
+        if count > MOST_VALUES or len(opened) > _DEEPEST:
+            raise UserError(
+                f"{file} holds more than {MOST_VALUES:,} values with its aliases written out, or nests them more than "
+                f"{_DEEPEST} deep. Remove the aliases that repeat other aliases."
+            )
+
+
+def read_yaml(file: Path) -> Any:
     with open_text(file) as stream:
         text = stream.read()
     try:
+        refuse_huge_yaml(file, text)
         return OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
     except (yaml.YAMLError, OSError, ValueError) as error:
         raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
 def _read(file: Path) -> Config:
-    content = _parse(file)
+    content = read_yaml(file)
     if not isinstance(content, dict):
         raise UserError(f"{file} must hold sections such as `model:` and `task:`.")
     content = {section: values for section, values in content.items() if values is not None}
@@ -145,11 +188,9 @@ def _read(file: Path) -> Config:
         if section in ("extends", "defaults", *support.OTHER_SECTIONS):
             continue
         try:
-            support.refuse_unknown(str(section))
+            support.refuse_unknown(str(section), {})
             if not isinstance(values, dict):
                 raise UserError(f"`{section}` must hold options, one on each indented line.")
-            for name in values:
-                support.refuse_unknown(f"{section}.{name}")
         except UserError as error:
             raise UserError(f"{file}: {error}") from None
     return content

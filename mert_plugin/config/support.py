@@ -5,35 +5,18 @@ A fixed option is accepted at one value and refused at any other, so that none i
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from mert_plugin.config.fields import Options
 from mert_plugin.config.literals import parse_list
-from mert_plugin.config.options import OPTION_CLASSES, Options
+from mert_plugin.config.options import OPTION_CLASSES, TASK_NAME
+from mert_plugin.config.sections import FAIRSEQ_SECTIONS
 from mert_plugin.errors import UserError, suggestion
 
 # fmt: off
 HONOURED: dict[str, list[str]] = {
-    **{cls.SECTION: [field.name for field in dataclasses.fields(cls)] for cls in OPTION_CLASSES},
-    "common": [
-        "seed", "cpu", "log_interval", "log_format", "log_file", "tensorboard_logdir", "wandb_project", "user_dir",
-        "fp16", "bf16", "amp", "memory_efficient_fp16", "memory_efficient_bf16", "fp16_init_scale",
-        "fp16_scale_window", "fp16_scale_tolerance", "min_loss_scale", "threshold_loss_scale", "empty_cache_freq",
-    ],
-    "distributed_training": [
-        "distributed_world_size", "nprocs_per_node", "distributed_backend", "ddp_backend", "zero_sharding",
-        "bucket_cap_mb",
-    ],
-    "dataset": [
-        "num_workers", "max_tokens", "batch_size", "required_batch_size_multiple", "train_subset", "valid_subset",
-        "validate_interval", "validate_interval_updates", "validate_after_updates", "fixed_validation_seed",
-        "disable_validation", "max_tokens_valid", "batch_size_valid", "max_valid_steps", "data_buffer_size",
-    ],
-    "optimization": ["max_epoch", "max_update", "stop_time_hours", "clip_norm", "update_freq", "lr", "stop_min_lr"],
-    "checkpoint": [
-        "save_dir", "restore_file", "continue_once", "finetune_from_model", "save_interval", "save_interval_updates",
-        "keep_interval_updates", "no_save", "no_epoch_checkpoints", "no_save_optimizer_state",
-        "best_checkpoint_metric", "maximize_best_checkpoint_metric",
-    ],
+    **{cls.SECTION: [field.name for field in dataclasses.fields(cls)] for cls in (*OPTION_CLASSES, *FAIRSEQ_SECTIONS)},
     "optimizer": ["adam_betas", "adam_eps", "weight_decay", "lr"],
 }
 
@@ -92,7 +75,7 @@ FIXED: dict[str, dict[str, Any]] = {
         "quantization_config_path": None, "profile": False, "suppress_crashes": False, "use_plasma_view": False,
     },
     "distributed_training": {
-        "distributed_rank": 0, "distributed_init_method": None, "distributed_port": -1, "ddp_comm_hook": "none",
+        "distributed_port": -1, "ddp_comm_hook": "none",
         "fix_batches_to_gpus": False, "gradient_as_bucket_view": False, "fast_stat_sync": False,
         "heartbeat_timeout": -1, "broadcast_buffers": False, "slowmo_momentum": None,
         "slowmo_base_algorithm": "localsgd", "localsgd_frequency": 3, "pipeline_model_parallel": False,
@@ -122,7 +105,8 @@ FIXED: dict[str, dict[str, Any]] = {
 }
 # fmt: on
 
-NAMES = {"model": ("mert",), "criterion": ("mert", "hubert"), "optimizer": ("adam", "mert_adam")}
+# The classes whose options are listed here. Those of any other are checked against its dataclass, when the run starts.
+NAMES = {"task": (TASK_NAME,), "model": ("mert",), "criterion": ("mert", "hubert"), "optimizer": ("adam", "mert_adam")}
 
 # Sections that fairseq reads itself, or that no training reads.
 OTHER_SECTIONS = (
@@ -132,7 +116,9 @@ OTHER_SECTIONS = (
 
 _MENDS = {
     "distributed_training": "Start several nodes with `python -m mert_plugin.launch`.",
-    "checkpoint": "For weights without the rest of a checkpoint, use --init-from.",
+    "checkpoint": "For weights without the rest of a checkpoint, set checkpoint.finetune_from_model.",
+    "task.fine_tuning": "This task only pretrains. To go on from a model's weights, set checkpoint.finetune_from_model; "
+    "to score it on labels, use `mert evaluate`; to fine-tune it, `mert export` it to transformers.",
 }
 
 
@@ -140,9 +126,23 @@ def known_options(section: str) -> list[str]:
     return ["_name", *HONOURED.get(section, []), *NO_EFFECT.get(section, {}), *FIXED.get(section, {})]
 
 
-def refuse_unknown(key: str) -> None:
-    """Refuse a dotted key that is no option."""
+def own_user_dir(config: Mapping[str, Any]) -> str | None:
+    """`common.user_dir`, unless it names this plugin, as a file from the original does after its one change."""
+    folder = (config.get("common") or {}).get("user_dir")
+    return str(folder) if folder and Path(str(folder)).name != "mert_plugin" else None
+
+
+def open_sections(config: Mapping[str, Any]) -> list[str]:
+    """Those that name a class whose options only fairseq's registry knows."""
+    names = {section: (config.get(section) or {}).get("_name") for section in NAMES}
+    return [section for section, name in names.items() if name is not None and name not in NAMES[section]]
+
+
+def refuse_unknown(key: str, config: Mapping[str, Any]) -> None:
+    """Refuse a dotted key that is no option of a run with `config`."""
     section, _, name = key.partition(".")
+    if section in open_sections(config):
+        return
     if section in OTHER_SECTIONS or (section in (*HONOURED, *FIXED) and (not name or name in known_options(section))):
         return
     every = [f"{section}.{name}" for section in (*HONOURED, *FIXED) for name in known_options(section)]
@@ -159,12 +159,14 @@ def refuse_unsupported(config: Mapping[str, Any], only: Mapping[str, tuple[str, 
             if name in given and (only is None or name in only.get(section, ())) and not _same(given[name], wanted):
                 refused.append(
                     f"{section}.{name}={given[name]} is not supported: remove it, or set it to {wanted!r}. "
-                    + _MENDS.get(section, "")
+                    + _MENDS.get(f"{section}.{name}", _MENDS.get(section, ""))
                 )
-    for section, names in NAMES.items() if only is None else ():
-        name = (config.get(section) or {}).get("_name", names[0])
-        if name not in names:
-            refused.append(f"{section}._name={name} is not supported: set it to {names[0]}.")
+    for section in open_sections(config) if only is None and not own_user_dir(config) else ():
+        if section != "optimizer":  # fairseq has several
+            refused.append(
+                f"{section}._name={config[section]['_name']} is not supported: set it to {NAMES[section][0]}, or name "
+                "the folder that registers it in common.user_dir."
+            )
     if refused:
         raise UserError("\n".join(line.strip() for line in refused))
 

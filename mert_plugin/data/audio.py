@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import soundfile
 
+LOUDEST = 16.0  # 24 dB over full scale, which leaves room for float masters
 _ZIP_SLICE = re.compile(r"(.+\.zip):(\d+):(\d+)", re.DOTALL)
 
 
@@ -43,6 +44,14 @@ def open_clip(path: str, rate_hz: int) -> Iterator[soundfile.SoundFile]:
         raise ClipError(f"it cannot be decoded ({getattr(error, 'error_string', error)})") from None
 
 
+def check_level(audio: np.ndarray) -> None:
+    if (peak := np.abs(audio).max(initial=0)) > LOUDEST:
+        raise ClipError(
+            f"its samples reach {peak:.6g}, where full scale is 1: they may be integers saved as floats. "
+            "Divide them by 32768, or make the corpus with `mert prepare`"
+        )
+
+
 def read_crop(path: str, start: int, samples: int, rate_hz: int) -> np.ndarray:
     """Mono float32 [samples]."""
     with open_clip(path, rate_hz) as clip:
@@ -50,9 +59,11 @@ def read_crop(path: str, start: int, samples: int, rate_hz: int) -> np.ndarray:
             raise ClipError(f"it has {clip.frames} samples, fewer than the manifest says")
         if start:
             clip.seek(start)
-        audio = clip.read(samples, dtype="float32")
+        audio, is_float = clip.read(samples, dtype="float32"), clip.subtype in ("FLOAT", "DOUBLE")
     if len(audio) < samples:
         raise ClipError("it ends earlier than its header says")
     if not np.isfinite(audio).all():
         raise ClipError("it holds NaN or infinite samples")
+    if is_float:
+        check_level(audio)
     return audio if audio.ndim == 1 else audio.mean(axis=1)

@@ -1,20 +1,28 @@
 """A corpus and its splits. Opening a split checks it, so training and `mert check` refuse the same things."""
 
 import functools
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 
+from mert_plugin.config.label_sets import LabelSet
 from mert_plugin.config.options import TaskOptions
-from mert_plugin.data.audio import ClipError, open_clip
+from mert_plugin.data.audio import ClipError, check_level, open_clip, read_crop
 from mert_plugin.data.dictionary import read_dictionary
 from mert_plugin.data.labels import Labels, numpy_labels, text_labels
 from mert_plugin.data.layout import Layout
 from mert_plugin.data.manifest import Manifest
+from mert_plugin.data.provenance import LABELS_RECORD, TeacherCheck, identities
+from mert_plugin.data.versions import Snapshot
 from mert_plugin.errors import UserError
 
 TOLERANCE_SECONDS = 0.1  # between the length of a clip and that of its labels, as in fairseq
 _OPEN_SPLITS = 4
+_EXAMPLE_CLIPS, _EXAMPLE_LABELS = 8, 64
 
 
 class Split:
@@ -44,7 +52,10 @@ class Split:
     def check_lengths(self) -> None:
         options, rows = self.options, self.rows
         if not len(self.manifest):
-            raise UserError(f"{self.manifest.path} lists no clips. Add music, and run `mert prepare` again.")
+            mend = "Add music, and run `mert prepare` again."
+            if not self.manifest.path.name.startswith("train"):
+                mend = "Move some clips there; or, to go on without validation, set dataset.disable_validation=true."
+            raise UserError(f"{self.manifest.path} lists no clips. {mend}")
         if not len(rows):
             samples = self.manifest.samples
             raise UserError(
@@ -81,6 +92,9 @@ class Split:
                 listed = self.manifest.samples[row]
                 if not 0 <= clip.frames - listed <= TOLERANCE_SECONDS * clip.samplerate:
                     raise ClipError(f"it has {clip.frames} samples, but the manifest says {listed}")
+                if clip.subtype in ("FLOAT", "DOUBLE"):
+                    clip.seek(max(0, clip.frames - clip.samplerate) // 2)
+                    check_level(clip.read(clip.samplerate, dtype="float32"))
         except ClipError as error:
             return f"{self.manifest.where(row)}: {self.manifest.audio(row)}: {error}"
         return None
@@ -93,34 +107,115 @@ class Split:
                 "the manifest's first line; `mert prepare` resamples audio, and `mert check` lists every bad clip."
             )
 
+    def examples(self) -> dict[str, int]:
+        """The rows of a few clips, by a digest of their audio."""
+        rows = {}
+        for row in self.rows[np.linspace(0, len(self.rows) - 1, _EXAMPLE_CLIPS).astype(int)].tolist():
+            with suppress(ClipError):
+                samples, rate_hz = int(self.manifest.samples[row]), self.options.sample_rate
+                audio = read_crop(self.manifest.audio(row), 0, min(samples, rate_hz), rate_hz)
+                if audio.any():
+                    rows[hashlib.sha256(audio.tobytes()).hexdigest()[:16]] = row
+        return rows
+
 
 class Corpus:
+    """It stays as it was when first read, whatever `mert prepare` does meanwhile."""
+
     def __init__(self, layout: Layout, options: TaskOptions) -> None:
         self.layout, self.options = layout, options
         self._open: dict[str, Split] = {}
+        self._trained_on: Mapping[str, LabelSet] = {}
+
+    def read_as(self, label_sets: Mapping[str, LabelSet]) -> None:
+        """Give labels as the rows of a stored model, and refuse those of another teacher than its own."""
+        self._trained_on = label_sets
+
+    @functools.cached_property
+    def _then(self) -> Snapshot:
+        return Snapshot(self.layout.data)
 
     @functools.cached_property
     def symbols(self) -> dict[str, list[str]]:
         """For each label set from files, the symbol of each embedding row."""
+        if self._trained_on:
+            return {name: list(label_set.symbols) for name, label_set in self._trained_on.items()}
         layout = self.layout
         example = next((name for name in layout.splits_found() if name.startswith("train")), "train")
         return {
-            name: read_dictionary(layout.dictionary(name), layout.labels(example, name))
+            name: read_dictionary(self._then(layout.dictionary(name)), layout.labels(example, name))
             for name in self.options.file_labels
+        }
+
+    @functools.cached_property
+    def _identities(self) -> dict[str, str]:
+        folder = self.layout.label_dir
+        found = identities(folder, self.symbols, self._then(folder / LABELS_RECORD))
+        for name, label_set in self._trained_on.items():
+            if label_set.identity and found.get(name, label_set.identity) != label_set.identity:
+                raise UserError(
+                    f"The {name} labels in {folder} come from another teacher than the model's. Use its corpus."
+                )
+        return found
+
+    @functools.cached_property
+    def _check_teacher(self) -> TeacherCheck:
+        return TeacherCheck(self.layout.label_dir, self._identities)
+
+    @functools.cached_property
+    def label_sets(self) -> dict[str, LabelSet]:
+        """Those from files. Some examples of each stand in for the identity of a teacher that is not known."""
+        examples: dict[str, dict[str, str]] = {name: {} for name in self.symbols}
+        names = self.layout.splits_found() if self.symbols else []
+        for name in [name for name in names if name == "valid"] + [name for name in names if name[:5] == "train"][:1]:
+            with suppress(UserError):  # a split that the run needs is refused when it is opened
+                split = self.split(name)
+                for audio, row in split.examples().items():
+                    for (label, symbols), labels in zip(self.symbols.items(), split.labels):
+                        rows = labels.read(row, 0, min(_EXAMPLE_LABELS, labels.counts[row])).astype(int).tolist()
+                        words = map(str, rows) if self.layout.numpy_labels else (symbols[row] for row in rows)
+                        examples[label][audio + labels.path.suffix * self.layout.numpy_labels] = " ".join(words)
+                break
+        return {
+            name: LabelSet(name, self.options.label_rate, tuple(rows), None, self._identities.get(name), examples[name])
+            for name, rows in self.symbols.items()
         }
 
     def split(self, name: str) -> Split:
         if name not in self._open:
-            layout, manifest = self.layout, Manifest(self.layout.manifest(name))
-            read = numpy_labels if layout.numpy_labels else text_labels
-            labels = [
-                read(layout.labels(name, label), manifest, symbols, layout.dictionary(label))
-                for label, symbols in self.symbols.items()
-            ]
-            split = Split(manifest, labels, self.options)
-            split.check_lengths()
-            self._open = {**dict(list(self._open.items())[1 - _OPEN_SPLITS :]), name: split}
+            self._open = {**dict(list(self._open.items())[1 - _OPEN_SPLITS :]), name: self._read_whole(name)}
         return self._open[name]
+
+    def _read_whole(self, name: str) -> Split:
+        """Again, if its files were replaced half way through."""
+        paths = [self.layout.manifest(name), *(self.layout.labels(name, label) for label in self.symbols)]
+        while True:
+            places = [self._then(path) for path in paths]
+            try:
+                split = self._read(*places)
+            except UserError:
+                if places == [self._then(path) for path in paths]:
+                    raise
+            else:
+                if places == [self._then(path) for path in paths]:
+                    return split
+
+    def _read(self, manifest_file: Path, *label_files: Path) -> Split:
+        layout, manifest, labels = self.layout, Manifest(manifest_file, self.layout.data), []
+        read = numpy_labels if layout.numpy_labels else text_labels
+        for (label, symbols), file in zip(self.symbols.items(), label_files):
+            labels.append(read(file, manifest, symbols, layout.dictionary(label)))
+        split = Split(manifest, labels, self.options)
+        split.check_lengths()
+        for label, lines in zip(self.symbols, labels):
+            self._check_teacher(label, lines, manifest)
+        return split
+
+    def contents(self, name: str) -> dict[str, str]:
+        """A digest of each file of a split, which does not depend on where the corpus lies."""
+        split = self.split(name)
+        labels = {f"{name}.{label}": lines.content for label, lines in zip(self.symbols, split.labels)}
+        return {f"{name}.tsv": split.manifest.content(), **labels}
 
     def check(self, name: str, clips: int) -> None:
         """Everything but the audio, and the headers of some `clips`: enough to show a wrong folder or sample rate."""

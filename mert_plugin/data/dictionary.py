@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from mert_plugin.config.options import SPECIAL_SYMBOLS
+from mert_plugin.config.label_sets import SPECIAL_SYMBOLS
 from mert_plugin.errors import UserError
 from mert_plugin.files import open_text, write_text
 

@@ -12,8 +12,9 @@ import numpy as np
 
 from mert_plugin.errors import UserError
 from mert_plugin.files import locked, partial_name
+from mert_plugin.processes import cache_folder
 
-_VERSION = 1
+_VERSION = 2
 
 
 def digest(*parts: object) -> str:
@@ -27,8 +28,7 @@ def mapped(path: Path, dtype: type) -> np.ndarray:
 
 def _homes(source: Path) -> list[Path]:
     """Beside the source; for a read-only corpus, in the user's cache or the temporary folder."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    shared = (cache / "mert_plugin", Path(tempfile.gettempdir(), f"mert_plugin-{os.getuid()}"))
+    shared = (cache_folder(), Path(tempfile.gettempdir(), f"mert_plugin-{os.getuid()}"))
     return [source.parent / ".index" / source.name, *(root / f"{source.name}-{digest(str(source))}" for root in shared)]
 
 

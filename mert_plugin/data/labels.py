@@ -1,16 +1,17 @@
 """Label files, as embedding rows that can be sliced without reading the rest."""
 
+import hashlib
 import logging
 from array import array
 from pathlib import Path
 
 import numpy as np
 
-from mert_plugin.config.options import SPECIAL_SYMBOLS
+from mert_plugin.config.label_sets import SPECIAL_SYMBOLS
 from mert_plugin.data.index_cache import cached_index, digest, mapped
 from mert_plugin.data.manifest import Manifest
 from mert_plugin.errors import UserError
-from mert_plugin.files import open_text
+from mert_plugin.files import file_digest, open_text
 
 logger = logging.getLogger(__name__)
 
@@ -18,8 +19,16 @@ _SLOW_BYTES = 50_000_000
 _NUMPY_CHUNK_LABELS = 4_000_000
 
 
+def line_digest(line: bytes) -> int:
+    """Of symbols with one space between them."""
+    return int.from_bytes(hashlib.blake2b(line, digest_size=8).digest(), "little", signed=True)
+
+
 class Labels:
     """`counts[row]` labels for each row of a manifest."""
+
+    digests: np.ndarray | None = None  # of each row of a text file
+    content = ""  # a digest of all rows
 
     def __init__(self, path: Path, flat: np.ndarray, starts: np.ndarray, counts: np.ndarray, kept: np.ndarray | None):
         self.path, self.counts = path, counts
@@ -39,16 +48,18 @@ def text_labels(path: Path, manifest: Manifest, symbols: list[str], dictionary: 
     """One line of space-separated symbols for each manifest row."""
     dtype = np.uint16 if len(symbols) <= 2**16 else np.int32
     index = cached_index(path, digest(symbols), lambda folder: _index_text(path, symbols, dictionary, dtype, folder))
-    starts, counts = mapped(index / "lines", np.int64).reshape(-1, 2).T
+    starts, counts, digests = mapped(index / "lines", np.int64).reshape(-1, 3).T
     rows, kept = len(manifest), None
     if len(counts) >= rows and not counts[rows:].any():  # a blank line among the rows is a clip too short for a label
-        starts, counts = starts[:rows], counts[:rows]
+        starts, counts, digests = starts[:rows], counts[:rows], digests[:rows]
     elif np.count_nonzero(counts) == rows:
         kept = np.flatnonzero(counts)
-        starts, counts = starts[kept], counts[kept]
+        starts, counts, digests = starts[kept], counts[kept], digests[kept]
     else:
         raise _count_error(path, int(np.count_nonzero(counts)), "lines", manifest)
-    return Labels(path, mapped(index / "labels", dtype), starts, counts, kept)
+    labels = Labels(path, mapped(index / "labels", dtype), starts, counts, kept)
+    labels.digests, labels.content = digests, hashlib.sha256(digests.tobytes()).hexdigest()
+    return labels
 
 
 def numpy_labels(path: Path, manifest: Manifest, symbols: list[str], dictionary: Path) -> Labels:
@@ -65,7 +76,9 @@ def numpy_labels(path: Path, manifest: Manifest, symbols: list[str], dictionary:
         raise _count_error(path, len(table), "rows", manifest)
     index = cached_index(path, len(symbols), lambda folder: _index_numpy(path, table, len(symbols), dictionary, folder))
     starts = np.arange(len(table)) * table.shape[1]
-    return Labels(path, table.reshape(-1), starts, mapped(index / "counts", np.int64), None)
+    labels = Labels(path, table.reshape(-1), starts, mapped(index / "counts", np.int64), None)
+    labels.content = (index / "content").read_text()
+    return labels
 
 
 def _count_error(path: Path, count: int, unit: str, manifest: Manifest) -> UserError:
@@ -90,13 +103,14 @@ def _index_text(path: Path, symbols: list[str], dictionary: Path, dtype: type, f
                     f"{path}, line {number}: the symbol {error.args[0][:40]!r} is not in {dictionary}. Labels are "
                     "separated by spaces, and the dictionary needs a `symbol count` line for each."
                 ) from None
-            lines.extend((start, len(words)))
+            lines.extend((start, len(words), line_digest(" ".join(words).encode("utf-8", "surrogateescape"))))
             start += len(words)
     (folder / "lines").write_bytes(lines.tobytes())
 
 
 def _index_numpy(path: Path, table: np.ndarray, rows: int, dictionary: Path, folder: Path) -> None:
     step = max(1, _NUMPY_CHUNK_LABELS // max(1, table.shape[1]))
+    (folder / "content").write_text(file_digest(path))
     with open(folder / "counts", "wb") as out:
         for first in range(0, len(table), step):
             chunk = table[first : first + step]

@@ -4,14 +4,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from mert_plugin.config.label_sets import teacher_name
 from mert_plugin.config.options import TaskOptions
 from mert_plugin.config.paths import absolute, decode_path
-from mert_plugin.config.run import RunConfig
-from mert_plugin.errors import UserError, some
-
-
-def shard_names(split: str, shards: int) -> list[str]:
-    return [f"{split}_{index}_{shards}" for index in range(shards)] if shards > 0 else [split]
+from mert_plugin.config.run import RunConfig, shard_names
+from mert_plugin.errors import UserError, listed
 
 
 def natural_order(name: str) -> list[str | int]:
@@ -43,7 +40,7 @@ class Layout:
         return self.label_dir / f"dict.{label}.txt"
 
     def splits_found(self) -> list[str]:
-        names = [path.stem for path in self.data.glob("*.tsv") if not path.name.startswith(".")]
+        names = [path.stem for path in self.data.glob("*.tsv") if not path.name.startswith(".") and path.exists()]
         return sorted(names, key=natural_order)
 
     def shard_counts_found(self, split: str) -> list[int]:
@@ -52,14 +49,17 @@ class Layout:
 
     def labels_found(self, split: str) -> list[str]:
         """The label sets that have a file for `split`, in this layout's format."""
-        files = self.label_dir.iterdir() if self.label_dir.is_dir() else ()
-        names = [file.name.removeprefix(f"{split}.") for file in files if file.name.startswith(f"{split}.")]
+        files = self.label_dir.glob(f"{split}.*")
+        names = [file.name.removeprefix(f"{split}.") for file in files if file.exists()]
         names = [name.removesuffix(".npy") for name in names if name.endswith(".npy") == self.numpy_labels]
         leftovers = ("tsv", ".tsv", ".bak", ".orig", "~")
         return sorted((name for name in names if not name.endswith(leftovers)), key=natural_order)
 
     def require(self, train: str, shards: int, valid_splits: list[str], labels: list[str]) -> None:
         """Refuse a corpus that lacks a file, and say what it has instead."""
+        for option, path in (("task.data", self.data), ("task.label_dir", self.label_dir)):
+            if path.is_file():
+                raise UserError(f"{path} is a file. Give the folder that holds it: {option}={path.parent}")
         if not self.data.is_dir():
             raise UserError(f"There is no corpus at {self.data}. Make one with `mert prepare AUDIO_DIR DATA`.")
         splits = [*shard_names(train, shards), *valid_splits]
@@ -82,12 +82,12 @@ class Layout:
             return f"The corpus has {counts[0]} shards: set task.sharding_data={counts[0]}."
         if self.manifest(train).is_file():
             return "Write the shards with `mert prepare AUDIO_DIR DATA --shards N`, or set task.sharding_data=-1."
-        return f"Manifests found: {some(self.splits_found()) or 'none'}. `mert prepare AUDIO_DIR DATA` writes them."
+        return f"Manifests found: {listed(self.splits_found()) or 'none'}. `mert prepare AUDIO_DIR DATA` writes them."
 
     def _label_mend(self, split: str, label: str) -> str:
         if label in Layout(self.data, self.label_dir, not self.numpy_labels).labels_found(split):
             return f"It is there in the other format: set task.numpy_memmap_label={str(not self.numpy_labels).lower()}."
-        teacher = label.partition("_")[0]
+        teacher = teacher_name(label)
         make = f"`mert prepare DATA --teacher {teacher if teacher in ('encodec', 'kmeans') else 'melrvq'}`"
         found = self.labels_found(split)
         if not found:
@@ -96,12 +96,12 @@ class Layout:
             )
         mend = f"Labels found: {', '.join(found)}. Train on them with '{labels_override(found)}', or run {make}."
         bare = [name for name in found if not self.dictionary(name).is_file()]
-        return mend + (f" There is no dict.LABEL.txt for {some(bare)}. {_DICTIONARY_MEND}" if bare else "")
+        return mend + (f" There is no dict.LABEL.txt for {listed(bare)}. {_DICTIONARY_MEND}" if bare else "")
 
 
 def require_corpus(run: RunConfig) -> None:
     task = run.task
-    Layout.of(task).require(run["dataset.train_subset"], task.sharding_data, run.valid_splits, task.file_labels)
+    Layout.of(task).require(run.dataset.train_subset, task.sharding_data, run.dataset.valid_splits, task.file_labels)
 
 
 _DICTIONARY_MEND = (

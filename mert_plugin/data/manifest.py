@@ -1,5 +1,6 @@
 """`SPLIT.tsv`: the audio root, then `relative/path<TAB>samples` for each clip."""
 
+import hashlib
 import os
 import re
 from array import array
@@ -20,15 +21,20 @@ _MOST_SAMPLES = 1e12
 class Manifest:
     """Memory-mapped, so that a million rows cost little in each loader worker."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, home: Path | None = None) -> None:
+        """A relative audio root starts at `home`, by default the folder of the file."""
         self.path = path
         index = cached_index(path, None, lambda folder: _index(path, folder))
-        self.root = path.parent / os.path.expanduser(os.fsdecode((index / "root").read_bytes()))
+        self.root = (home or path.parent) / os.path.expanduser(os.fsdecode((index / "root").read_bytes()))
         self._names = mapped(index / "names", np.uint8)
         self._ends, self.samples, self.lines = mapped(index / "rows", np.int64).reshape(-1, 3).T
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    def content(self) -> str:
+        """A digest of the names and lengths. The root may differ between machines."""
+        return hashlib.sha256(self._names.tobytes() + self.samples.tobytes()).hexdigest()
 
     def name(self, row: int) -> str:
         return os.fsdecode(self._names[self._ends[row - 1] if row else 0 : self._ends[row]].tobytes())

@@ -1,26 +1,33 @@
 """Which clips make which batch. It follows from the seed and the position alone, never from the number of ranks."""
 
+import random
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from mert_plugin.config.run import clips_per_batch
+from mert_plugin.config.sections import BatchLimits
 from mert_plugin.data.corpus import Split
 from mert_plugin.data.layout import shard_names
 
 # Keeps the random streams of different purposes apart.
-SHARD_STREAM, ORDER_STREAM, CROP_STREAM, DRAW_STREAM, UPDATE_STREAM, DROPOUT_STREAM = range(6)
+SHARD_STREAM, ORDER_STREAM, CROP_STREAM, DRAW_STREAM, UPDATE_STREAM, DROPOUT_STREAM, AUGMENT_STREAM = range(7)
 
 
 def generator(seed: int, stream: int, *position: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *map(int, position))))
 
 
-class BatchLimits(NamedTuple):
-    max_tokens: int | None
-    batch_size: int | None
-    multiple: int
+def seed_globals(seed: int) -> None:
+    """For dropout, and for users' code that reaches for a global generator."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def crop_limit(split: Split, limits: BatchLimits) -> int:
+    return int(min(split.options.max_sample_size or 2**62, limits.max_tokens or 2**62))
 
 
 @dataclass(frozen=True)
@@ -46,15 +53,22 @@ class Position:
         return cls(state["epoch"], tuple((BatchLimits(*entry[:3]), entry[3]) for entry in state.get("taken", ())))
 
 
+class CropRequest(NamedTuple):
+    """An index into a dataset that also settles the crop."""
+
+    row: int  # of the manifest
+    samples: int
+    seed: int
+    epoch: int
+    training: bool
+
+
 class BatchOrder(NamedTuple):
     """All that a loader worker needs to make one batch."""
 
     split: str
-    rows: np.ndarray
-    samples: int
-    seed: int
-    epoch: int
-    filler: bool = False  # keeps a rank in step at the end of an epoch; it counts for nothing
+    crops: list[CropRequest]
+    filler: bool = False
 
 
 def shard_of(split: str, shards: int, shuffled: bool, seed: int, epoch: int) -> str:
@@ -67,8 +81,8 @@ def shard_of(split: str, shards: int, shuffled: bool, seed: int, epoch: int) -> 
 class Epoch:
     """The batches that are left of an epoch. As in HuBERT, a batch holds clips of like length, cut to its shortest."""
 
-    def __init__(self, name: str, split: Split, seed: int, position: Position) -> None:
-        self.name, self.seed, self.position = name, seed, position
+    def __init__(self, name: str, split: Split, seed: int, position: Position, training: bool = True) -> None:
+        self.name, self.seed, self.position, self.training = name, seed, position, training
         self._split = split
         rows = split.rows
         for attempt, (limits, taken) in enumerate(position.taken):
@@ -79,14 +93,14 @@ class Epoch:
 
     def _batch(self, rows: np.ndarray, limits: BatchLimits, rng: np.random.Generator) -> None:
         rows = rng.permutation(rows)
-        longest = min(self._split.options.max_sample_size or 2**62, limits.max_tokens or 2**62)
+        longest = crop_limit(self._split, limits)
         samples = np.minimum(self._split.usable_samples(rows), longest)
         order = np.argsort(-samples, kind="stable")
         self._rows, self._samples = rows[order], samples[order]
-        full = clips_per_batch(longest, *limits)
+        full = limits.clips(longest)
         edges = list(range(0, np.count_nonzero(samples == longest) + 1, full))
         while edges[-1] < len(rows):
-            edges.append(min(len(rows), edges[-1] + clips_per_batch(int(self._samples[edges[-1]]), *limits)))
+            edges.append(min(len(rows), edges[-1] + limits.clips(int(self._samples[edges[-1]]))))
         self._bounds = rng.permutation(np.stack([edges[:-1], edges[1:]], axis=1).astype(np.int64))
 
     def __len__(self) -> int:
@@ -100,5 +114,5 @@ class Epoch:
         filler = index >= len(self)
         first, end = self._bounds[0 if filler else index]
         end = first + 1 if filler else end
-        rows = self._rows[first:end].copy()
-        return BatchOrder(self.name, rows, int(self._samples[end - 1]), self.seed, self.position.epoch, filler)
+        rest = int(self._samples[end - 1]), self.seed, self.position.epoch, self.training
+        return BatchOrder(self.name, [CropRequest(row, *rest) for row in self._rows[first:end].tolist()], filler)

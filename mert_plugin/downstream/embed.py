@@ -30,7 +30,7 @@ class Embedder:
         overlap_seconds: float = OVERLAP_SECONDS,
     ) -> None:
         """Layer 0 is the Transformer's input; negative layers count from the last."""
-        depth, frames_per_second = model.options.encoder_layers, model.rate_hz / model.options.hop_samples
+        depth, frames_per_second = model.family.layers, model.framing.rate_hz
         self.model, self.layers = model, list(range(depth + 1) if layers is None else layers)
         if any(not -depth - 1 <= layer <= depth for layer in self.layers):
             raise UserError(f"This model has layers 0 to {depth}. Choose --layers among them.")
@@ -41,7 +41,7 @@ class Embedder:
 
     def _states(self, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         """Pieces [layers, frames, width] that join without gap or overlap. Each window gives its middle."""
-        hop, reach = self.model.options.hop_samples, self.model.options.window_samples
+        hop, reach = self.model.framing.hop_samples, self.model.framing.window_samples
         size, step = (self._frames - 1) * hop + reach, (self._frames - 2 * self._margin) * hop
         for index, (window, is_last) in enumerate(windows(blocks, size, step)):
             if len(window) < reach:
@@ -63,7 +63,7 @@ class Embedder:
                 total, frames = total + piece.sum(axis=1, dtype=np.float64), frames + piece.shape[1]
             return (total / frames).astype(np.float32)
 
-        return decode(audio, self.model.rate_hz, mean)
+        return decode(audio, self.model.sample_rate, mean)
 
     def write(self, audio: Path, out: Path, pool: bool) -> None:
         """An .npy file of float32: [layers, frames, width], or [layers, width] with `pool`."""
@@ -72,7 +72,7 @@ class Embedder:
             with whole_file(out, sync=False) as file:
                 np.save(file, self.pooled(audio))
         else:
-            decode(audio, self.model.rate_hz, lambda blocks: self._write_frames(blocks, out))
+            decode(audio, self.model.sample_rate, lambda blocks: self._write_frames(blocks, out))
 
     def _write_frames(self, blocks: Iterator[np.ndarray], out: Path) -> None:
         """The number of frames is known only at the end, so each layer waits in a file of its own."""
@@ -82,7 +82,7 @@ class Embedder:
                 frames += piece.shape[1]
                 for spool, layer in zip(spools, piece):
                     spool.write(layer.astype("<f4").tobytes())
-            shape = (len(self.layers), frames, self.model.options.encoder_embed_dim)
+            shape = (len(self.layers), frames, self.model.family.width)
             with whole_file(out, sync=False) as file:
                 np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
                 for spool in spools:

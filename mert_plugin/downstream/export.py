@@ -1,5 +1,6 @@
 """A checkpoint to a Hugging Face folder, which appears only once its outputs have been compared."""
 
+import dataclasses
 import logging
 import shutil
 from pathlib import Path
@@ -8,11 +9,11 @@ import torch
 from torch import Tensor
 
 from mert_plugin.checkpoints.format import Checkpoint
-from mert_plugin.checkpoints.huggingface import beyond_hubert, write_folder
+from mert_plugin.checkpoints.huggingface import write_folder
 from mert_plugin.data.batches import normalised
 from mert_plugin.downstream.model import encoder_of, load_encoder
 from mert_plugin.downstream.model_card import CARD, is_edited, model_card
-from mert_plugin.errors import UserError, some
+from mert_plugin.errors import UserError, listed
 from mert_plugin.files import partial_name, read_json
 
 logger = logging.getLogger(__name__)
@@ -32,10 +33,11 @@ def export(checkpoint: Checkpoint, folder: Path) -> float:
     staged.mkdir(parents=True)
     try:
         with torch.no_grad():
-            expected = encoder_of(checkpoint)(waveform).last_hidden_state
-            write_folder(checkpoint, staged)
+            encoder = encoder_of(checkpoint)
+            expected, is_hubert = encoder(waveform).last_hidden_state, encoder.family.beyond_hubert is None
+            write_folder(dataclasses.replace(checkpoint, weights=encoder.state_dict()), staged, is_hubert)
             outputs = [load_encoder(staged)(waveform).last_hidden_state]
-            if not beyond_hubert(checkpoint.model):
+            if is_hubert:
                 outputs.append(
                     _through_transformers(staged, normalised(waveform) if checkpoint.task.normalize else waveform)
                 )
@@ -66,5 +68,5 @@ def _through_transformers(folder: Path, waveform: Tensor) -> Tensor:
     transformers.logging.disable_progress_bar()
     model, loading = transformers.AutoModel.from_pretrained(folder, output_loading_info=True)
     if wrong := [*loading["missing_keys"], *loading["unexpected_keys"]]:
-        raise UserError(f"transformers {transformers.__version__} does not match {some(wrong)}. Try a newer version.")
+        raise UserError(f"transformers {transformers.__version__} does not match {listed(wrong)}. Try a newer version.")
     return model.eval()(waveform).last_hidden_state

@@ -8,8 +8,8 @@ import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
-from mert_plugin.errors import UserError, some, suggestion
-from mert_plugin.files import open_text
+from mert_plugin.errors import UserError, listed, suggestion
+from mert_plugin.files import read_sheet
 
 PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path", "audio")
 _SPLITS = {
@@ -42,10 +42,7 @@ def _column_name(cell: str) -> str:
 
 def _rows(path: Path) -> Rows:
     """From the header on, without empty rows. The delimiter is the one under which a header appears."""
-    with open_text(path, newline="") as file:
-        text = file.read()
-    if re.search("[\udc80-\udcff]", text):  # not UTF-8, so Excel's default on Windows
-        text = text.encode("utf-8", "surrogateescape").decode("cp1252", "replace")
+    text = read_sheet(path)
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
         try:
@@ -63,7 +60,7 @@ def read_examples(path: Path, target: str) -> list[Example]:
     (_, header), *rows = _rows(path)
     columns, wanted = [_column_name(cell) for cell in header], _column_name(target)
     if wanted not in columns:
-        raise UserError(f"{path} has no column {target}, only {some(header, 20)}.{suggestion(target, header)}")
+        raise UserError(f"{path} has no column {target}, only {listed(header, 20)}.{suggestion(target, header)}")
     path_column = next(name for name in PATH_COLUMNS if name in columns)
     for name in (wanted, path_column, "split", "group"):
         if columns.count(name) > 1:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from mert_plugin import __version__
 from mert_plugin.checkpoints.format import Checkpoint
-from mert_plugin.checkpoints.huggingface import beyond_hubert
 from mert_plugin.data.index_cache import digest
+from mert_plugin.encoders import family_of
 from mert_plugin.files import open_text
 
 CARD = "README.md"
@@ -30,7 +30,8 @@ def _sealed(text: str) -> str:
 
 def _text(checkpoint: Checkpoint) -> str:
     model, task = checkpoint.model, checkpoint.task
-    if lacking := beyond_hubert(model):
+    family = family_of(model, task.sample_rate)
+    if lacking := family.beyond_hubert:
         library, remark = "mert_plugin", f"It has {lacking}, which transformers' `HubertModel` cannot express."
         code = 'import mert_plugin\n\nstates = mert_plugin.load("THIS_FOLDER")(waveform).hidden_states'
     else:
@@ -58,11 +59,11 @@ tags: [music, audio, mert]
 # MERT encoder
 
 A self-supervised encoder of music audio ([MERT](https://arxiv.org/abs/2306.00107)).
-It has {model.encoder_layers} layers of width {model.encoder_embed_dim}.
+It has {family.layers} layers of width {family.width}.
 mert_plugin {__version__} exported it{trained}.
 
 It takes mono audio at {task.sample_rate} Hz{" with zero mean and unit variance" if task.normalize else ""}.
-It gives {task.sample_rate / model.hop_samples:g} frames a second. {remark}
+It gives {family.framing.rate_hz:g} frames a second. {remark}
 
 ```python
 {code}

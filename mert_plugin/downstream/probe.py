@@ -25,7 +25,7 @@ _MEL_WINDOW_SAMPLES = 60 * SAMPLE_RATE_HZ
 def features(checkpoint: Checkpoint, files: Sequence[Path]) -> list[np.ndarray]:
     """Means over time, each [files, layers, width]: of the model, of the untrained model, and of log-mel frames."""
     embedders = [Embedder(encoder_of(checkpoint, trained).to(best_device())) for trained in (True, False)]
-    log_mel = LogMel(SAMPLE_RATE_HZ)
+    log_mel = LogMel(SAMPLE_RATE_HZ, 320)
 
     def mean_log_mel(blocks: Iterator[np.ndarray]) -> np.ndarray:
         parts = (

@@ -19,3 +19,8 @@ def span_mask(rng: np.random.Generator, clips: int, frames: int, prob: float, le
         masked = np.flatnonzero(row)
         row[rng.choice(masked, len(masked) - fewest, replace=False)] = False
     return mask
+
+
+def most_masked(frames: int, prob: float, length: int) -> int:
+    """No clip of `span_mask` has more masked frames."""
+    return min(frames, length * max(2, int(prob * frames / length) + 1))

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mert_plugin.config.options import HOP_SAMPLES, MEL_BINS
 from mert_plugin.dsp.cqt import LOWEST_HZ
 
+MEL_BINS = 120
 FFT_SAMPLES = 2048
 POWER_FLOOR = 1e-5
 
@@ -23,7 +23,7 @@ class LogMel(nn.Module):
     window: Tensor
     filters: Tensor
 
-    def __init__(self, rate_hz: int, hop_samples: int = HOP_SAMPLES) -> None:
+    def __init__(self, rate_hz: int, hop_samples: int) -> None:
         super().__init__()
         self.hop_samples = hop_samples
         self.register_buffer("window", torch.hann_window(FFT_SAMPLES), persistent=False)
@@ -31,7 +31,8 @@ class LogMel(nn.Module):
 
     def forward(self, waveform: Tensor) -> Tensor:
         """[batch, samples] to the natural log of power, [batch, samples // hop + 1, 120], in centred frames."""
-        padded = nn.functional.pad(waveform, (FFT_SAMPLES // 2, FFT_SAMPLES // 2))
+        exact = torch.promote_types(waveform.dtype, torch.float32)  # there is no FFT in half precision
+        padded = nn.functional.pad(waveform.to(exact), (FFT_SAMPLES // 2, FFT_SAMPLES // 2))
         spectrum = torch.fft.rfft(padded.unfold(1, FFT_SAMPLES, self.hop_samples) * self.window)
         power = spectrum.real.square() + spectrum.imag.square()
-        return torch.log(power @ self.filters + POWER_FLOOR)
+        return torch.log(power @ self.filters.to(exact) + POWER_FLOOR)

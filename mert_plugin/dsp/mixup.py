@@ -1,8 +1,6 @@
-"""In-batch mixup: excerpts of other clips, added at random places. Drawn on the host, applied on the device."""
+"""In-batch mixup: excerpts of other clips, added at random places."""
 
 import numpy as np
-import torch
-from torch import Tensor
 
 
 def draw_excerpts(
@@ -17,13 +15,11 @@ def draw_excerpts(
     return np.stack([other * samples + source, place, length * (np.arange(shape[0])[:, None] < count)], axis=1)
 
 
-def add_excerpts(waveform: Tensor, excerpts: Tensor, longest: int, volume: float) -> Tensor:
-    """A mixed copy of `waveform` [batch, samples]. No excerpt is longer than `longest`."""
-    samples = waveform.shape[1]
-    offsets = torch.arange(min(longest, samples), device=waveform.device)
-    mixed, flat = waveform.clone(), waveform.flatten()
-    for source, place, length in excerpts[..., None]:
-        excerpt = flat[(source + offsets).clamp(max=len(flat) - 1)]
-        # Past its length an excerpt adds zeros; they wrap round, so that no place is written twice.
-        mixed.scatter_add_(1, (place + offsets) % samples, torch.where(offsets < length, volume * excerpt, 0))
+def add_excerpts(waveform: np.ndarray, excerpts: np.ndarray, volume: float) -> np.ndarray:
+    """A mixed copy of `waveform` [batch, samples]."""
+    mixed, flat = waveform.copy(), waveform.reshape(-1)
+    for one_for_each_clip in excerpts:
+        for clip, (source, place, length) in zip(mixed, one_for_each_clip.T.tolist()):
+            if length:
+                clip[place : place + length] += volume * flat[source : source + length]
     return mixed

@@ -1,8 +1,9 @@
 """The workers' environment: the user's own variables, over those of `--env-file`, over our defaults."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
+
+from dotenv.parser import parse_stream
 
 from mert_plugin.errors import UserError
 from mert_plugin.files import open_text
@@ -10,9 +11,6 @@ from mert_plugin.processes import usable_cores
 
 SAVE_GRACE_SECONDS = 600
 
-_ASSIGNMENT = re.compile(
-    r"""(?:export\s+)?([A-Za-z_]\w*)\s*=(?:\s*"([^"]*)"|\s*'([^']*)'|(?!\s*["'])(.*?))(?:\s+#.*)?""", re.ASCII
-)
 _OTHER_NAMES = {
     "PYTORCH_ALLOC_CONF": "PYTORCH_CUDA_ALLOC_CONF",
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "NCCL_ASYNC_ERROR_HANDLING",
@@ -23,11 +21,13 @@ def read_env_file(path: Path) -> dict[str, str]:
     """`NAME=value` lines. Nothing is expanded or run, and no error shows a line: it may hold a key."""
     variables = {}
     with open_text(path) as file:
-        for number, line in enumerate(map(str.strip, file), start=1):
-            if line and not line.startswith("#"):
-                if "\0" in line or not (match := _ASSIGNMENT.fullmatch(line)):
-                    raise UserError(f"{path}, line {number}: expected NAME=value, with any quotes closed.")
-                variables[match[1]] = match[2] or match[3] or (match[4] or "").strip()
+        for entry in parse_stream(file):
+            text = entry.original.string
+            if entry.error or "\0" in text or (entry.key is not None and entry.value is None):
+                line = entry.original.line + text[: len(text) - len(text.lstrip())].count("\n")
+                raise UserError(f"{path}, line {line}: expected NAME=value, with any quotes closed.")
+            if entry.key is not None and entry.value is not None:
+                variables[entry.key] = entry.value
     return variables
 
 

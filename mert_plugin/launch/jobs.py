@@ -83,7 +83,7 @@ def slurm_job(request: Request, plan: Plan, resources: Resources, python: str, f
         "nodes": plan.topology.nnodes,
         "ntasks-per-node": 1,
         "gres": ":".join(filter(None, ("gpu", kind, str(gpus)))) if gpus else None,
-        "cpus-per-task": resources.cpus or processes * (1 + (plan.run["dataset.num_workers"] or 0)),
+        "cpus-per-task": resources.cpus or processes * (1 + plan.run.dataset.num_workers),
         "mem": resources.memory and (f"{resources.memory}G" if resources.memory.isdecimal() else resources.memory),
         "tmp": resources.disk_gb and f"{resources.disk_gb}G",
         "partition": resources.partition,

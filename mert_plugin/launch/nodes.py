@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from mert_plugin.errors import UserError, some
+from mert_plugin.errors import UserError, listed
 from mert_plugin.launch.topology import Topology
 from mert_plugin.status import Stopped, stop_requested
 
@@ -111,7 +111,7 @@ def _admit(hello: Message, facts: Message, present: list[int | None]) -> None:
     if differing:
         details = [f"{key} ({facts.get(key)} against {theirs.get(key)})" for key in differing]
         raise UserError(
-            f"Nodes 0 and {node} disagree on {some(details, 4)}. Start both with the same command and data."
+            f"Nodes 0 and {node} disagree on {listed(details, 4)}. Start both with the same command and data."
         )
     if node in present:
         raise UserError(f"Two launchers say that they are node {node}. Give each its own NODE_RANK.")
@@ -139,4 +139,4 @@ def join_node_zero(topology: Topology, facts: Message, seconds: float, say: Call
 
 
 def _nodes(numbers: list[int]) -> str:
-    return f"node{'s' if len(numbers) > 1 else ''} {some(numbers, 16)}"
+    return f"node{'s' if len(numbers) > 1 else ''} {listed(numbers, 16)}"

@@ -14,9 +14,9 @@ from mert_plugin.config.overrides import apply_overrides, override_key
 from mert_plugin.config.paths import absolute, path_override
 from mert_plugin.config.presets import PRESET_DIR, Preset, find_preset, load_preset
 from mert_plugin.config.run import RunConfig
+from mert_plugin.devices import Gpu, unusable_gpus, visible_gpus
 from mert_plugin.errors import UserError, suggestion
 from mert_plugin.launch import environment
-from mert_plugin.launch.devices import Gpu, visible_gpus
 from mert_plugin.launch.topology import Placement, Topology, resolve, with_environment
 from mert_plugin.processes import free_port
 
@@ -92,18 +92,20 @@ def make_plan(request: Request, environ: Mapping[str, str], for_this_machine: bo
     overrides = [override for override in given if override_key(override) not in users] + list(request.overrides)
     run = _configure(preset, overrides)
     if request.seed_offset:
-        seed = f"common.seed={run['common.seed'] + request.seed_offset}"
+        seed = f"common.seed={run.common.seed + request.seed_offset}"
         overrides = [override for override in overrides if override_key(override) != "common.seed"] + [seed]
         run = _configure(preset, overrides)
 
-    gpus = ([] if run["common.cpu"] else visible_gpus(environ)) if for_this_machine else None
+    gpus = ([] if run.common.cpu else visible_gpus(environ)) if for_this_machine else None
     placement = with_environment(request.placement, environ)
-    preset_world = run["distributed_training.distributed_world_size"]
-    preset_nproc = run["distributed_training.nprocs_per_node"] or 8
+    preset_world = run.distributed.distributed_world_size
+    preset_nproc = run.distributed.nprocs_per_node or 8
     topology, notes = resolve(placement, preset_world, preset_nproc, None if gpus is None else len(gpus))
+    if gpus == [] and not run.common.cpu and (warning := unusable_gpus(environ, preset_world > 1)):
+        notes.append(warning)
     if for_this_machine and topology.nnodes == 1 and placement.master_port is None:
         topology = dataclasses.replace(topology, master_port=free_port())  # so that two runs can share a machine
-    update_freq, note = run.update_freq_for(topology.world_size, preset_world)
+    update_freq, note = run.update_freq_for(topology.world_size)
     if note:
         notes.append(note)
         overrides.insert(0, f"optimization.update_freq=[{','.join(map(str, update_freq))}]")

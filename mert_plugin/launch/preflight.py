@@ -7,13 +7,12 @@ from typing import Any
 
 from mert_plugin.checkpoints.folder import candidates, checkpoint_file, is_hub_name, rollbacks
 from mert_plugin.config.paths import absolute
-from mert_plugin.data.layout import Layout, require_corpus, shard_names
+from mert_plugin.data.layout import Layout, require_corpus
 from mert_plugin.errors import UserError
-from mert_plugin.launch.plan import PATH_OPTIONS, Plan
+from mert_plugin.launch.plan import Plan
 from mert_plugin.launch.topology import LOOPBACK, Topology
 
 _SAMPLED_BYTES = 1 << 18
-_LOCAL_OPTIONS = (*PATH_OPTIONS.values(), "checkpoint.save_dir", "common.tensorboard_logdir", "common.user_dir")
 
 
 def check(plan: Plan) -> None:
@@ -55,11 +54,8 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
         "--nproc-per-node": plan.topology.nproc_per_node,
         "having GPUs": bool(plan.gpus),
     }
-    for section, options in run.config.items():
-        if isinstance(options, dict):
-            facts |= {f"{section}.{name}": value for name, value in options.items()}
-    facts = {key: value for key, value in facts.items() if key not in _LOCAL_OPTIONS}
-    splits = [*shard_names(run["dataset.train_subset"], run.task.sharding_data), *run.valid_splits]
+    facts |= run.shared_options()
+    splits = run.splits
     for split in splits:
         facts[f"the data in {split}.tsv"] = _sample_digest(layout.manifest(split), skip_first_line=True)
         for label in run.task.file_labels:

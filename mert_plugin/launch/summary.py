@@ -4,7 +4,6 @@ from collections import Counter
 from typing import Any
 
 from mert_plugin.checkpoints.folder import candidates, rollbacks
-from mert_plugin.config.run import automatic_precision, clips_per_batch
 from mert_plugin.data.layout import Layout
 from mert_plugin.launch.plan import ADDRESS_PLACEHOLDER, Plan
 
@@ -13,15 +12,14 @@ def summary(plan: Plan) -> dict[str, Any]:
     run, topology, folders = plan.run, plan.topology, plan.run.folders()
     crop, clips, hours, paper_update_freq = run.task.max_sample_size, None, None, None
     if crop:
-        sizes = ("max_tokens", "batch_size", "required_batch_size_multiple")
-        clips = clips_per_batch(crop, *(run[f"dataset.{key}"] for key in sizes))
+        clips = run.dataset.limits.clips(crop)
         hours_per_step = clips * crop * topology.world_size / run.task.sample_rate / 3600
         hours = hours_per_step * plan.update_freq
         if run.task.paper_batch_hours:
             paper_update_freq = max(1, round(run.task.paper_batch_hours / hours_per_step))
     precision = run.task.precision
-    if precision == "auto" and plan.gpus is not None:
-        precision = automatic_precision(plan.gpus[0].capability if plan.gpus else None)
+    if plan.gpus is not None:
+        precision = run.precision_on(plan.gpus[0].capability if plan.gpus else None)
     own = next(iter(candidates(folders.checkpoints)), None)
     rollback = run.resume_from if str(run.resume_from) not in rollbacks(folders.checkpoints) else None
     return {
@@ -31,8 +29,8 @@ def summary(plan: Plan) -> dict[str, Any]:
         "first_rank": topology.first_rank,
         "precision": precision,
         "strategy": run.task.strategy,
-        "seed": run["common.seed"],
-        "max_tokens": run["dataset.max_tokens"],
+        "seed": run.common.seed,
+        "max_tokens": run.dataset.max_tokens,
         "clips_per_batch": clips,
         "update_freq": plan.update_freq,
         "hours_per_update": hours,

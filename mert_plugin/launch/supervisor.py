@@ -12,7 +12,7 @@ from pathlib import Path
 from mert_plugin import status
 from mert_plugin.launch.nodes import Link
 from mert_plugin.launch.plan import Plan
-from mert_plugin.processes import die_with_parent
+from mert_plugin.processes import STOP_SIGNALS, die_with_parent
 from mert_plugin.status import FAILED, FINISHED, RUNNING, STOPPED, Report
 
 _POLL_SECONDS = 0.05
@@ -33,7 +33,7 @@ def supervise(plan: Plan, links: list[Link]) -> Report:
                 stdin=subprocess.DEVNULL,
                 stderr=log,
                 start_new_session=True,
-                preexec_fn=die_with_parent,
+                preexec_fn=_shield,
             )
         try:
             (folder / status.PARENT_FILE).write_text(str(torchrun.pid))
@@ -44,6 +44,21 @@ def supervise(plan: Plan, links: list[Link]) -> Report:
                     os.killpg(report.pid, signal.SIGKILL)  # each worker leads a group, with its loaders
             torchrun.kill()
             torchrun.wait()
+
+
+def _shield() -> None:
+    """torchrun must not act on a stop: older versions kill their workers 30 s later, even in the middle of a save."""
+    die_with_parent()
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+
+def _was_signalled(pid: int) -> bool:
+    """Whether a stop is waiting, blocked, at a process."""
+    with suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_text().splitlines():
+            if line.startswith("ShdPnd:"):
+                return any(int(line.split()[1], 16) >> (number - 1) & 1 for number in STOP_SIGNALS)
+    return False
 
 
 def _is_alive(pid: int) -> bool:
@@ -62,7 +77,7 @@ class _Watch:
 
     def until_the_end(self) -> Report:
         while True:
-            if status.stop_requested():
+            if status.stop_requested() or _was_signalled(self._torchrun.pid):
                 (self._folder / status.STOP_FILE).touch()
             ended = self._torchrun.poll() is not None
             reports = self._reports()

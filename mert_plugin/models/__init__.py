@@ -1,1 +1,1 @@
-"""The network as plain torch modules; only `mert` knows fairseq."""
+"""An encoder with its pretraining heads. Only `mert` knows fairseq."""

@@ -1,41 +1,99 @@
 """The fairseq model `mert`."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from fairseq.dataclass import FairseqDataclass
 from fairseq.models import BaseFairseqModel, register_model
 from torch import Tensor
 
 from mert_plugin.checkpoints.format import without_kernels
-from mert_plugin.config.options import ModelOptions, is_random_projection
+from mert_plugin.config.options import ModelOptions
 from mert_plugin.config.support import schema
-from mert_plugin.models.pretrainer import SPECIAL_ROWS, Pretrainer
+from mert_plugin.data.batches import Batch, Mask, Picks
+from mert_plugin.dsp.framing import within
+from mert_plugin.models.pretrainer import Pretrainer
+
+MertModelConfig: Any = schema(ModelOptions, FairseqDataclass)
 
 
-@register_model("mert", dataclass=schema(ModelOptions, FairseqDataclass))
+@register_model("mert", dataclass=MertModelConfig)
 class MertModel(Pretrainer, BaseFairseqModel):
+    def __init__(self, cfg: Any, task: Any) -> None:
+        super().__init__(ModelOptions.of(cfg), task.options, task.file_label_sets)
+        self.cfg = cfg
+
     @classmethod
     def build_model(cls, cfg: Any, task: Any) -> "MertModel":
-        options = ModelOptions.of(cfg)
-        rows = {
-            name: SPECIAL_ROWS + options.rq_codebook_size if is_random_projection(name) else len(task.symbols[name])
-            for name in task.options.label_names
-        }
-        return cls(options, task.options.sample_rate, rows)
+        return cls(cfg, task)
 
     def upgrade_state_dict_named(self, state_dict: dict[str, Tensor], name: str) -> None:
         for key in state_dict.keys() - without_kernels(state_dict).keys():
             del state_dict[key]
 
-    def set_num_updates(self, num_updates: int) -> None:
-        """Nothing here follows the update count, and the inherited method walks every module."""
+    def forward(
+        self,
+        source: Batch | Tensor,
+        target_list: Sequence[Tensor] | None = None,
+        padding_mask: Tensor | None = None,
+        mask: bool = True,
+        features_only: bool = False,
+        output_layer: int | None = None,
+    ) -> Any:
+        """The `Terms` of a batch; or, with the arguments of `HubertModel.forward`, of audio [clips, samples].
+
+        `target_list` has the rows [clips, labels] of each label set from files. `padding_mask` is true after each
+        clip's end. With `features_only` the result is HuBERT's: `x` (of `output_layer`, which counts from 1),
+        `padding_mask` (of frames) and `features` (the first layer's input, before positions).
+        """
+        if isinstance(source, Batch):
+            return self.terms(source if source.mask is not None else self._with_mask(source, True))
+        lengths = None if padding_mask is None else (~padding_mask.bool()).sum(dim=1)
+        if not features_only:
+            if len(target_list or ()) != sum(label_set.online_teacher is None for label_set in self.label_sets):
+                raise ValueError("Give target_list, with one tensor for each label set from files; or features_only.")
+            source = source if padding_mask is None else source.masked_fill(padding_mask.bool(), 0)
+            labels = torch.stack(list(target_list)) if target_list else None
+            return self.terms(self._with_mask(Batch(source, source, labels, lengths=lengths), mask))
+
+        frames = None if lengths is None else self.framing.frames(lengths)
+        x = features = self.project(self.front_end(source, lengths))
+        if mask:
+            hidden = self._draw([x.shape[1]] * len(x) if frames is None else frames.tolist(), x.shape[1])
+            x = torch.where(torch.from_numpy(hidden).to(x.device)[..., None], self.mask_emb, x)
+        states = self.encode(x, frames)
+        return {
+            "x": states.last_hidden_state if output_layer is None else states.hidden_states[output_layer],
+            "padding_mask": None if frames is None else ~within(frames, x.shape[1]),
+            "features": features,
+        }
 
     def extract_features(
-        self, source: Tensor, padding_mask: Tensor | None = None, mask: bool = False, output_layer: int | None = None
+        self,
+        source: Tensor,
+        padding_mask: Tensor | None = None,
+        mask: bool = False,
+        output_layer: int | None = None,
+        ret_conv: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """As `HubertModel.extract_features`, for clips of one length. `output_layer` counts from 1."""
-        if mask or (padding_mask is not None and torch.any(padding_mask)):
-            raise ValueError("extract_features takes neither masks nor padding. For padded clips use mert_plugin.load.")
-        states, output = self.states(source)
-        return output if output_layer is None else states[output_layer], None
+        """As `HubertModel.extract_features`."""
+        result = self.forward(
+            source, padding_mask=padding_mask, mask=mask, features_only=True, output_layer=output_layer
+        )
+        return result["features" if ret_conv else "x"], result["padding_mask"]
+
+    def _draw(self, frames: list[int], size: int) -> np.ndarray:
+        """From NumPy's global generator, as HuBERT draws."""
+        rng = np.random.default_rng(np.random.randint(2**31))
+        return np.stack([np.pad(self.corruption.mask(rng, 1, count)[0], (0, size - count)) for count in frames])
+
+    def _with_mask(self, batch: Batch, masks: bool) -> Batch:
+        clips, samples = batch.source.shape
+        labels = None if batch.labels is None else batch.labels.shape[-1]
+        lengths = [samples] * clips if batch.lengths is None else batch.lengths.tolist()
+        frames, size = [self.corruption.frames(n, labels) for n in lengths], self.corruption.frames(samples, labels)
+        hidden, present = self._draw(frames, size) & masks, np.arange(size) < np.array(frames)[:, None]
+        picks = Picks.weighted(hidden), Picks.weighted(~hidden & present)
+        return batch.replace(mask=Mask(torch.from_numpy(hidden), *picks, torch.tensor(frames))).to(batch.source.device)

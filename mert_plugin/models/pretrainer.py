@@ -1,69 +1,77 @@
 """The backbone with its pretraining heads: from a batch to the terms of the loss."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mert_plugin.config.options import SPECIAL_SYMBOLS, ModelOptions, is_random_projection
+from mert_plugin.config.label_sets import SPECIAL_ROWS, LabelSet
+from mert_plugin.config.options import ModelOptions, TaskOptions
+from mert_plugin.data.batches import Batch, Picks, UpdateChoices
+from mert_plugin.dsp.corruption import Corruption
 from mert_plugin.dsp.cqt import ConstantQ
-from mert_plugin.dsp.draws import Drawer, Draws
-from mert_plugin.dsp.mixup import add_excerpts
-from mert_plugin.dsp.random_projection import RandomProjectionLabels
-from mert_plugin.models.backbone import Backbone
-from mert_plugin.models.precision import full_precision
-
-SPECIAL_ROWS = len(SPECIAL_SYMBOLS)
-
-
-class UpdateChoices(NamedTuple):
-    """What all micro-batches and ranks of one update share."""
-
-    dropped_layers: tuple[int, ...] = ()
-    label_sets: tuple[int, ...] | None = None  # None: all
-
-
-class Scores(NamedTuple):
-    """For each scored label set: the summed cross-entropy [sets], and predicted and true rows [sets, frames]."""
-
-    loss: Tensor
-    predicted: Tensor
-    target: Tensor
+from mert_plugin.dsp.framing import Framing, within
+from mert_plugin.encoders.backbone import Backbone
+from mert_plugin.encoders.precision import full_precision
+from mert_plugin.models.label_loss import Scores, score
+from mert_plugin.teachers.base import Setup, build_teacher
 
 
 class Terms(NamedTuple):
-    label_sets: tuple[int, ...]
+    """The two mean squares are for the whole batch, [1]; where its picks have `counts`, for each clip."""
+
+    label_sets: tuple[int, ...]  # those that were scored
     masked: Scores | None
     unmasked: Scores | None
     feature_penalty: Tensor
     cqt_error: Tensor | None
-    # For validation only:
-    output: Tensor | None = None  # [batch, frames, width]
-    cqt_pair: Tensor | None = None  # true and predicted CQT of the first clip, [2, frames, bins]
+    output: Tensor  # of the encoder, [clips, frames, width]
+    cqt_pair: Tensor | None  # in validation, the true and predicted CQT of the first clip: [2, frames, bins]
 
 
 class CqtHead(nn.Module):
-    def __init__(self, options: ModelOptions, rate_hz: int) -> None:
+    def __init__(self, options: ModelOptions, framing: Framing, width: int) -> None:
         super().__init__()
         self.log = options.audio_cqt_log
-        self.spec_layer = ConstantQ(options.audio_cqt_bins, rate_hz, options.hop_samples)
-        self.fc = nn.Linear(options.encoder_embed_dim, options.audio_cqt_bins)
+        self.spec_layer = ConstantQ(options.audio_cqt_bins, framing.sample_rate_hz, framing.hop_samples)
+        self.fc = nn.Linear(width, options.audio_cqt_bins)
 
     def target(self, waveform: Tensor) -> Tensor:
         magnitude = self.spec_layer(waveform)
         return torch.log1p(10 * magnitude) if self.log else magnitude
 
+    def error(self, hidden: Tensor, target: Tensor, picks: Picks) -> Tensor:
+        """`hidden`: [places, width]. `target`: [clips, frames, bins]."""
+        predicted, true = self.fc(hidden), target.flatten(0, 1)[picks.places]
+        if picks.counts is None:
+            return F.mse_loss(predicted, true)[None]
+        errors = (predicted - true).square().mean(dim=1) * picks.weights
+        sums = errors.new_zeros(len(target)).index_add(0, picks.places // target.shape[1], errors)
+        return sums / picks.counts.clamp(min=1)
+
 
 class Pretrainer(Backbone):
-    def __init__(self, options: ModelOptions, rate_hz: int, label_rows: Mapping[str, int]) -> None:
-        """`label_rows`: the name of each label set, and its number of embedding rows."""
-        super().__init__(options, rate_hz)
-        self.label_names, self.label_rows = list(label_rows), list(label_rows.values())
-        self.drawer = Drawer.of(options, rate_hz)
-        width, sets = options.encoder_embed_dim, len(label_rows)
+    def __init__(self, options: ModelOptions, task: TaskOptions, from_files: Mapping[str, LabelSet]) -> None:
+        super().__init__(options, task.sample_rate)
+        self.corruption = Corruption.of(options, self.framing, task.label_rate)
+        teachers = {
+            name: build_teacher(
+                name, Setup(task.sample_rate, self.framing.hop_samples, labels=labels, codes=options.rq_codebook_size)
+            )
+            for name, labels in task.online_labels.items()
+        }
+        self.teachers: Any = nn.ModuleDict(teachers)
+        self.label_sets = [
+            teachers[name].label_set(label) if (name := task.online_teacher(label)) else from_files[label]
+            for label in task.label_names
+        ]
+        self.label_rows = [label_set.rows for label_set in self.label_sets]
+        self._label_sources = [(label_set.name, label_set.online_teacher) for label_set in self.label_sets]
+
+        width, sets = self.family.width, len(self.label_sets)
         self.final_dim = options.final_dim or width
         self.label_embs_concat = nn.Parameter(torch.rand(sum(self.label_rows), self.final_dim))
         self.separate_projections = options.untie_final_proj and options.random_codebook > 0
@@ -71,83 +79,91 @@ class Pretrainer(Backbone):
             self.final_projs = nn.ModuleList(nn.Linear(width, self.final_dim) for _ in range(sets))
         else:
             self.final_proj = nn.Linear(width, self.final_dim * (sets if options.untie_final_proj else 1))
-        self.encoder_cqt_model = CqtHead(options, rate_hz) if options.audio_cqt_loss_m else None
-        numbers = [int(name.removeprefix("rq_")) for name in label_rows if is_random_projection(name)]
-        self.random_labels = (
-            RandomProjectionLabels(numbers, options.rq_codebook_size, rate_hz, options.hop_samples) if numbers else None
-        )
-        self.feature_extractor.requires_grad_(options.feature_grad_mult > 0)
+        self.encoder_cqt_model = CqtHead(options, self.framing, width) if options.audio_cqt_loss_m else None
+        if options.feature_grad_mult == 0:
+            self.feature_extractor.requires_grad_(False)
 
     def choose(self, rng: np.random.Generator) -> UpdateChoices:
         options = self.options
-        dropped = np.flatnonzero(rng.random(options.encoder_layers) < options.encoder_layerdrop)
+        dropped = np.flatnonzero(rng.random(self.family.layers) < options.encoder_layerdrop)
         if options.random_codebook <= 0:
             return UpdateChoices(tuple(dropped.tolist()))
         sets = rng.choice(len(self.label_rows), options.random_codebook, replace=False)
         return UpdateChoices(tuple(dropped.tolist()), tuple(sorted(sets.tolist())))
 
-    def forward(self, source: Tensor, labels: Tensor | None, draws: Draws, choices: UpdateChoices) -> Terms:
-        """`source`: [batch, samples]. `labels`: embedding rows of the label sets from files, [sets, batch, labels]."""
-        options = self.options
-        frames = self.drawer.frames(source.shape[1], None if labels is None else labels.shape[-1])
-        heard = source
-        if self.training and len(draws.excerpts):
-            heard = add_excerpts(
-                source, draws.excerpts, self.drawer.excerpt_lengths[1], options.inbatch_noise_augment_volume
-            )
-        features = self.front_end(heard)[:, :frames]
-        if features.requires_grad and options.feature_grad_mult != 1:
-            features.register_hook(lambda grad: grad * options.feature_grad_mult)
-        # Log-mel features have no weights behind them for a penalty to act on.
-        penalty = features.square().mean() if options.audio_extract_type == "w2v_conv" else features.new_zeros(())
+    def idle_parameters(self, choices: UpdateChoices) -> list[nn.Parameter]:
+        """Those that sit out an update with `choices`."""
+        modules = [self.encoder.layers[index] for index in choices.dropped_layers]
+        if self.separate_projections and choices.label_sets:
+            modules += [head for index, head in enumerate(self.final_projs) if index not in choices.label_sets]
+        return [parameter for module in modules for parameter in module.parameters() if parameter.requires_grad]
 
-        x = self.project(features)
-        is_masked = x.new_zeros(len(x) * frames, dtype=torch.bool).index_fill_(0, draws.masked, True)
-        x = self.encoder(torch.where(is_masked.view(-1, frames, 1), self.mask_emb, x), choices.dropped_layers)
+    def flops(self, batch: Batch, choices: UpdateChoices) -> float:
+        """Of training on a micro-batch: products with weights in their plain form; no targets, no recomputation."""
+        assert batch.mask is not None
+        options, width, (clips, frames) = self.options, self.family.width, batch.mask.hidden.shape
+        encoder = self.family.products(batch.source.shape[1], frames, self.family.layers - len(choices.dropped_layers))
+        rows = [self.label_rows[index] for index in choices.label_sets or range(len(self.label_rows))]
+        heads = self.final_dim * (width * (len(rows) if options.untie_final_proj else 1) + sum(rows))
+        masked = len(batch.mask.masked.places)
+        scored = masked * (not options.skip_masked) + (clips * frames - masked) * (not options.skip_nomask)
+        cqt = masked * width * options.audio_cqt_bins * options.audio_cqt_loss_m
+        return 6.0 * (clips * encoder + scored * heads + cqt)  # two operations a product; two more products backward
 
-        sets = choices.label_sets or tuple(range(len(self.label_rows)))
+    def terms(self, batch: Batch) -> Terms:
+        options, mask = self.options, batch.mask
+        assert mask is not None
+        frames = mask.hidden.shape[1]
+        present = None if mask.frames is None else within(mask.frames, frames)
+
+        features = self.front_end(batch.heard if self.training else batch.source, batch.lengths)[:, :frames]
+        if features.requires_grad and options.feature_grad_mult != 1:  # the same values, with a scaled gradient
+            features = features.detach() + options.feature_grad_mult * (features - features.detach())
+        penalty = self._penalty(features, present, for_each_clip=mask.masked.counts is not None)
+        x = torch.where(mask.hidden[..., None], self.mask_emb, self.project(features))
+        x = self.encoder(x, present, batch.choices.dropped_layers)
+
+        sets = batch.choices.label_sets or tuple(range(len(self.label_rows)))
         with full_precision(x):
-            rows, targets = x.flatten(0, 1), self._targets(source, labels, frames, sets)
-            hidden = rows.index_select(0, draws.masked)
-            masked = None if options.skip_masked else self._score(hidden, targets[:, draws.masked], sets)
-            unmasked = None
+            rows, targets = x.flatten(0, 1), self._targets(batch, frames, sets)
+            hidden = rows.index_select(0, mask.masked.places)
+            masked = unmasked = cqt_error = cqt_pair = None
+            if not options.skip_masked:
+                masked = self._score(hidden, targets, mask.masked, sets)
             if not options.skip_nomask:
-                unmasked = self._score(rows.index_select(0, draws.unmasked), targets[:, draws.unmasked], sets)
-            cqt_error = cqt_pair = None
+                unmasked = self._score(rows.index_select(0, mask.unmasked.places), targets, mask.unmasked, sets)
             if (head := self.encoder_cqt_model) is not None:
-                cqt = head.target(source)[:, :frames]
-                cqt_error = F.mse_loss(head.fc(hidden), cqt.flatten(0, 1)[draws.masked])
+                cqt = head.target(batch.source.to(x.dtype))[:, :frames]
+                cqt_error = head.error(hidden, cqt, mask.masked)
                 cqt_pair = None if self.training else torch.stack([cqt[0], head.fc(x[0])])
-        return Terms(sets, masked, unmasked, penalty, cqt_error, None if self.training else x, cqt_pair)
+        return Terms(sets, masked, unmasked, penalty, cqt_error, x, cqt_pair)
 
-    def _targets(self, source: Tensor, labels: Tensor | None, frames: int, sets: Sequence[int]) -> Tensor:
-        """[sets, batch × frames]."""
-        from_files: Iterator[Tensor] = iter(())
-        computed: Iterator[Tensor] = iter(())
-        if labels is not None:
-            positions = torch.arange(frames, device=source.device) * self.drawer.labels_per_frame
-            from_files = iter(labels[:, :, positions.long()].long())
-        if self.random_labels is not None:
-            computed = iter(self.random_labels(source)[:, :, :frames] + SPECIAL_ROWS)
-        every = [next(computed if is_random_projection(name) else from_files) for name in self.label_names]
+    def _penalty(self, features: Tensor, present: Tensor | None, for_each_clip: bool) -> Tensor:
+        if not self.family.has_feature_penalty:
+            return features.new_zeros(len(features) if for_each_clip else 1)
+        if not for_each_clip:
+            return features.square().mean()[None]
+        squares = features.square().mean(dim=2)
+        return squares.mean(dim=1) if present is None else (squares * present).sum(dim=1) / present.sum(dim=1)
+
+    def _targets(self, batch: Batch, frames: int, sets: Sequence[int]) -> Tensor:
+        """Embedding rows, [sets, clips × frames]."""
+        from_files, computed = [], {}
+        if batch.labels is not None:
+            positions = torch.arange(frames, device=batch.labels.device) * self.corruption.labels_per_frame
+            from_files = list(batch.labels[:, :, positions.long()].long().unbind())
+        for teacher in self.teachers.values():
+            codes = teacher(batch.source, batch.lengths)[:, :, :frames] + SPECIAL_ROWS
+            computed.update(zip(teacher.codebooks, codes.unbind()))
+        every = [computed[name] if teacher else from_files.pop(0) for name, teacher in self._label_sources]
         return torch.stack([every[index] for index in sets]).flatten(1)
 
-    def _score(self, hidden: Tensor, target: Tensor, sets: Sequence[int]) -> Scores:
-        """Cosine logits of `hidden` [frames, width] for all `sets` in one batched product."""
+    def _score(self, hidden: Tensor, targets: Tensor, picks: Picks, sets: Sequence[int]) -> Scores:
         if self.separate_projections:
             projected = torch.stack([self.final_projs[index](hidden) for index in sets])
         else:
             projected = self.final_proj(hidden).unflatten(1, (-1, self.final_dim)).transpose(0, 1)
             projected = projected.expand(len(sets), -1, -1)  # a tied projection serves every set
         queries = F.normalize(projected, dim=-1, eps=1e-8) / self.options.logit_temp
-        every = F.normalize(self.label_embs_concat, dim=-1, eps=1e-8).split(self.label_rows)
-        tables = [every[index] for index in sets]
-        most = max(len(table) for table in tables)
-        if all(len(table) == most for table in tables):
-            logits = queries @ torch.stack(tables).mT
-        else:  # pad the smaller sets with rows that can never win
-            bias = torch.stack([F.pad(t.new_zeros(len(t)), (0, most - len(t)), value=-torch.inf) for t in tables])
-            padded = torch.stack([F.pad(table, (0, 0, 0, most - len(table))) for table in tables])
-            logits = torch.baddbmm(bias[:, None], queries, padded.mT)
-        loss = F.cross_entropy(logits.flatten(0, 1), target.flatten(), reduction="none").view_as(target).sum(dim=1)
-        return Scores(loss, logits.detach().max(dim=-1).indices, target)
+        tables = F.normalize(self.label_embs_concat, dim=-1, eps=1e-8).split(self.label_rows)
+        return score(queries, [tables[index] for index in sets], targets[:, picks.places], picks)

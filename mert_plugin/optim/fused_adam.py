@@ -7,19 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a sharded tensor; any other tensor as it is."""
-    return getattr(tensor, "_local_tensor", tensor)
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+@torch.no_grad()
 def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
     """The norm of the gradients that this rank holds."""
     grads = [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
     if grads[0].is_cpu:  # a dot product is several times as fast as a norm there
         return torch.stack([torch.dot(grad.flatten(), grad.flatten()) for grad in grads]).sum().sqrt()
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+    return torch.nn.utils.get_total_norm(grads)
 
 
 class FusedAdam(torch.optim.Optimizer):
@@ -29,18 +31,30 @@ class FusedAdam(torch.optim.Optimizer):
 
     def __init__(self, params: Any, lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        # For the next step, both on the device. Scaling and clipping thus need no pass of their own, and no wait.
+        self.divisor: Tensor | None = None
+        self.halted: Tensor | None = None  # 1 leaves weights and moments as they are
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+                self.state[parameter] = {"step": 0, **moments}
+
+    def step_counts(self) -> list[int]:
+        return [state["step"] for state in self.state.values()]
+
+    def set_step_counts(self, counts: list[int]) -> None:
+        """The host counts a halted step too, and must take that back once it knows."""
+        for state, count in zip(self.state.values(), counts, strict=True):
+            state["step"] = count
 
     @torch.no_grad()
-    def step(self, closure: None = None, grad_divisor: float = 1.0) -> None:  # type: ignore[override]
-        """Update with the gradients divided by `grad_divisor`: scaling and clipping need no pass of their own."""
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             by_step = defaultdict(list)  # a layer that was dropped has taken fewer steps
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
                 state = self.state[parameter]
-                if not state:
-                    state.update(step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
                 state["step"] += 1
                 tensors = [local(t) for t in (parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"])]
                 if tensors[0].numel():
@@ -48,20 +62,22 @@ class FusedAdam(torch.optim.Optimizer):
             beta1, beta2 = group["betas"]
             for step, rows in by_step.items():
                 parameters, grads, first_moments, second_moments = map(list, zip(*rows))
-                like = parameters[0]
-                torch._fused_adamw_(
+                adam(
                     parameters,
                     [grad.contiguous() for grad in grads],
                     first_moments,
                     second_moments,
                     [],
-                    [like.new_full((), step)] * len(rows),
-                    lr=group["lr"],
+                    list(parameters[0].new_full((len(rows),), step - 1).unbind()),
+                    fused=True,
+                    grad_scale=self.divisor,
+                    found_inf=self.halted,
+                    decoupled_weight_decay=True,
+                    amsgrad=False,
                     beta1=beta1,
                     beta2=beta2,
+                    lr=group["lr"],
                     weight_decay=group["weight_decay"],
                     eps=group["eps"] / math.sqrt(1 - beta2**step),
-                    amsgrad=False,
                     maximize=False,
-                    grad_scale=like.new_full((), grad_divisor),
                 )

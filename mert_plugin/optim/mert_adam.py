@@ -11,16 +11,9 @@ from mert_plugin.optim.fused_adam import FusedAdam
 
 @register_optimizer("mert_adam", dataclass=FairseqAdamConfig)
 class MertAdam(FairseqOptimizer):
-    def __init__(self, cfg: Any, params: Any, sharded: bool = False) -> None:
-        """With `sharded`, each rank keeps the state of its own share of the parameters."""
+    def __init__(self, cfg: Any, params: Any) -> None:
         super().__init__(cfg)
-        if sharded:
-            from torch.distributed.optim import ZeroRedundancyOptimizer
-
-            self._optimizer: Any = ZeroRedundancyOptimizer(params, FusedAdam, **self.optimizer_config)
-        else:
-            self._optimizer = FusedAdam(params, **self.optimizer_config)
-        self.local: FusedAdam = self._optimizer.optim if sharded else self._optimizer
+        self._optimizer = FusedAdam(params, **self.optimizer_config)
 
     @property
     def optimizer_config(self) -> dict[str, Any]:

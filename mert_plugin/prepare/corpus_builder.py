@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from mert_plugin.data.layout import Layout, shard_names
 from mert_plugin.data.manifest import write_manifest
-from mert_plugin.errors import UserError, some
+from mert_plugin.errors import UserError, listed
 from mert_plugin.files import locked, read_json, write_json, write_text
 from mert_plugin.prepare.decode import find_audio
 from mert_plugin.prepare.splits import assign_splits
@@ -118,7 +118,7 @@ def _settings(music: Path, data: Path, wishes: Wishes, sources: list[str]) -> tu
         )
     if record.get("music", str(music)) != str(music) and (gone := sorted(set(record["splits"]) - set(sources))):
         raise UserError(
-            f"{data} was made from {record['music']}, and {music} lacks its tracks ({some(gone, 3)}). "
+            f"{data} was made from {record['music']}, and {music} lacks its tracks ({listed(gone, 3)}). "
             "Add new music, or a link to it, to the first folder; or choose another DATA."
         )
     given = {name: value for name, value in asdict(wishes).items() if value is not None and name != "shards"}
@@ -155,7 +155,7 @@ def _write_report(data: Path, tracks: Sequence[Track], passed_over: list[tuple[s
 def _write_manifests(data: Path, tracks: Sequence[Track], shards: int) -> None:
     usable, record, layout = [track for track in tracks if track.segments], read_record(data), Layout(data, data)
     if not usable:
-        reasons = some((f"{track.source} ({track.left_out})" for track in tracks), 3)
+        reasons = listed((f"{track.source} ({track.left_out})" for track in tracks), 3)
         raise UserError(f"No track can be used: {reasons}. {data / REPORT} gives each reason.")
     splits = assign_splits(usable, record["splits"])
     rows = {

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from mert_plugin.config.options import HOP_SAMPLES, SAMPLE_RATE_HZ
+from mert_plugin.config.options import SAMPLE_RATE_HZ
 from mert_plugin.data.audio import ClipError, file_of, read_crop
 from mert_plugin.data.dictionary import write_dictionary
 from mert_plugin.data.index_cache import digest
 from mert_plugin.data.layout import Layout
 from mert_plugin.data.manifest import Manifest
+from mert_plugin.data.provenance import TEACHERS_FOLDER
 from mert_plugin.errors import UserError
 from mert_plugin.files import locked, read_json, whole_file, write_json
 from mert_plugin.prepare.corpus_builder import lock_file
-from mert_plugin.prepare.teachers import TEACHERS_FOLDER, teacher_class
-from mert_plugin.prepare.teachers.base import Teacher, label_count
 from mert_plugin.prepare.workers import Share, in_threads
+from mert_plugin.teachers.base import Setup, Teacher, build_teacher
 
 FIT_CLIPS = 2000
 PIECE_SAMPLES = 60 * SAMPLE_RATE_HZ  # a longer clip is labelled piece by piece
@@ -74,7 +74,9 @@ def label_corpus(data: Path, name: str, model: str | None, share: Share) -> dict
             )
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            teacher = teacher_class(name)(folder, lambda: _examples(training, share), model, device)
+            teacher = build_teacher(
+                name, Setup(device=device, folder=folder, examples=lambda: _examples(training, share), model=model)
+            ).to(device)
         finally:
             if not any(folder.iterdir()):
                 folder.rmdir()
@@ -115,7 +117,7 @@ def _encode(teacher: Teacher, clips: list[Clip], codes: Path, share: Share) -> N
 
     def piece(batch: list[Clip], start: int) -> Tensor:
         waveforms = torch.stack([clip.read(start, min(PIECE_SAMPLES, clip.samples - start)) for clip in batch])
-        return torch.nn.functional.pad(waveforms, (0, max(0, HOP_SAMPLES - waveforms.shape[1])))
+        return torch.nn.functional.pad(waveforms, (0, max(0, teacher.setup.hop_samples - waveforms.shape[1])))
 
     first_pieces = in_threads(lambda batch: piece(batch, 0), batches, min(share.threads, 4), ahead=1)
     with tqdm(
@@ -123,11 +125,17 @@ def _encode(teacher: Teacher, clips: list[Clip], codes: Path, share: Share) -> N
     ) as bar:
         for batch, first in zip(batches, first_pieces):
             later = (piece(batch, start) for start in range(PIECE_SAMPLES, batch[0].samples, PIECE_SAMPLES))
-            encoded = np.concatenate([teacher.encode(part) for part in itertools.chain([first], later)], axis=-1)
+            encoded = np.concatenate(
+                [
+                    teacher(part.to(teacher.setup.device)).transpose(0, 1).cpu().numpy()
+                    for part in itertools.chain([first], later)
+                ],
+                axis=-1,
+            )
             for clip, result in zip(batch, encoded):
                 _codes_file(codes, clip).parent.mkdir(parents=True, exist_ok=True)
                 with whole_file(_codes_file(codes, clip), sync=False) as file:
-                    np.save(file, result[:, : label_count(clip.samples)].astype(np.uint16))
+                    np.save(file, result[:, : teacher.setup.label_count(clip.samples)].astype(np.uint16))
             bar.update(len(batch))
 
 

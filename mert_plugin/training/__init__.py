@@ -1,1 +1,1 @@
-"""What runs inside fairseq's training loop: the step, validation, saving and reporting."""
+"""Pretraining. `trainer` has the loop and the update; `agenda` logs, validates and saves in between."""

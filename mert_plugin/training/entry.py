@@ -1,63 +1,76 @@
-"""From the config that Hydra composed to fairseq's loop, running on the devices that the machine has."""
+"""From the config that Hydra composed to one training process for each device."""
 
-import logging
 import multiprocessing
 import multiprocessing.connection
 import os
 import signal
 import sys
-from contextlib import ExitStack, suppress
+import urllib.parse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import OmegaConf
 
 from mert_plugin import status
-from mert_plugin.checkpoints.folder import hold_run
-from mert_plugin.compat.training_loop import run_training_loop
-from mert_plugin.config.overrides import override_key
-from mert_plugin.config.paths import encode_path
+from mert_plugin.config.overrides import override_key, swept_keys
+from mert_plugin.config.paths import decode_path, encode_path
 from mert_plugin.config.presets import Config
 from mert_plugin.config.run import RunConfig
 from mert_plugin.config.support import refuse_unknown
-from mert_plugin.data.corpus import Corpus
-from mert_plugin.data.layout import Layout, require_corpus, shard_names
+from mert_plugin.data.layout import Layout, require_corpus
+from mert_plugin.devices import unusable_gpus
 from mert_plugin.errors import EXIT_FAILED, EXIT_STOPPED, UserError
-from mert_plugin.processes import STOP_SIGNALS, die_with_parent, free_port, keep_freed_memory, usable_cores
-from mert_plugin.training.conductor import AlreadyFinished, Conductor
-from mert_plugin.training.world import World, join_world
+from mert_plugin.processes import (
+    STOP_SIGNALS,
+    cache_folder,
+    die_with_parent,
+    free_port,
+    keep_freed_memory,
+    usable_cores,
+)
+from mert_plugin.training.parts import fit_sections
+from mert_plugin.training.start import train
+from mert_plugin.training.world import join_world
+from mert_plugin.user_code import import_user_dir
 
-logger = logging.getLogger(__name__)
-
-_HEADERS_AT_START = 64
 _MIXED_PRECISION = ("fp16", "bf16", "amp", "memory_efficient_fp16", "memory_efficient_bf16")
+_FOLDER_OPTIONS = ("task.run_dir", "checkpoint.save_dir", "common.tensorboard_logdir")
+_WORLD_SIZE = "distributed_training.distributed_world_size"
 
 
-def hydra_main(cfg: Any) -> None:
-    with status.reported_exit():
-        status.catch_stop_signals()
-        run = _read(cfg)
-        require_corpus(run)
-        preset_size = run["distributed_training.distributed_world_size"]
-        under_torchrun = "WORLD_SIZE" in os.environ and "RANK" in os.environ
-        size = int(os.environ["WORLD_SIZE"]) if under_torchrun else _processes(run)
-        run.config["optimization"]["update_freq"], note = run.update_freq_for(size, preset_size)
-        run.config["distributed_training"]["distributed_world_size"] = size
-        if under_torchrun or size == 1:
-            _train(run, note)
-        else:
-            _spawn(run, note, size)
+def hydra_main(config: Config, hydra: dict[str, Any], sweep: Sequence[str] | None) -> None:
+    """`sweep`: under --multirun, the overrides as they were typed."""
+    status.catch_stop_signals()
+    run = _read(config, hydra, sweep)
+    require_corpus(run)
+    gpus = 0 if run.common.cpu or not torch.cuda.is_available() else torch.cuda.device_count()
+    under_torchrun = "WORLD_SIZE" in os.environ and "RANK" in os.environ
+    notes = []
+    if not gpus and not run.common.cpu and status.status_dir() is None:
+        notes.append(unusable_gpus(os.environ, run.distributed.distributed_world_size > 1))
+    size = int(os.environ["WORLD_SIZE"]) if under_torchrun else _world_size(run, gpus)
+    run.config["optimization"]["update_freq"], note = run.update_freq_for(size)
+    run.config["distributed_training"]["distributed_world_size"] = size
+    run = RunConfig.of(run.config, run.overridden)
+    _settle(run)
+    arguments = (run, gpus > 0, list(filter(None, [*notes, note])))
+    if under_torchrun or size == 1:
+        _train(*arguments)
+    else:
+        _spawn(arguments, *_meeting(run, gpus, size))
 
 
-def _read(cfg: Any) -> RunConfig:
-    from hydra.core.hydra_config import HydraConfig
-
-    hydra = OmegaConf.to_container(HydraConfig.get())
-    overridden = {override_key(override) for override in hydra["overrides"]["task"]}
+def _read(config: Config, hydra: dict[str, Any], sweep: Sequence[str] | None) -> RunConfig:
+    overrides = {override_key(override): override for override in hydra["overrides"]["task"]}
+    overridden = set(overrides)
     for key in overridden:
-        refuse_unknown(key)
-    config = OmegaConf.to_container(cfg, resolve=True, enum_to_str=True)
+        refuse_unknown(key, {name: section for name, section in config.items() if isinstance(section, dict)})
+    if swept := [key for key in swept_keys(sweep or ()) if key not in _FOLDER_OPTIONS]:  # each job needs its own
+        name = urllib.parse.quote(",".join(overrides[key].lstrip("+") for key in swept), safe="=,[]")
+        for section, option in (key.split(".") for key in _FOLDER_OPTIONS if key in overridden):
+            if config[section][option]:
+                config[section][option] = encode_path(decode_path(config[section][option]) / name)
     if os.getcwd() != hydra["runtime"]["cwd"]:  # hydra.run.dir, or a sweep, names the run folder
         if "task.run_dir" not in overridden:
             config["task"]["run_dir"] = encode_path(os.getcwd())
@@ -66,25 +79,60 @@ def _read(cfg: Any) -> RunConfig:
     return RunConfig.of(config, overridden)
 
 
-def _gpus(run: RunConfig) -> int:
-    return 0 if run["common.cpu"] else torch.cuda.device_count()
+def _settle(run: RunConfig) -> None:
+    """The config as it is recorded: absolute paths, and none of fairseq's switches for what the plugin does itself."""
+    config, folders, layout = run.config, run.folders(), Layout.of(run.task)
+    config["task"].update(labels=run.task.label_names, data=encode_path(layout.data), run_dir=encode_path(folders.run))
+    config["task"]["label_dir"] = encode_path(layout.label_dir) if run.task.label_dir else None
+    config["checkpoint"]["save_dir"] = encode_path(folders.checkpoints)
+    config["common"].update(dict.fromkeys(_MIXED_PRECISION, False), log_file=None)
+    config["common"]["user_dir"] = run.user_dir and encode_path(run.user_dir)
+    config["common"]["tensorboard_logdir"] = folders.tensorboard and encode_path(folders.tensorboard)
+    config["distributed_training"].update(ddp_backend="pytorch_ddp", zero_sharding="none", device_id=0)
+    config["dataset"]["ignore_unused_valid_subsets"] = True
+    fit_sections(config, run.overridden)
 
 
-def _processes(run: RunConfig) -> int:
-    key = "distributed_training.distributed_world_size"
-    wanted, gpus = run[key], _gpus(run)
-    if key not in run.overridden:
-        return int(min(wanted, max(1, gpus)))
+def _world_size(run: RunConfig, gpus: int) -> int:
+    wanted = run.distributed.distributed_world_size
+    if run.distributed.distributed_init_method and (_WORLD_SIZE in run.overridden or run.distributed.distributed_rank):
+        return wanted
+    if _WORLD_SIZE not in run.overridden:
+        return min(wanted, max(1, gpus))
     if 0 < gpus < wanted:
-        raise UserError(f"{key}={wanted}, but {gpus} GPUs are visible. For several nodes use `mert launch`.")
-    return int(wanted)
+        raise UserError(f"{_WORLD_SIZE}={wanted}, but {gpus} GPUs are visible. For several nodes use `mert launch`.")
+    return wanted
 
 
-def _spawn(run: RunConfig, note: str | None, size: int) -> None:
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE=str(size))
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // size)))
+def _meeting(run: RunConfig, gpus: int, size: int) -> tuple[dict[str, str], range]:
+    """The variables with which processes find each other, and the ranks of this node.
+
+    As in fairseq, `distributed_init_method` is the address of rank 0, and `distributed_rank` this node's first rank.
+    """
+    options = run.distributed
+    host, port, ranks = "127.0.0.1", free_port(), range(size)
+    if options.distributed_init_method:
+        address = urllib.parse.urlsplit(options.distributed_init_method)
+        if address.scheme != "tcp" or not address.hostname or not address.netloc.rpartition(":")[2].isdecimal():
+            raise UserError(f"distributed_init_method={options.distributed_init_method} must read tcp://HOST:PORT.")
+        host, port = address.hostname, int(address.netloc.rpartition(":")[2])
+        here = gpus or (options.nprocs_per_node if "distributed_training.nprocs_per_node" in run.overridden else size)
+        ranks = ranks[options.distributed_rank :][:here]
+    if (options.distributed_rank and not options.distributed_init_method) or not ranks:
+        raise UserError(
+            f"distributed_rank needs distributed_init_method, and must be less than the world size, {size}."
+        )
+    if len(ranks) < size:
+        print(f"This node has ranks {ranks[0]} to {ranks[-1]} of {size}. Waiting for the others at {host}:{port}.")
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // len(ranks)))
+    return {"MASTER_ADDR": host, "MASTER_PORT": str(port), "WORLD_SIZE": str(size), "OMP_NUM_THREADS": threads}, ranks
+
+
+def _spawn(arguments: tuple[Any, ...], variables: dict[str, str], ranks: range) -> None:
+    os.environ["OMP_NUM_THREADS"] = variables["OMP_NUM_THREADS"]  # read when torch is imported
     context = multiprocessing.get_context("spawn")
-    workers = [context.Process(target=_spawned, args=(run, note, rank)) for rank in range(size)]
+    places = [{**variables, "RANK": str(rank), "LOCAL_RANK": str(index)} for index, rank in enumerate(ranks)]
+    workers = [context.Process(target=_spawned, args=(arguments, place)) for place in places]
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # a worker inherits this, until it has its handlers
     for worker in workers:
         worker.start()
@@ -98,85 +146,30 @@ def _spawn(run: RunConfig, note: str | None, size: int) -> None:
             sys.exit(max(failed[0] or 0, EXIT_FAILED))
         if status.stop_requested():
             running[0].terminate()
-    sys.exit(max(abs(worker.exitcode or 0) for worker in workers))
+    if worst := max(abs(worker.exitcode or 0) for worker in workers):
+        sys.exit(worst)
 
 
-def _spawned(run: RunConfig, note: str | None, rank: int) -> None:
+def _spawned(arguments: tuple[Any, ...], variables: dict[str, str]) -> None:
     die_with_parent()
     status.catch_stop_signals()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(variables)
     with status.reported_exit():
-        _train(run, note)
+        _train(*arguments)
 
 
-def _train(run: RunConfig, note: str | None) -> None:
-    use_cuda, stopped = _gpus(run) > 0, False
+def _train(run: RunConfig, use_cuda: bool, notes: list[str]) -> None:
+    import_user_dir(run.user_dir)
     if not use_cuda:
         keep_freed_memory()
-    backend = run["distributed_training.distributed_backend"]
-    with join_world(use_cuda, backend, needs_group=run.task.strategy != "ddp") as world, ExitStack() as cleanup:
-        if status.status_dir() is None:  # else the launcher holds it
-            world.on_first(lambda: cleanup.enter_context(hold_run(run.folders())))
-        _start_log(run, world)
-        if note:
-            logger.info(note)
-        config = _for_fairseq(run, world)
-        world.together(lambda: _check_corpus(run, world))
-        conductor = Conductor(run, world, cleanup)
+    is_default = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")).name.startswith("torchinductor_")
+    if is_default and (run.task.capture or run.model.compile):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "compiled")  # torch's own is a temporary folder
+    stopped = False
+    with join_world(use_cuda, run.distributed.distributed_backend, needs_group=run.task.strategy != "ddp") as world:
         try:
-            with suppress(AlreadyFinished):
-                run_training_loop(OmegaConf.create(config), conductor)
+            train(run, world, notes)
         except status.Stopped:
-            stopped = True
+            stopped = True  # and the ranks part in good order
     if stopped:
         raise status.Stopped
-
-
-def _check_corpus(run: RunConfig, world: World) -> None:
-    corpus = Corpus(Layout.of(run.task), run.task)
-    splits = [*shard_names(run["dataset.train_subset"], run.task.sharding_data), *run.valid_splits]
-    for name in splits[world.rank :: world.size]:
-        corpus.check(name, clips=max(8, _HEADERS_AT_START // len(splits)))
-        split = corpus.split(name)
-        if (shortest := split.usable_samples(split.rows).min()) < run.shortest_crop:
-            raise UserError(
-                f"{split.manifest.path} has a clip of {shortest} samples, too short to mask. "
-                f"Set task.min_sample_size={run.shortest_crop} or more."
-            )
-        logger.info(
-            "%s: %d of %d clips are kept, %.2f hours.",
-            *(name, len(split.rows), len(split.manifest)),
-            split.manifest.samples[split.rows].sum() / run.task.sample_rate / 3600,
-        )
-
-
-def _start_log(run: RunConfig, world: World) -> None:
-    folder = run.folders().run
-    handlers: list[logging.Handler] = [logging.StreamHandler(sys.stdout)]
-    for file in (folder / "train.log", run["common.log_file"]):
-        if file and Path(file).parent.is_dir():
-            handlers.append(logging.FileHandler(file, encoding="utf-8", errors="backslashreplace", delay=True))
-    logging.basicConfig(
-        format="%(asctime)s | %(message)s" if world.rank == 0 else f"%(asctime)s | rank {world.rank} | %(message)s",
-        datefmt="%Y-%m-%d %H:%M:%S",
-        level=logging.INFO if world.rank == 0 else logging.WARNING,
-        handlers=handlers,
-        force=True,
-    )
-    logging.getLogger("matplotlib").setLevel(logging.WARNING)
-
-
-def _for_fairseq(run: RunConfig, world: World) -> Config:
-    """Settle the config: absolute paths, and none of the switches for what the plugin does itself."""
-    config, folders, layout = run.config, run.folders(), Layout.of(run.task)
-    config["task"].update(labels=run.task.label_names, data=encode_path(layout.data), run_dir=encode_path(folders.run))
-    config["task"]["label_dir"] = encode_path(layout.label_dir) if run.task.label_dir else None
-    config["checkpoint"]["save_dir"] = encode_path(folders.checkpoints)
-    config["common"].update(dict.fromkeys(_MIXED_PRECISION, False), user_dir=None, log_file=None)
-    config["common"]["tensorboard_logdir"] = folders.tensorboard and encode_path(folders.tensorboard)
-    config["distributed_training"].update(ddp_backend="pytorch_ddp", zero_sharding="none", device_id=0)
-    config["dataset"]["ignore_unused_valid_subsets"] = True
-    config["criterion"]["_name"] = "mert"
-    config["optimizer"]["_name"] = "mert_adam"
-    return config

@@ -7,14 +7,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mert_plugin.config.options import TaskOptions
-from mert_plugin.errors import UserError, some
+from mert_plugin.criterions.totals import counts_by_label_set
+from mert_plugin.errors import UserError, listed
 
 logger = logging.getLogger(__name__)
 
 LEAST_CLIPS = 200  # the share of failed clips is judged as if at least this many had been read
 MOST_OUT_OF_MEMORY, OUT_OF_MEMORY_WINDOW = 3, 100
-SPIKE_FACTOR, SPIKE_WINDOW = 10, 50
+SPIKE_FACTOR, SPIKE_WINDOW, SPIKE_RUN = 10, 50, 5
 COLLAPSE_UPDATES = 200
+
+
+class Fault(UserError):
+    """One that all ranks meet at the same update, with sound weights: the run saves before it ends."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -30,13 +35,17 @@ class Health:
         self._clips = self._failed_clips = self._skipped_in_a_row = 0
         self._out_of_memory: list[int] = []
         self._norms: deque[float] = deque(maxlen=SPIKE_WINDOW)
+        self._jumps: deque[bool] = deque(maxlen=SPIKE_RUN)
+        self._warned_at = -SPIKE_WINDOW
         self._collapsed_for = dict.fromkeys(options.label_names, 0)
 
     def clips_read(self, clips: int, failed: int) -> None:
         self._clips += clips + failed
         self._failed_clips += failed
+
+    def check_clips(self) -> None:
         if self._failed_clips > self._options.max_failed_share * max(self._clips, LEAST_CLIPS):
-            raise UserError(
+            raise Fault(
                 f"{self._failed_clips} of {self._clips} clips failed to load, more than task.max_failed_share="
                 f"{self._options.max_failed_share}. The log names them. Mend or remove them; `mert check DATA` helps."
             )
@@ -52,28 +61,31 @@ class Health:
 
     def not_finite(self, update: int, clips: Sequence[str]) -> None:
         self._skipped_in_a_row += 1
-        self._warn("Skipping update %d: its loss or gradient is not finite. Clips: %s", update, some(clips, 64))
+        self._warn("Skipping update %d: its loss or gradient is not finite. Clips: %s", update, listed(clips, 64))
         if self._skipped_in_a_row >= self._options.max_skipped_updates:
             raise UserError(
                 f"The loss or gradient was not finite {self._skipped_in_a_row} times in a row at update {update}. "
                 "None of that reached the weights or a checkpoint. Check the clips that the log names, or go back to "
-                "a milestone with --resume-from and a lower optimization.lr."
+                "a milestone with --resume-from (checkpoint.continue_once) and a lower optimization.lr."
             )
 
     def updated(self, update: int, gradient_norm: float, sums: Mapping[str, float]) -> None:
         self._skipped_in_a_row = 0
         usual = statistics.median(self._norms) if len(self._norms) >= SPIKE_WINDOW // 5 else 0
-        if usual and gradient_norm > SPIKE_FACTOR * usual:
+        self._jumps.append(0 < SPIKE_FACTOR * usual < gradient_norm)
+        # One odd batch, such as a silent one, gives a lone jump in a healthy run.
+        if 2 * sum(self._jumps) > SPIKE_RUN and update >= self._warned_at + SPIKE_WINDOW:
+            self._warned_at = update
             self._warn(
                 "The gradient norm jumped to %.3g at update %d, from about %.3g. If the loss follows, go back to a "
-                "milestone with --resume-from and a lower optimization.lr.",
+                "milestone with --resume-from (checkpoint.continue_once) and a lower optimization.lr.",
                 *(gradient_norm, update, usual),
             )
         self._norms.append(gradient_norm)
-        for index, name in enumerate(self._collapsed_for):
-            if not (count := sums[f"count_m_{index}"]):
+        for name, count in counts_by_label_set(sums, "m").items():
+            if not count:
                 continue
-            predicted, true = (sums[f"top_{side}_m_{index}"] / count for side in ("predicted", "target"))
+            predicted, true = (sums[f"top_{side}_m/{name}"] / count for side in ("predicted", "target"))
             self._collapsed_for[name] = self._collapsed_for[name] + 1 if predicted > 0.9 and true < 0.7 else 0
             if self._collapsed_for[name] % (10 * COLLAPSE_UPDATES) == COLLAPSE_UPDATES:
                 self._warn(

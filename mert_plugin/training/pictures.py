@@ -7,11 +7,11 @@ from matplotlib.figure import Figure
 from mert_plugin.training.validation import Validation
 
 
-def pictures(validation: Validation, frames_per_second: float) -> dict[str, np.ndarray]:
+def pictures(validation: Validation) -> dict[str, np.ndarray]:
     """RGB images [height, width, 3] by name."""
     figures = {}
     if validation.cqt_pair is not None and validation.mask is not None:
-        figures["pictures/cqt"] = _cqt(validation.cqt_pair, validation.mask, frames_per_second)
+        figures["pictures/cqt"] = _cqt(validation.cqt_pair, validation.mask, validation.frames_per_second)
     if validation.usage:
         figures["pictures/accuracy"] = _accuracy(validation)
         figures["pictures/label_usage"] = _usage(validation.usage)

@@ -1,34 +1,32 @@
 """The precision of matrix products. Weights, the waveform, targets and the loss stay in fp32."""
 
-from contextlib import AbstractContextManager
+import logging
 from typing import Any
 
 import torch
 from fairseq.optim.dynamic_loss_scaler import DynamicLossScaler
 
-from mert_plugin.config.run import RunConfig, automatic_precision
+from mert_plugin.config.run import RunConfig
 from mert_plugin.errors import UserError
+from mert_plugin.processes import cpu_has_bf16
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+logger = logging.getLogger(__name__)
 
 
 class Precision:
     def __init__(self, run: RunConfig, device: torch.device, micro_batches: int) -> None:
-        capability = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None
-        self.name = automatic_precision(capability) if run.task.precision == "auto" else run.task.precision
-        self._device_type = device.type
+        self.name = run.precision_on(torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None)
+        if self.name == "bf16" and device.type == "cpu" and not cpu_has_bf16():
+            logger.warning("This CPU has no bf16 instructions, so task.precision=fp32 would be faster.")
         self._scaler = None
         if self.name == "fp16":
             self._scaler = DynamicLossScaler(
-                init_scale=run["common.fp16_init_scale"],
-                scale_window=run["common.fp16_scale_window"] or max(1, 2**14 // micro_batches),
-                tolerance=run["common.fp16_scale_tolerance"],
-                threshold=run["common.threshold_loss_scale"],
-                min_loss_scale=run["common.min_loss_scale"],
+                init_scale=run.common.fp16_init_scale,
+                scale_window=run.common.fp16_scale_window or max(1, 2**14 // micro_batches),
+                tolerance=run.common.fp16_scale_tolerance,
+                threshold=run.common.threshold_loss_scale,
+                min_loss_scale=run.common.min_loss_scale,
             )
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self._device_type, _DTYPES[self.name], enabled=self.name != "fp32")
 
     @property
     def loss_scale(self) -> float:

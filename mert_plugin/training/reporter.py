@@ -6,35 +6,47 @@ import logging
 import os
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard import summary
 
 from mert_plugin.config.run import RunConfig
 from mert_plugin.errors import UserError
-from mert_plugin.files import write_text
-from mert_plugin.training.events import cut_events
+from mert_plugin.files import append, write_text
+from mert_plugin.training.events import EventWriter
 from mert_plugin.training.validation import Validation
 
 logger = logging.getLogger(__name__)
+
+
+class LogFile(logging.Handler):
+    """Closes the file after each line, so that a mounted bucket has the log of a machine that vanishes."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # the line is on the screen too, and a full disk is reported by the next save
+            append(self._path, f"{self.format(record)}\n".encode("utf-8", "backslashreplace"))
 
 
 class Reporter:
     def __init__(self, run: RunConfig, updates: int) -> None:
         """`updates`: how many the run has behind it."""
         self._run = run
-        self._writers: dict[str, SummaryWriter] = {}
+        self._writers: dict[str, EventWriter] = {}
         if (folder := run.folders().tensorboard) is not None:
-            for name in ("train", *run.valid_splits):
-                cut_events(folder / name, updates)
-                # purge_step does the same for a TensorBoard that has already read them.
-                self._writers[name] = SummaryWriter(str(folder / name), purge_step=updates + 1 if updates else None)
-        self._wandb = _wandb(run) if run["common.wandb_project"] else None
+            for name in ("train", *run.dataset.valid_splits):
+                self._writers[name] = EventWriter(folder / name, updates)
+        self._wandb = _wandb(run) if run.common.wandb_project else None
 
     def training(self, update: int, epoch: int, scalars: Mapping[str, float]) -> None:
-        last = self._run["optimization.max_update"]
+        last = self._run.optimization.max_update
         parts = [
             f"update {update}{f'/{last}' if last else ''}",
             f"epoch {epoch}",
@@ -57,36 +69,28 @@ class Reporter:
         if split in self._writers:
             from mert_plugin.training.pictures import pictures  # matplotlib takes a while to import
 
-            for name, image in pictures(result, self._run.task.sample_rate / self._run.model.hop_samples).items():
-                self._writers[split].add_image(name, image, update, dataformats="HWC")
-        self.flush()
+            images = [summary.image(name, image, dataformats="HWC") for name, image in pictures(result).items()]
+            self._writers[split].add(update, images)
 
     def _report(self, name: str, update: int, scalars: Mapping[str, float], parts: list[str]) -> None:
-        if self._run["common.log_format"] == "json":
+        if self._run.common.log_format == "json":
             logger.info(json.dumps({"split": name, "num_updates": update, **scalars}))
-        elif self._run["common.log_format"] != "none":
+        elif self._run.common.log_format != "none":
             logger.info(" | ".join(parts))
         if name in self._writers:
-            for tag, value in scalars.items():
-                self._writers[name].add_scalar(tag, value, update)
+            self._writers[name].add(update, [summary.scalar(tag, float(value)) for tag, value in scalars.items()])
         if self._wandb is not None:
             self._wandb.log(dict(scalars), tag=name, step=update)
 
-    def flush(self) -> None:
-        for writer in self._writers.values():
-            writer.flush()
-
-    def close(self) -> None:
-        for writer in self._writers.values():
-            writer.close()
-
 
 def _quality(scalars: Mapping[str, float]) -> list[str]:
-    parts = [f"loss {scalars['loss']:.3f}"]
+    parts = [f"loss {scalars['loss']:.3f}"] if "loss" in scalars else []
     for prefix, title in (("accuracy/", "accuracy"), ("commonest/", "commonest label")):
         if values := [value for name, value in scalars.items() if name.startswith(prefix)]:
             parts.append(f"{title} {fmean(values):.1%}")
-    return parts + ([f"cqt {scalars['loss/cqt']:.4f}"] if "loss/cqt" in scalars else [])
+    labels = {name.removeprefix("accuracy/") for name in scalars if name.startswith("accuracy/")} | {"feature_penalty"}
+    terms = {name[5:]: value for name, value in scalars.items() if name.startswith("loss/") and name[5:] not in labels}
+    return parts + [f"{name} {value:.4f}" for name, value in terms.items()]
 
 
 def _wandb(run: RunConfig) -> Any:
@@ -101,6 +105,6 @@ def _wandb(run: RunConfig) -> Any:
     defaults = {"NAME": folder.name, "RUN_ID": (folder / "wandb_id").read_text(), "RESUME": "allow", "DIR": str(folder)}
     for name, value in defaults.items():
         os.environ.setdefault(f"WANDB_{name}", value)
-    bar = WandBProgressBarWrapper(NoopProgressBar([]), run["common.wandb_project"], os.environ["WANDB_NAME"])
+    bar = WandBProgressBarWrapper(NoopProgressBar([]), run.common.wandb_project, os.environ["WANDB_NAME"])
     importlib.import_module("wandb").config.update(run.config, allow_val_change=True)
     return bar

@@ -1,123 +1,184 @@
 """How the ranks share a model: `ddp`, `zero` or `fsdp`. State goes in and out whole, by parameter name."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mert_plugin.models.pretrainer import Pretrainer
+from mert_plugin.checkpoints.format import CRITERION_PREFIX
+from mert_plugin.config.run import RunConfig
 from mert_plugin.optim.fused_adam import gradient_norm
+from mert_plugin.training.step import Step
 from mert_plugin.training.world import World
 
 State = dict[str, dict[str, Any]]
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def stored_name(name: str) -> str:
+    """Of a tensor of `Step`, in a checkpoint."""
+    return name if name.startswith(CRITERION_PREFIX) else name.removeprefix("model.")
+
+
+def _on_host(value: Any) -> Any:
+    """A copy, which training may go on beside."""
+    if isinstance(value, dict):
+        return {key: _on_host(item) for key, item in value.items()}
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 
 class Replicated:
-    """Every rank holds everything. Gradients are exchanged during the backward pass."""
+    """Every rank holds everything. Gradients are exchanged once an update, during its last backward pass."""
 
-    shards_optimizer = False
+    passes_meet = False  # whether every pass needs the other ranks
 
-    def __init__(self, model: Pretrainer, world: World, bucket_mb: int) -> None:
-        self.model, self.world = model, world
-        self.wrapped: Any = self._wrap(bucket_mb) if dist.is_initialized() else model
+    def __init__(self, step: Step, world: World, run: RunConfig) -> None:
+        self.step, self.world = step, world
+        self.wrapped: Any = self._wrap(run) if dist.is_initialized() else step
+        self.parameters = [parameter for parameter in step.parameters() if parameter.requires_grad]
 
-    def _wrap(self, bucket_mb: int) -> nn.Module:
-        options = self.model.options
-        # On a CPU this also keeps DDP from regrouping its buckets after the first step. That would change the order
-        # of the sums among three or more ranks, and a resumed run would differ in the last bit.
-        unused = options.encoder_layerdrop > 0 or options.random_codebook > 0 or self.world.device.type == "cpu"
+    def _wrap(self, run: RunConfig) -> nn.Module:
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # its successor needs a newer torch
-        return nn.parallel.DistributedDataParallel(
-            self.model,
+        warnings.filterwarnings("ignore", ".*find_unused_parameters=True was specified")
+        wrapped = nn.parallel.DistributedDataParallel(
+            self.step,
             broadcast_buffers=False,
-            bucket_cap_mb=bucket_mb,
-            find_unused_parameters=unused,
+            bucket_cap_mb=run.distributed.bucket_cap_mb,
+            # A subclass may have some. This also keeps DDP from regrouping its buckets after the first step, which
+            # would change the order of the sums among three or more ranks, and so a resumed run's last bit.
+            find_unused_parameters=True,
             gradient_as_bucket_view=True,
         )
+        if run.task.gradient_exchange == "bf16":
+            wrapped.register_comm_hook(None, bf16_compress_hook)
+        return wrapped
 
-    @contextmanager
-    def micro_batch(self, is_last: bool) -> Iterator[None]:
-        with nullcontext() if is_last or self.wrapped is self.model else self.wrapped.no_sync():
-            yield
+    @property
+    def is_ddp(self) -> bool:
+        return self.wrapped is not self.step
 
-    def squared_norm_share(self) -> Tensor:
-        """This rank's share of the squared gradient norm: the sum over the ranks is the whole."""
-        return gradient_norm(self.model.parameters()).double().square() / self.world.size
+    def exchanging(self, now: bool) -> AbstractContextManager[Any]:
+        return self.wrapped.no_sync() if self.is_ddp and not now else nullcontext()
 
-    def _whole(self, tensor: Tensor) -> Tensor:
-        """On the host of rank 0. All ranks must ask together."""
-        return tensor.detach().cpu() if self.world.rank == 0 else tensor
+    def share(self, optimizer: Any) -> torch.optim.Optimizer:
+        """Fit a fairseq optimiser to the strategy. Returns the torch optimiser that holds this rank's state."""
+        return optimizer.optimizer
 
-    def _like(self, whole: Tensor, parameter: Tensor) -> Tensor:
-        return whole.to(parameter.device, torch.float32, copy=True, memory_format=torch.contiguous_format)
+    def squared_norm(self) -> Tensor:
+        return gradient_norm(self.parameters).double().square()
 
     def weights(self) -> dict[str, Tensor]:
-        return {name: self._whole(parameter) for name, parameter in self.model.named_parameters()}
+        """Parameters and buffers, on the host of rank 0. All ranks must ask together."""
+        state = _on_host(dict(self.step.state_dict())) if self.world.rank == 0 else {}
+        return {stored_name(name): tensor for name, tensor in state.items()}
+
+    def _own_state(self, optimizer: torch.optim.Optimizer) -> State:
+        named = self.step.named_parameters()
+        return {stored_name(name): _on_host(state) for name, p in named if (state := optimizer.state.get(p))}
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> State:
-        return {
-            name: {"step": state["step"], **{key: self._whole(state[key]) for key in _MOMENTS}}
-            for name, parameter in self.model.named_parameters()
-            if (state := optimizer.state.get(parameter))
-        }
+        """As `weights`."""
+        return self._own_state(optimizer) if self.world.rank == 0 else {}
 
     def load_optimizer_state(self, optimizer: torch.optim.Optimizer, stored: State) -> None:
         own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        for name, parameter in self.model.named_parameters():
-            if name in stored and id(parameter) in own:
-                moments = {key: self._like(stored[name][key], parameter) for key in _MOMENTS}
-                optimizer.state[parameter] = {"step": stored[name]["step"], **moments}
+        for name, parameter in self.step.named_parameters():
+            if stored_name(name) in stored and id(parameter) in own:
+                entry = stored[stored_name(name)]
+                optimizer.state[parameter] = {key: self._beside(parameter, value) for key, value in entry.items()}
+
+    def _beside(self, parameter: Tensor, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        device = parameter.device if value.ndim or not parameter.ndim else "cpu"  # torch counts steps on the host
+        dtype = torch.float32 if value.dtype == torch.float16 else value.dtype
+        return value.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 class ShardedOptimizer(Replicated):
-    """Each parameter's Adam state lives on one rank."""
+    """Each parameter's optimiser state lives on one rank."""
 
-    shards_optimizer = True
+    def share(self, optimizer: Any) -> torch.optim.Optimizer:
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        kind = type(optimizer.optimizer)
+        optimizer.optimizer = ZeroRedundancyOptimizer(self.parameters, kind, **optimizer.optimizer_config)
+        return optimizer.optimizer.optim
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> State:
-        parameters = dict(self.model.named_parameters())
-        steps = {name: optimizer.state[p]["step"] for name, p in parameters.items() if optimizer.state.get(p)}
-        state: State = {}
-        for owner, owned in enumerate(self.world.gather(steps)):
-            for name, step in owned.items():
-                state[name] = {"step": step}
-                for key in _MOMENTS:
-                    mine = owner == self.world.rank
-                    moment = optimizer.state[parameters[name]][key] if mine else torch.empty_like(parameters[name])
-                    dist.broadcast(moment, owner)
-                    if self.world.rank == 0:
-                        state[name][key] = moment.cpu()
-        return state
+        shares: list[Any] = [{}] * self.world.size
+        dist.gather_object(self._own_state(optimizer), None if self.world.rank else shares, 0, self.world.hosts)
+        return {name: state for share in shares for name, state in share.items()}
 
 
 class FullySharded(Replicated):
-    """Weights, gradients and Adam's state are all split. A layer's weights are gathered only while it runs."""
+    """Weights, gradients and optimiser state are all split. A layer's weights are gathered only while it runs."""
 
-    def _wrap(self, bucket_mb: int) -> nn.Module:
-        from torch.distributed.fsdp import fully_shard
+    passes_meet = True
+
+    def _wrap(self, run: RunConfig) -> nn.Module:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = dist.device_mesh.init_device_mesh(self.world.device.type, (self.world.size,))
-        for module in (*self.model.encoder.layers, self.model):
-            fully_shard(module, mesh=mesh, reshard_after_forward=True)
-        return self.model
+        policy = MixedPrecisionPolicy(reduce_dtype=torch.bfloat16 if run.task.gradient_exchange == "bf16" else None)
+        for module in (*self.step.model.encoder.layers, self.step):
+            fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+        return self.step
 
-    def squared_norm_share(self) -> Tensor:
-        return gradient_norm(self.model.parameters()).double().square()
+    def squared_norm(self) -> Tensor:
+        return self.world.sum(super().squared_norm())
 
-    def _whole(self, tensor: Any) -> Tensor:
-        whole = tensor.detach().full_tensor()
-        return whole.cpu() if self.world.rank == 0 else tensor
+    def weights(self) -> dict[str, Tensor]:
+        from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
-    def _like(self, whole: Tensor, parameter: Any) -> Tensor:
+        state = get_model_state_dict(self.step, options=self._whole())
+        return {stored_name(name): _on_host(tensor) for name, tensor in state.items()}
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> State:
+        from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+        state: Any = get_optimizer_state_dict(self.step, optimizer, options=self._whole()) if optimizer.state else {}
+        return {stored_name(name): _on_host(entry) for name, entry in state.get("state", {}).items()}
+
+    @staticmethod
+    def _whole() -> Any:
+        from torch.distributed.checkpoint.state_dict import StateDictOptions
+
+        return StateDictOptions(full_state_dict=True, cpu_offload=True)
+
+    def _beside(self, parameter: Any, value: Any) -> Any:
         from torch.distributed.tensor import distribute_tensor
 
-        whole = super()._like(whole, parameter)
-        return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        value = super()._beside(parameter, value)
+        if not isinstance(value, Tensor) or value.shape != parameter.shape:
+            return value
+        return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
 
 
 STRATEGY_CLASSES = {"ddp": Replicated, "zero": ShardedOptimizer, "fsdp": FullySharded}
+
+
+class Buffers:
+    """Keeps a subclass's buffers, such as batch statistics, equal on all ranks and free of updates that failed."""
+
+    def __init__(self, step: Step, world: World) -> None:
+        self._step, self._world, saved = step, world, step.state_dict().keys()
+        names = [name for name, _ in step.named_buffers() if name in saved and not name.startswith("model.teachers.")]
+        self._good = {name: step.get_buffer(name).clone() for name in names}
+
+    @torch.no_grad()
+    def keep(self, halted: Tensor) -> None:
+        for name, good in self._good.items():
+            good.copy_(torch.where(halted > 0, good, self._step.get_buffer(name)))
+            if self._world.size > 1:
+                dist.broadcast(good, 0)
+        self.restore()
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for name, good in self._good.items():
+            self._step.get_buffer(name).copy_(good)

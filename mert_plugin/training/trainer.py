@@ -1,155 +1,274 @@
-"""One update. fairseq's `Trainer` keeps the update count and the learning rate; the step itself is replaced."""
+"""The training loop, and one update from top to bottom.
 
-import copy
+An ordinary update never waits for the device. Its gradient is judged there: once one is not finite, the optimiser
+stands still. The host learns of it when it next reads the results, and goes back to just after that update's batches.
+"""
+
 import logging
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from fairseq.logging import metrics
-from fairseq.optim import lr_scheduler
-from fairseq.trainer import Trainer
 from torch import Tensor
 
 from mert_plugin.config.run import RunConfig
-from mert_plugin.data.batches import Batch
-from mert_plugin.data.schedule import DROPOUT_STREAM, UPDATE_STREAM, generator
-from mert_plugin.models.flops import FlopCounter
-from mert_plugin.models.pretrainer import UpdateChoices
-from mert_plugin.optim.mert_adam import MertAdam
-from mert_plugin.training.feed import Feed
-from mert_plugin.training.health import Health, is_out_of_memory
-from mert_plugin.training.precision import Precision
-from mert_plugin.training.strategies import STRATEGY_CLASSES
+from mert_plugin.data.batches import Batch, UpdateChoices
+from mert_plugin.data.passes import Pass
+from mert_plugin.data.schedule import DROPOUT_STREAM, UPDATE_STREAM, generator, seed_globals
+from mert_plugin.errors import UserError
+from mert_plugin.optim.clipping import judge
+from mert_plugin.training import ledger
+from mert_plugin.training.feed import Feed, Portion
+from mert_plugin.training.health import Fault, Health, is_out_of_memory
+from mert_plugin.training.ledger import Entry, PassLog
+from mert_plugin.training.state import TrainingState
+from mert_plugin.training.step import CriterionCall, ScaledBackward, as_vector
 from mert_plugin.training.throughput import Throughput
-from mert_plugin.training.world import World
+from mert_plugin.training.upload import Uploader
+
+if TYPE_CHECKING:
+    from mert_plugin.training.agenda import Agenda
 
 logger = logging.getLogger(__name__)
 
+METERS = "train_inner"  # fairseq's name for the means since the last line of the log
+WARY_UPDATES = 100  # after one that was not finite, so many are read at once
 
-class MertTrainer(Trainer):
-    feed: Feed
 
-    def __init__(self, cfg: Any, task: Any, model: Any, criterion: Any, run: RunConfig, world: World) -> None:
-        alone = copy.deepcopy(cfg)  # so that fairseq wraps nothing and gathers nothing
-        alone.distributed_training.distributed_world_size = 1
-        super().__init__(alone, task, model, criterion)
-        self.run, self.world = run, world
-        self.precision = Precision(run, world.device, world.size * run.update_freq[0])
-        self.health = Health(run.task, run["dataset.max_tokens"], speaks=world.rank == 0)
-        self.throughput = Throughput(world, run.task.sample_rate)
-        self._flops = FlopCounter(model)
-        # Wishes such as "stop" ride along with the sums of each update, so all ranks act on them at the same update.
-        self.wishes: Callable[[], dict[str, bool]] = dict
-        self.granted: set[str] = set()
+class Trainer:
+    def __init__(self, run: RunConfig, state: TrainingState, feed: Feed) -> None:
+        self.run, self.state, self.feed, self.world = run, state, feed, state.world
+        self.health = Health(run.task, run.dataset.max_tokens, speaks=self.world.rank == 0)
+        self.throughput = Throughput(self.world, run.task.sample_rate)
+        self._upload = Uploader(self.world.device)
+        self._halted = torch.zeros((), device=self.world.device)
+        self._unread: list[Entry] = []
+        self._wary_until = 0
+        self._is_exchanging = False
+        self._rehearsed: set[bool] = set()
+        metrics.reset_meters(METERS)
 
-    def distribute(self) -> None:
-        """Call once the weights are loaded."""
-        if self.run.model.compile:
-            self._model.compile_layers()
-        bucket_mb = self.run["distributed_training.bucket_cap_mb"]
-        self.strategy = STRATEGY_CLASSES[self.run.task.strategy](self._model, self.world, bucket_mb)
-        parameters = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
-        self._optimizer = MertAdam(self.cfg.optimizer, parameters, sharded=self.strategy.shards_optimizer)
-        self._lr_scheduler = lr_scheduler.build_lr_scheduler(self.cfg.lr_scheduler, self._optimizer)
-        self._lr_scheduler.step_update(0)
+    def train(self, agenda: "Agenda") -> None:
+        """Until the run is finished. Raises `Stopped` after a stop."""
+        portion = self.feed.take()
+        due = agenda.due(portion.error)
+        while not agenda.carry_out(due):
+            try:
+                self.update(portion)
+                portion = self.feed.take()  # while the device works
+                due = agenda.due(portion.error)
+                if (due or self._reads_at_once) and not self.read_results():
+                    self.feed.go_back(self.state.position)
+                    portion = self.feed.take()
+                    due = agenda.due(portion.error)
+            except Fault as fault:
+                due = agenda.due(str(fault))
 
-    def get_train_iterator(self, epoch: int, **unused: Any) -> Feed:
-        return self.feed
+    def update(self, portion: Portion) -> None:
+        state, update = self.state, self.state.updates + 1
+        state.begin(portion.epoch)
+        choices = state.model.choose(generator(self.run.common.seed, UPDATE_STREAM, update))
+        batches = [batch for batch in portion.batches if not batch.filler]
+        entry = Entry(update, portion.epoch, portion.after, self._counts(batches, choices, portion.waited_seconds))
+        entry.rates, entry.step_counts = state.rates.mark(), state.adam.step_counts() if state.adam else []
 
-    def train_step(self, samples: Sequence[Batch], raise_oom: bool = False) -> dict[str, float] | None:
-        """Returns the sums over all ranks, or None if the update was skipped."""
-        update, world = self.get_num_updates() + 1, self.world
-        self.feed.advance(len(samples))
-        choices = self._model.choose(generator(self.run["common.seed"], UPDATE_STREAM, update))
-        real = [sample for sample in samples if not sample["filler"]]
-        for sample in real:
-            for failure in sample["failures"]:
-                logger.warning("Replaced the clip %s.", failure)
-        batch_sums = self._try_backward(samples, update, choices)
-        if batch_sums is None:
-            self.granted = {name for name, wished in self.wishes().items() if wished}
-            return None
+        if state.merging.count is None:
+            self._choose_merging(portion.batches[0])
+        passes = self._gradients(batches or portion.batches[:1], update, choices)
+        state.position = portion.after
+        if passes is None:
+            return
+        entry.passes, entry.norm = passes, self._apply(passes, update, choices)
+        self._unread.append(entry)
+        state.updates = update
+        state.rates.after(update)
 
-        wishes = self.wishes()
-        counts = {
-            "clips": sum(len(sample["source"]) for sample in real),
-            "failed_clips": sum(len(sample["failures"]) for sample in real),
-            "samples": sum(sample["source"].numel() for sample in real),
-            "flops": sum(self._flops(s["source"].shape, len(s["draws"].masked), choices) for s in real),
-            "waited_seconds": self.feed.waited_seconds,
-            **wishes,
-        }
-        self.feed.waited_seconds = 0.0
-        on_host = torch.tensor(list(counts.values()), dtype=torch.float64).to(world.device, non_blocking=True)
-        vector = torch.cat([batch_sums.sum(dim=0), self.strategy.squared_norm_share()[None], on_host])
-        keys = [*self._criterion.objective.keys, "squared_norm", *counts]
-        sums = dict(zip(keys, world.sum(vector).tolist()))  # the one wait for the device in an update
-        self.granted = {name for name in wishes if sums[name]}
-        self.health.clips_read(int(sums["clips"]), int(sums["failed_clips"]))
+    # The gradients.
 
-        # The ranks' gradients were averaged, and the loss is a sum over frames.
-        divisor = sums["sample_size"] * self.precision.loss_scale / world.size
-        norm = math.sqrt(sums["squared_norm"]) / divisor
-        if math.isfinite(sums["loss"]) and self.precision.overflowed(norm):
-            logger.info("fp16 overflowed at update %d; the loss scale is now %g.", update, self.precision.loss_scale)
-            return None
-        if not math.isfinite(sums["loss"] + norm):
-            self.health.not_finite(update, self._suspects(samples, batch_sums))
-            return None
-        clip_norm = self.run["optimization.clip_norm"]
-        clipping = max(1.0, (norm + 1e-6) / clip_norm) if clip_norm > 0 else 1.0
-        self._optimizer.optimizer.step(grad_divisor=divisor * clipping)
-        self.set_num_updates(update)
-        self._account(update, norm, clipping > 1, sums)
-        return sums
+    def _gradients(self, batches: list[Batch], update: int, choices: UpdateChoices) -> list[PassLog] | None:
+        """Accumulated over the passes, and averaged over the ranks. None if there was no memory for them."""
+        while True:
+            try:
+                return self._passes(batches, update, choices)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            if not self._make_room(update):  # out here, where the traceback no longer holds the activations
+                return None
 
-    def _try_backward(self, samples: Sequence[Batch], update: int, choices: UpdateChoices) -> Tensor | None:
-        try:
-            return self._backward(samples, update, choices)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        self._optimizer.zero_grad()
-        torch.cuda.empty_cache()
-        # With a process group the exchange of gradients is half done, and cannot be taken back.
-        self.health.out_of_memory(update, can_skip=not torch.distributed.is_initialized())
-        return None
+    def _passes(self, batches: list[Batch], update: int, choices: UpdateChoices) -> list[PassLog]:
+        state, world = self.state, self.world
+        merged = min(state.merging.count or 1, self.run.optimization.micro_batches(state.epoch))
+        plans = state.packer.plan(batches, merged)
+        if state.strategy.passes_meet:
+            (most,) = world.most([len(plans)])
+            plans += [state.packer.whole(batches[0].replace(filler=True))] * (most - len(plans))
+        captured = [self._is_captured(plan, merged) for plan in plans]
+        state.zero_gradients()
+        logs = []
+        for index, plan in enumerate(plans):
+            self._seed(update, index * world.size + world.rank)
+            is_last = index == len(plans) - 1
+            logs.append(self._pass(state.packer.pack(plan), choices, captured[index] and state.captures, is_last))
+        return logs
 
-    def _backward(self, samples: Sequence[Batch], update: int, choices: UpdateChoices) -> Tensor:
-        """Accumulates the gradients. Returns the sums of each micro-batch, [micro-batches, keys]."""
-        device = self.world.device
-        dropout = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        if not self._model.training:
-            self._model.train()
-        self._optimizer.zero_grad()
-        sums = []
-        for index, sample in enumerate(samples):
-            place = index * self.world.size + self.world.rank
-            dropout.manual_seed(int(generator(self.run["common.seed"], DROPOUT_STREAM, update, place).integers(2**62)))
-            weight = 0.0 if sample["filler"] else 1.0
-            with self.strategy.micro_batch(is_last=index == len(samples) - 1):
-                with self.precision.autocast():
-                    loss, _, output = self._criterion(self.strategy.wrapped, {**sample, "choices": choices})
-                (loss * (weight * self.precision.loss_scale)).backward()
-            sums.append(output["sums"] * weight)
-        return torch.stack(sums).double()
+    def _pass(self, batch: Batch, choices: UpdateChoices, captured: bool, exchanges: bool) -> PassLog:
+        """The task's own `train_step`, which calls the criterion, which calls the model."""
+        state, strategy = self.state, self.state.strategy
+        idle = state.model.idle_parameters(choices) if exchanges and strategy.is_ddp and not captured else []
+        if captured:
+            dropped = torch.tensor([index in choices.dropped_layers for index in range(state.model.family.layers)])
+            choices = UpdateChoices(dropped if self.run.model.encoder_layerdrop else ())
 
-    def _suspects(self, samples: Sequence[Batch], batch_sums: Tensor) -> list[str]:
-        """The clips of the micro-batches whose loss is not finite; all, if only the gradient is at fault."""
-        mine = [(sample["names"], finite) for sample, finite in zip(samples, batch_sums[:, 0].isfinite().tolist())]
-        every = [batch for batches in self.world.gather(mine) for batch in batches]
-        return [name for names, _ in [batch for batch in every if not batch[1]] or every for name in names]
+        def step(batch: Batch) -> Any:
+            result = strategy.wrapped(batch, captured, idle)
+            self._is_exchanging = exchanges and strategy.is_ddp
+            return result
 
-    def _account(self, update: int, norm: float, clipped: bool, sums: dict[str, float]) -> None:
-        self.health.updated(update, norm, sums)
-        self.throughput.add(sums)
-        self._criterion.log(sums)
-        metrics.log_scalar("gnorm", norm)
-        metrics.log_scalar("clip", 100.0 * clipped)
-        metrics.log_scalar("bsz", sums["clips"])
-        if self.precision.name == "fp16":
-            metrics.log_scalar("loss_scale", self.precision.loss_scale, weight=0)
-        if (every := self.run["common.empty_cache_freq"]) > 0 and update % every == 0:
+        with strategy.exchanging(exchanges):
+            loss, sample_size, log = state.task.train_step(
+                self._upload.batch(batch.replace(choices=choices)),
+                state.model,
+                CriterionCall(state.criterion, step),
+                ScaledBackward(state.optimizer, state.precision.loss_scale),
+                state.updates,
+                ignore_grad=batch.filler,
+            )
+        self._is_exchanging = False
+        values = as_vector([loss, sample_size, *log.values()], self.world.device)
+        return PassLog(tuple(log), values * 0 if batch.filler else values, batch.names)
+
+    def _seed(self, update: int, *place: int) -> None:
+        seed = int(generator(self.run.common.seed, DROPOUT_STREAM, update, *place).integers(2**62))
+        seed_globals(seed)
+        if self.world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    # The optimiser's step.
+
+    def _apply(self, passes: list[PassLog], update: int, choices: UpdateChoices) -> Tensor:
+        """Clips and steps. Returns the norm of the gradient."""
+        state, idle = self.state, self.state.model.idle_parameters(choices)
+        loss, frames = self.world.sum(torch.stack([log.values[:2] for log in passes]).double().sum(dim=0))
+        scale = frames * state.precision.loss_scale / self.world.size  # the ranks' sums over frames were averaged
+        verdict = state.captured_step(idle, self._upload.tensor, loss, scale, self._halted)
+        if verdict is None:
+            for parameter in idle:
+                parameter.grad = None
+            verdict = judge(state.strategy.squared_norm(), loss, scale, self._halted, self.run.optimization.clip_norm)
+            if state.adam is not None:
+                state.adam.divisor, state.adam.halted = verdict.divisor, verdict.halted
+                state.task.optimizer_step(state.optimizer, state.model, state.updates)
+            elif not verdict.halted:  # any other optimiser must be told by the host
+                self._seed(update)
+                state.optimizer.multiply_grads(1 / float(verdict.divisor))
+                state.task.optimizer_step(state.optimizer, state.model, state.updates)
+        self._halted = verdict.halted.clone()
+        state.buffers.keep(self._halted)
+        if (every := self.run.common.empty_cache_freq) > 0 and update % every == 0:
             torch.cuda.empty_cache()
+        return verdict.norm.clone()
+
+    # The results.
+
+    @property
+    def _reads_at_once(self) -> bool:
+        return self.state.precision.name == "fp16" or self.state.adam is None or self.state.updates <= self._wary_until
+
+    def read_results(self) -> bool:
+        """Waits for the device, and adds the updates since the last call to the meters. False if it went back."""
+        entries, self._unread, is_sound = self._unread, [], True
+        for result in ledger.read(entries, self.world) if entries else ():
+            self.health.clips_read(int(result.counts["clips"]), int(result.counts["failed_clips"]))
+            if not self._account(result):
+                self.state.take_back(result.entry)
+                self._halted, is_sound = torch.zeros_like(self._halted), result.entry is entries[-1]
+                break
+        self.health.check_clips()
+        return is_sound
+
+    def _account(self, result: ledger.Result) -> bool:
+        """False for an update that did not reach the weights."""
+        state, update, norm = self.state, result.entry.update, result.norm
+        if math.isfinite(result.loss) and state.precision.overflowed(norm):
+            logger.info("fp16 overflowed at update %d; the loss scale is now %g.", update, state.precision.loss_scale)
+            return False
+        if not math.isfinite(result.loss + norm):
+            own = [clip for log in result.entry.passes for clip in log.clips]
+            self.health.not_finite(
+                update, result.suspects or [clip for clips in self.world.gather(own) for clip in clips]
+            )
+            self._wary_until = update + WARY_UPDATES
+            return False
+        self.health.updated(update, norm, result.log)
+        self.throughput.add(result.counts)
+        with metrics.aggregate(METERS, new_root=True):
+            state.task.reduce_metrics([result.log], state.criterion)
+            metrics.log_scalar("gnorm", norm)
+            metrics.log_scalar("clip", 100.0 * (0 < self.run.optimization.clip_norm < norm + 1e-6))
+        return True
+
+    def _counts(self, batches: list[Batch], choices: UpdateChoices, waited_seconds: float) -> dict[str, float]:
+        for batch in batches:
+            for failure in batch.failures:
+                logger.warning("Replaced the clip %s.", failure)
+        return {
+            "clips": sum(len(batch.source) for batch in batches),
+            "failed_clips": sum(len(batch.failures) for batch in batches),
+            "samples": sum(batch.source.numel() for batch in batches),
+            "flops": sum(self.state.model.flops(batch, choices) for batch in batches),
+            "waited_seconds": waited_seconds,
+        }
+
+    # The size of a pass, and its capture.
+
+    def _rehearse(self, plan: Pass, captured: bool = False) -> None:
+        """A pass that leaves no trace."""
+        try:
+            self.state.zero_gradients()
+            self._pass(self.state.packer.pack(plan), UpdateChoices(), captured, exchanges=False)
+        finally:
+            self.state.buffers.restore()
+
+    def _choose_merging(self, example: Batch) -> None:
+        state, packer, example = self.state, self.state.packer, example.replace(filler=False)
+        samples = packer.batch_clips * packer.crop_samples
+        flops = state.model.flops(example, UpdateChoices()) * samples / example.source.numel()
+
+        def rehearse(merged: int) -> None:
+            self._rehearse(packer.plan([example] * merged * packer.batch_clips, merged)[0])
+
+        state.merging.choose(flops, samples, rehearse, state.unallocated_bytes)
+
+    def _is_captured(self, plan: Pass, merged: int) -> bool:
+        """Passes of the full size are. Each graph is compiled in a rehearsal, where a failure harms no other rank."""
+        if not self.state.captures or not self.state.packer.is_full(plan, merged) or plan.parts[0][0].filler:
+            return False
+        is_padded = any(batch.source.shape[1] < plan.samples for batch, _ in plan.parts)
+        if is_padded not in self._rehearsed:
+            with self.state.falling_back():
+                self._rehearse(plan, captured=True)
+                self._rehearsed.add(is_padded)
+        return True
+
+    def _make_room(self, update: int) -> bool:
+        """After a lack of memory: True to try again with smaller passes, False to skip the update."""
+        state, merged = self.state, self.state.merging.count or 1
+        if self.world.size > 1 and (self._is_exchanging or state.strategy.passes_meet):
+            mend = f"set optimization.merge_batches={3 * merged // 4}" if merged > 1 else "lower dataset.max_tokens"
+            raise UserError(
+                f"Out of memory at update {update}, while the ranks exchanged gradients. Start again; {mend}."
+            )
+        state.optimizer.zero_grad()
+        state.buffers.restore()
+        torch.cuda.empty_cache()
+        self._rehearsed.clear()
+        can_retry = not self._is_exchanging and not state.strategy.passes_meet
+        if can_retry and state.merging.lower():
+            logger.warning(
+                "Out of memory at update %d. Passes now merge %d micro-batches.", update, state.merging.count
+            )
+            return True
+        self.health.out_of_memory(update, can_skip=can_retry and self.world.size == 1)
+        return False

@@ -6,16 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from fairseq.logging import metrics
 from torch import Tensor
 
-from mert_plugin.criterions.objective import histogram
-from mert_plugin.data.batches import BatchMaker
+from mert_plugin.criterions.totals import histogram
 from mert_plugin.data.loader import Loader
 from mert_plugin.data.schedule import Epoch, Position
 from mert_plugin.dsp.statistics import perplexity
+from mert_plugin.errors import UserError
+from mert_plugin.models.pretrainer import Terms
 from mert_plugin.status import stop_requested
-from mert_plugin.training.feed import batch_limits
-from mert_plugin.training.trainer import MertTrainer
+from mert_plugin.training.state import TrainingState
+from mert_plugin.training.step import CriterionCall
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +28,7 @@ class Validation:
     usage: dict[str, np.ndarray]  # for each label set, how often each row was true and was predicted: [2, rows]
     cqt_pair: np.ndarray | None  # true and predicted, [2, frames, bins]
     mask: np.ndarray | None  # of that clip, [frames]
+    frames_per_second: float
 
 
 def effective_rank(moments: Tensor) -> float:
@@ -37,54 +40,71 @@ def effective_rank(moments: Tensor) -> float:
     return perplexity(torch.linalg.eigvalsh(covariance.cpu()).clamp(min=0).sqrt().numpy())
 
 
+class _Watch:
+    """What the criterion's sums do not show, from the model's terms."""
+
+    def __init__(self, state: TrainingState) -> None:
+        self._model, self._world, width = state.model, state.world, state.model.family.width
+        self._moments = torch.zeros(width + 1, width + 1, dtype=torch.float64, device=state.world.device)
+        self._counts = self._moments.new_zeros(len(self._model.label_rows), 2, max(self._model.label_rows))
+        self._cqt_pair = self._mask = None
+        self.latest: Terms | None = None
+
+    def see(self, model: torch.nn.Module, inputs: object, output: object) -> None:
+        self.latest = output if isinstance(output, Terms) else self.latest
+
+    def add(self, hidden: Tensor) -> None:
+        if (terms := self.latest) is None:
+            return
+        if (scores := terms.masked) is not None:
+            counts = [histogram(rows, None, self._counts.shape[2]) for rows in (scores.target, scores.predicted)]
+            self._counts += torch.stack(counts, dim=1)
+        features = torch.nn.functional.pad(terms.output.flatten(0, 1), (1, 0), value=1.0).double()
+        self._moments += features.T @ features
+        if self._cqt_pair is None and terms.cqt_pair is not None:
+            self._cqt_pair, self._mask = terms.cqt_pair.cpu().numpy(), hidden[0].numpy()  # type: ignore[assignment]
+
+    def result(self, scalars: dict[str, float]) -> Validation:
+        scalars["effective_rank"], usage = effective_rank(self._world.sum(self._moments)), {}
+        for label_set, pair in zip(self._model.label_sets, self._world.sum(self._counts).cpu().numpy()):
+            if pair.any():
+                usage[name := label_set.name] = pair[:, : label_set.rows]
+                scalars[f"commonest/{name}"] = float(pair[0].max() / pair[0].sum())
+                scalars[f"labels_true/{name}"], scalars[f"labels_predicted/{name}"] = map(perplexity, pair)
+        return Validation(scalars, usage, self._cqt_pair, self._mask, self._model.framing.rate_hz)
+
+
 @torch.no_grad()
-def validate(trainer: MertTrainer, maker: BatchMaker, split: str) -> Validation | None:
-    """None if a stop was asked for meanwhile."""
-    run, world, model, criterion = trainer.run, trainer.world, trainer.get_model(), trainer.get_criterion()
-    position = Position().under(batch_limits(run, "_valid"))
-    plan = Epoch(split, maker.corpus.split(split), run["dataset.fixed_validation_seed"] or 0, position)
-    steps = min(plan.steps(world.size), run["dataset.max_valid_steps"] or len(plan))
+def validate(state: TrainingState, split: str) -> Validation | None:
+    """Through the task's `valid_step` and `reduce_metrics`. None if a stop was asked for meanwhile."""
+    options, world, task, watch, logs = state.run.dataset, state.world, state.task, _Watch(state), []
+    position = Position().under(options.valid_limits)
+    plan = Epoch(split, task.corpus.split(split), options.valid_seed, position, training=False)
+    steps = min(plan.steps(world.size), options.max_valid_steps or len(plan))
     orders = [plan.order(step, world.rank, world.size) for step in range(steps)]
-    workers = min(run["dataset.num_workers"], steps // 4)
-
-    width, most_rows = model.options.encoder_embed_dim, max(model.label_rows)
-    sums = torch.zeros(len(criterion.objective.keys), dtype=torch.float64, device=world.device)
-    counts = sums.new_zeros(len(model.label_rows), 2, most_rows)
-    moments = sums.new_zeros(width + 1, width + 1)
-    cqt_pair = mask = None
-    model.eval()
-    with closing(Loader(maker, orders, workers, world.device)) as batches:
-        for batch in batches:
-            if world.sum(sums.new_full((), stop_requested())).item():
+    state.step.eval()
+    task.begin_valid_epoch(state.epoch, state.model)
+    loader = Loader(task.make_batch, orders, min(options.num_workers, steps // 4))
+    with closing(loader), state.model.register_forward_hook(watch.see):
+        for _ in orders:
+            try:
+                batch, fault = next(loader), None
+            except UserError as error:
+                fault = str(error)
+            stop, any_fault = world.most([stop_requested(), bool(fault)])
+            if any_fault:
+                raise UserError(next(filter(None, world.gather(fault))))
+            if stop:
                 return None
-            with trainer.precision.autocast():
-                loss, _, output = criterion(model, batch)
-            if batch["filler"]:
-                continue
-            for failure in batch["failures"]:
+            loss, _, log = task.valid_step(batch, state.model, CriterionCall(state.criterion, state.step))
+            for failure in () if batch.filler else batch.failures:
                 logger.warning("Replaced the validation clip %s.", failure)
-            if not loss.isfinite():
-                logger.warning("Left out of validation, as the loss is not finite: %s", ", ".join(batch["names"]))
-                continue
-            terms = output["terms"]
-            sums += output["sums"]
-            if terms.masked is not None:
-                counts += torch.stack(
-                    [histogram(r, most_rows) for r in (terms.masked.target, terms.masked.predicted)], 1
-                )
-            features = torch.nn.functional.pad(terms.output.flatten(0, 1), (1, 0), value=1.0).double()
-            moments += features.T @ features
-            if cqt_pair is None and terms.cqt_pair is not None:
-                cqt_pair = terms.cqt_pair.cpu().numpy()
-                mask = np.isin(np.arange(cqt_pair.shape[1]), batch["draws"].masked.cpu().numpy())
-
-    means = criterion.objective.means(dict(zip(criterion.objective.keys, world.sum(sums).tolist())))
-    scalars = {"loss": float("nan"), **{name: value for name, (value, _) in means.items()}}
-    scalars["effective_rank"] = effective_rank(world.sum(moments))
-    usage = {}
-    for name, rows, pair in zip(model.label_names, model.label_rows, world.sum(counts).cpu().numpy()):
-        if pair.any():
-            usage[name] = pair[:, :rows]
-            scalars[f"commonest/{name}"] = float(pair[0].max() / pair[0].sum())
-            scalars[f"labels_true/{name}"], scalars[f"labels_predicted/{name}"] = map(perplexity, pair)
-    return Validation(scalars, usage, cqt_pair, mask)
+            if not batch.filler and not loss.isfinite():
+                logger.warning("Left out of validation, as the loss is not finite: %s", ", ".join(batch.names))
+            elif not batch.filler and batch.mask is not None:
+                logs.append(log)
+                watch.add(batch.mask.hidden)
+    with metrics.aggregate(new_root=True) as meters:
+        task.reduce_metrics([log for theirs in world.gather(logs) for log in theirs], state.criterion)
+    scalars = {name: value for name, value in meters.get_smoothed_values().items() if name != "bsz"}
+    return watch.result({"loss": float("nan"), **scalars})

@@ -2,18 +2,19 @@
 
 import io
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mert_plugin.errors import UserError
+from mert_plugin.errors import UserError, listed
 
 T = TypeVar("T")
 
@@ -26,6 +27,22 @@ class World:
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")
+    hosts: Any = None  # a process group that leaves the devices alone
+
+    def most(self, numbers: Sequence[int]) -> list[int]:
+        """The largest of each over all ranks. Only the hosts meet, so no device is waited for."""
+        if self.size == 1:
+            return list(numbers)
+        array = np.array(numbers, np.int64)
+        dist.all_reduce(torch.from_numpy(array), dist.ReduceOp.MAX, group=self.hosts)
+        return list(array.tolist())
+
+    def agree(self, facts: Mapping[str, Any], mend: str) -> None:
+        """Refuse, on all ranks, facts on which they differ."""
+        first, *others = self.gather(facts)
+        for rank, theirs in enumerate(others, start=1):
+            if differing := [key for key in {**first, **theirs} if first.get(key) != theirs.get(key)]:
+                raise UserError(f"Ranks 0 and {rank} disagree on {listed(differing, 4)}. {mend}")
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Over all ranks, in place."""
@@ -37,7 +54,7 @@ class World:
         """Every rank's `value`, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, group=self.hosts)
         return values
 
     def together(self, work: Callable[[], T]) -> list[T]:
@@ -63,9 +80,8 @@ class World:
             for start in range(0, size, _CHUNK_BYTES):
                 chunk = torch.empty(min(_CHUNK_BYTES, size - start), dtype=torch.uint8)
                 file.readinto(chunk.numpy())  # type: ignore[arg-type]
-                chunk = chunk.to(self.device)
-                dist.broadcast(chunk, 0)
-                content.write(chunk.cpu().numpy())  # type: ignore[arg-type]
+                dist.broadcast(chunk, 0, group=self.hosts)
+                content.write(chunk.numpy())  # type: ignore[arg-type]
         content.seek(0)
         return content
 
@@ -89,7 +105,7 @@ def join_world(use_cuda: bool, backend: str, needs_group: bool) -> Iterator[Worl
             timeout=_TIMEOUT,
             device_id=device if backend == "nccl" else None,
         )
-    yield World(rank, size, device)
+    yield World(rank, size, device, dist.new_group(backend="gloo", timeout=_TIMEOUT) if size > 1 else None)
     if dist.is_initialized():  # not after a failure, when the others may never answer
         dist.barrier()
         dist.destroy_process_group()

@@ -66,7 +66,7 @@ def test_a_file_wins_over_the_preset_that_it_extends(tmp_path, parent):
     (tmp_path / "first.yaml").write_text(f"\ufeff{parent}\r\noptimization:\r\n  lr: 1e-4\r\n")
     (tmp_path / "mine.yaml").write_text("extends: first.yaml\nmodel:\n  encoder_layers: 2\n")
     run = configure(tmp_path / "mine.yaml")
-    assert (run["optimization.lr"], run.model.encoder_layers, run.model.final_dim) == ([1e-4], 2, 128)
+    assert (run.optimization.lr, run.model.encoder_layers, run.model.final_dim) == ([1e-4], 2, 128)
     assert run.task.run_dir == "runs/mine"
 
 

@@ -5,9 +5,9 @@ from nnAudio.features import CQT
 
 from mert_plugin.dsp.cqt import ConstantQ
 from mert_plugin.dsp.mel import LogMel
-from mert_plugin.dsp.random_projection import RandomProjectionLabels
 from mert_plugin.dsp.statistics import perplexity
 from mert_plugin.prepare.synthesis import synthesise
+from mert_plugin.teachers.random_projection import RandomProjectionLabels
 from tests.helpers import assert_close
 
 

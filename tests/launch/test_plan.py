@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
+from mert_plugin.devices import Gpu
 from mert_plugin.errors import UserError
 from mert_plugin.launch import environment, plan
-from mert_plugin.launch.devices import Gpu
 from mert_plugin.launch.summary import describe
 from mert_plugin.launch.topology import Placement, first_host, with_environment
 from tests.helpers import MICRO, mert

@@ -6,8 +6,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from mert_plugin.config.options import CriterionOptions
 from mert_plugin.criterions.objective import Objective
 from mert_plugin.data.loader import to_device
+from mert_plugin.encoders.dropout import Dropout, attention
 from mert_plugin.launch.plan import Request, make_plan
-from mert_plugin.models.dropout import Dropout, attention
 from mert_plugin.models.flops import FlopCounter
 from mert_plugin.models.pretrainer import Pretrainer, UpdateChoices
 from tests.helpers import assert_close, micro_options

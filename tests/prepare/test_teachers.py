@@ -7,7 +7,7 @@ import torch
 
 from mert_plugin.dsp.mel import LogMel
 from mert_plugin.prepare.synthesis import write_music
-from mert_plugin.prepare.teachers.clustering import KMeansTeacher, MelRvqTeacher
+from mert_plugin.teachers.clustering import KMeansTeacher, MelRvqTeacher
 from tests.helpers import files_of, mert, prepare, tone
 from tests.runs import train
 

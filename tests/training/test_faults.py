@@ -60,7 +60,7 @@ def exhaust_memory(trainer, times):
     """Makes the first `times` forward passes ask for more memory than any machine has."""
     if not hasattr(trainer, "attempts"):
         trainer.attempts = attempts = list(range(times))
-        trainer.get_model().register_forward_pre_hook(
+        trainer.state.model.register_forward_pre_hook(
             lambda *_: (attempts and attempts.pop() + torch.empty(2**58)) or None
         )
 
@@ -75,7 +75,7 @@ def test_one_lack_of_memory_is_skipped_and_repeated_ones_stop_the_run(corpus, tm
 
 def fill_disk(trainer, update):
     """From here on the kernel refuses to let any file grow past 50 kB."""
-    if trainer.get_num_updates() + 1 == update:
+    if trainer.state.updates + 1 == update:
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 

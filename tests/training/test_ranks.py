@@ -29,9 +29,9 @@ def test_each_strategy_resumes_from_anothers_checkpoint(corpus, tmp_path, one_pr
 
 def record(trainer, folder):
     """Keeps this rank's weights, and the mask of each micro-batch."""
-    model, rank = trainer.get_model(), trainer.world.rank
+    model, rank = trainer.state.model, trainer.world.rank
     torch.save(model.state_dict(), folder / f"weights{rank}")
-    if trainer.get_num_updates() == 0:
+    if trainer.state.updates == 0:
         model.register_forward_pre_hook(  # one write a line, since the ranks share a log
             lambda _, inputs: print(f"mask {inputs[2].masked.tolist()}\n", end="", flush=True)
         )
@@ -54,9 +54,9 @@ def watch_exchange(trainer):
         say("exchange")
         return allreduce_hook(state, bucket)
 
-    if trainer.get_num_updates() == 0:
-        trainer.strategy.wrapped.register_comm_hook(None, hook)
-        trainer.get_model().post_extract_proj.weight.register_hook(lambda grad: say("past the Transformer"))
+    if trainer.state.updates == 0:
+        trainer.state.strategy.wrapped.register_comm_hook(None, hook)
+        trainer.state.model.post_extract_proj.weight.register_hook(lambda grad: say("past the Transformer"))
 
 
 def test_gradients_are_exchanged_during_the_backward_pass_also_with_layerdrop(corpus, tmp_path):

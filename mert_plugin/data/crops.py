@@ -1,0 +1,72 @@
+"""One crop of a clip with its labels, and a batch of them. Both follow from the request alone, in any worker."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mert_plugin.data.audio import ClipError, read_crop
+from mert_plugin.data.batches import Batch, Mask, normalised
+from mert_plugin.data.corpus import Split
+from mert_plugin.data.schedule import CROP_STREAM, DRAW_STREAM, CropRequest, generator
+from mert_plugin.dsp.corruption import Corruption
+from mert_plugin.errors import UserError
+
+MOST_ATTEMPTS = 20
+
+
+class Crop(NamedTuple):
+    source: Tensor  # [samples]
+    labels: Tensor | None  # [sets from files, labels]
+    name: str
+    failures: tuple[str, ...]
+    request: CropRequest
+
+
+def read(split: Split, request: CropRequest) -> Crop:
+    """A clip that fails gives way to one that is drawn for it."""
+    row, samples = request.row, request.samples
+    rng = generator(request.seed, CROP_STREAM, request.epoch, row)
+    # Crops start where a label starts: every 320 samples for 75 Hz labels at 24 kHz.
+    grid, labels_per_step = split.samples_per_label.as_integer_ratio()
+    failures: list[str] = []
+    for _ in range(MOST_ATTEMPTS):
+        spare = int(split.usable_samples(slice(row, row + 1))[0]) - samples
+        steps = int(rng.integers(spare // grid + 1)) if split.options.random_crop else 0
+        path = split.manifest.audio(row)
+        try:
+            audio = read_crop(path, steps * grid, samples, split.options.sample_rate)
+        except ClipError as error:
+            failures.append(f"{path} ({split.manifest.where(row)}): {error}")
+        else:
+            count = split.label_count(samples)
+            rows = [labels.read(row, steps * labels_per_step, count) for labels in split.labels]
+            labels = torch.from_numpy(np.array(rows, np.int32)) if rows else None
+            return Crop(torch.from_numpy(audio), labels, split.manifest.name(row), tuple(failures), request)
+        others = rng.choice(split.rows, 256)
+        others = others[(split.usable_samples(others) >= samples) & (others != row)]
+        if not len(others):
+            break
+        row = others[0]
+    raise UserError(f"No clip could stand in for one that failed. The last: {failures[-1]}. Run `mert check DATA`.")
+
+
+def collate(crops: Sequence[Crop], normalize: bool, corruption: Corruption | None) -> Batch:
+    """As in HuBERT, all are cut to the shortest."""
+    samples, first = min(len(crop.source) for crop in crops), crops[0].request
+    heard = source = torch.stack([crop.source[:samples] for crop in crops])
+    if normalize:
+        heard = source = normalised(source)
+    labels = count = mask = None
+    if rows := [crop.labels for crop in crops if crop.labels is not None]:
+        count = min(row.shape[1] for row in rows)
+        labels = torch.stack([row[:, :count] for row in rows], dim=1)
+    if corruption is not None:
+        rng, clean = generator(first.seed, DRAW_STREAM, first.epoch, first.row), source.numpy()
+        mask = Mask.of(corruption.mask(rng, len(crops), corruption.frames(samples, count)))
+        if first.training and (mixed := corruption.mix(rng, clean)) is not clean:
+            heard = torch.from_numpy(mixed)
+    failures = tuple(failure for crop in crops for failure in crop.failures)
+    return Batch(source, heard, labels, mask, names=tuple(crop.name for crop in crops), failures=failures)

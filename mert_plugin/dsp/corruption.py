@@ -1,0 +1,57 @@
+"""What a model must hear through: masks and mixup. Loader workers draw them, so the step needs no NumPy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mert_plugin.config.options import ModelOptions
+from mert_plugin.dsp.framing import Framing
+from mert_plugin.dsp.masking import most_masked, span_mask
+from mert_plugin.dsp.mixup import add_excerpts, draw_excerpts
+
+
+@dataclass(frozen=True)
+class Corruption:
+    framing: Framing
+    labels_per_frame: float
+    mask_prob: float
+    mask_length: int
+    mixture_prob: float
+    excerpt_counts: tuple[int, int]
+    excerpt_lengths: tuple[int, int]
+    excerpt_volume: float
+
+    @classmethod
+    def of(cls, options: ModelOptions, framing: Framing, label_rate_hz: float) -> "Corruption":
+        return cls(
+            framing,
+            label_rate_hz * framing.hop_samples / framing.sample_rate_hz,
+            options.mask_prob,
+            options.mask_length,
+            options.mixture_prob,
+            options.mixup_range("inbatch_noise_augment_number_range"),
+            options.mixup_range("inbatch_noise_augment_len_range"),
+            options.inbatch_noise_augment_volume,
+        )
+
+    @property
+    def shortest_samples(self) -> int:
+        """Of a crop with room for two mask spans."""
+        return self.framing.window_samples + self.framing.hop_samples * (self.mask_length + 2)
+
+    def frames(self, samples: int, labels: int | None = None) -> int:
+        """The encoder's frames for a crop, less those that its `labels` do not reach."""
+        frames = self.framing.frames(samples)
+        return frames if labels is None else min(frames, int(labels / self.labels_per_frame))
+
+    def most_masked(self, frames: int) -> int:
+        return most_masked(frames, self.mask_prob, self.mask_length)
+
+    def mask(self, rng: np.random.Generator, clips: int, frames: int) -> np.ndarray:
+        return span_mask(rng, clips, frames, self.mask_prob, self.mask_length)
+
+    def mix(self, rng: np.random.Generator, waveform: np.ndarray) -> np.ndarray:
+        """[clips, samples]. The same array, if nothing is ever added."""
+        clips, samples = waveform.shape
+        excerpts = draw_excerpts(rng, clips, samples, self.mixture_prob, self.excerpt_counts, self.excerpt_lengths)
+        return add_excerpts(waveform, excerpts, self.excerpt_volume) if len(excerpts) else waveform

@@ -1,0 +1,70 @@
+"""The part of MERT that outlives pretraining: front end, projection and Transformer."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from mert_plugin.config.options import ModelOptions
+from mert_plugin.dsp.framing import within
+from mert_plugin.encoders.dropout import Dropout
+from mert_plugin.encoders.family import family_of
+
+
+class States(NamedTuple):
+    hidden_states: tuple[Tensor, ...]  # the first layer's input, then each layer's output: [batch, frames, width]
+    last_hidden_state: Tensor  # the last of those, after the closing norm of a pre-norm model
+    frames: Tensor  # of each clip, [batch]; later frames are zero
+
+
+class Backbone(nn.Module):
+    """Children are registered in the order of their use. DDP fills its buckets in the reverse of that order and sends
+    them in turn, so one early module registered late would hold back the whole exchange until the backward pass ends.
+    """
+
+    def __init__(self, options: ModelOptions, rate_hz: int, always_project: bool = False) -> None:
+        super().__init__()
+        self.options, self.family = options, family_of(options, rate_hz)
+        self.framing, width, channels = self.family.framing, self.family.width, self.family.channels
+        self.mask_emb = nn.Parameter(torch.rand(width))
+        self.feature_extractor = self.family.front_end()
+        self.layer_norm = nn.LayerNorm(channels)
+        self.post_extract_proj = nn.Linear(channels, width) if channels != width or always_project else nn.Identity()
+        self.dropout_input = Dropout(options.dropout_input)
+        self.encoder: Any = self.family.body()
+
+    def front_end(self, waveform: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """[batch, samples] to features [batch, frames, channels], in the type of the weights."""
+        if lengths is not None:
+            waveform = torch.where(within(lengths, waveform.shape[1]), waveform, 0)
+        if self.options.checkpoint_activations and self.training:
+            return checkpoint(self.feature_extractor, waveform, lengths, use_reentrant=False).to(self.mask_emb.dtype)
+        return self.feature_extractor(waveform, lengths).to(self.mask_emb.dtype)
+
+    def project(self, features: Tensor) -> Tensor:
+        """Features to the body's input. The residual stream keeps the type of the weights, also under autocast."""
+        return self.dropout_input(self.post_extract_proj(self.layer_norm(features))).to(self.mask_emb.dtype)
+
+    def encode(self, x: Tensor, frames: Tensor | None = None) -> States:
+        """From the body's input, of which each clip has `frames`."""
+        states: list[Tensor] = []
+        if frames is None:
+            output = self.encoder(x, states=states)
+            return States(tuple(states), output, torch.full((len(x),), x.shape[1]))
+        present = within(frames.to(x.device), x.shape[1])
+        states.append(self.encoder(x, present, states=states))
+        *states, output = (torch.where(present[..., None], state, 0) for state in states)
+        return States(tuple(states), output, frames)
+
+    def states(self, waveform: Tensor, lengths: Tensor | None = None) -> States:
+        """Without masks. With `lengths` [batch], each clip has the states that it has alone."""
+        x = self.project(self.front_end(waveform, None if lengths is None else lengths.to(waveform.device)))
+        return self.encode(x, None if lengths is None else self.framing.frames(lengths))
+
+    def compile_layers(self, backend: str = "inductor") -> None:
+        """All layers of the body share one graph, and layerdrop stays outside it."""
+        has_weights = any(True for _ in self.feature_extractor.parameters())
+        for module in (*[self.feature_extractor] * has_weights, *self.encoder.layers):
+            # Not the module as a whole: FSDP's hooks must stay outside the graph.
+            module.forward = torch.compile(module.forward, backend=backend, fullgraph=True)

@@ -1,0 +1,129 @@
+"""The family `w2v_conv`: HuBERT's convolutions over the waveform."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mert_plugin.config.options import ModelOptions
+from mert_plugin.dsp.framing import Framing, within
+from mert_plugin.encoders.family import Family, register_encoder
+from mert_plugin.encoders.precision import at_least_single, autocast_dtype, full_precision
+from mert_plugin.encoders.recompute import recomputed
+from mert_plugin.encoders.strided_conv import strided_conv
+
+_CPU_ACTIVATIONS = 2**21
+
+
+class ConvBlock(nn.Module):
+    """Convolution, optional norm, GELU, on [batch, time, channels]. Children are numbered as in fairseq."""
+
+    def __init__(self, inputs: int, channels: int, kernel: int, stride: int, bias: bool, norm: str | None) -> None:
+        super().__init__()
+        self.kernel, self.stride, self.norm = kernel, stride, norm
+        conv = nn.Conv1d(inputs, channels, kernel, stride, bias=bias)
+        nn.init.kaiming_normal_(conv.weight)
+        self.add_module("0", conv)
+        if norm == "group":
+            self.add_module("2", nn.GroupNorm(channels, channels))
+        elif norm == "layer":
+            self.add_module("2", nn.Sequential(nn.Identity(), nn.LayerNorm(channels)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        conv = getattr(self, "0")
+        x = strided_conv(x, conv.weight, conv.bias, self.stride)
+        return F.gelu(getattr(self, "2")(x) if self.norm else x)
+
+
+class WaveformBlock(ConvBlock):
+    """The first block, which reads the waveform in at least fp32."""
+
+    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        conv, norm = getattr(self, "0"), getattr(self, "2")
+        dtype = autocast_dtype(conv.weight)
+        with full_precision(x):
+            weight = at_least_single(conv.weight[:, 0])
+            patches = x.to(weight.dtype).unfold(1, self.kernel, self.stride)
+            if self.norm == "layer":
+                convolved = F.linear(patches, weight, None if conv.bias is None else conv.bias.to(weight.dtype))
+                return F.gelu(norm(convolved.to(conv.weight.dtype)).to(dtype))
+            # The group norm standardises each channel over time. A channel is linear in the patches, so its mean and
+            # variance follow from theirs, and the norm folds into the weights: no pass over the largest activation
+            # of the network. (A bias cancels.) The quadratic form is in fp64 since high-pass filters cancel in it.
+            centred, count = self._centred(patches, lengths)
+            exact, weight = centred.double(), weight.T
+            covariance = exact.mT @ exact / count
+            variance = ((covariance @ weight.double()) * weight).sum(dim=1, keepdim=True).to(weight.dtype)
+            scaled = weight * norm.weight * torch.rsqrt(variance + norm.eps)
+            bias = norm.bias if conv.bias is None else norm.bias + 0 * conv.bias
+            folded = torch.cat([scaled, bias.to(scaled.dtype).expand(len(x), 1, -1)], dim=1)
+            with_ones = F.pad(centred, (0, 1), value=1.0)
+            return recomputed(lambda weights, rows: F.gelu(torch.bmm(rows, weights).to(dtype)), folded, with_ones)
+
+    def _centred(self, patches: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | int]:
+        """Each clip's own patches less their mean, with zeros after them; and their number."""
+        if lengths is None:
+            return patches - patches.mean(dim=1, keepdim=True), patches.shape[1]
+        counts = (lengths - self.kernel) // self.stride + 1
+        own, counts = within(counts, patches.shape[1])[..., None], counts[:, None, None]
+        return (patches - (patches * own).sum(dim=1, keepdim=True) / counts) * own, counts
+
+
+class ConvFrontEnd(nn.Module):
+    def __init__(self, options: ModelOptions) -> None:
+        super().__init__()
+        self.conv_layers = nn.ModuleList()
+        inputs = 1
+        for index, (channels, kernel, stride) in enumerate(options.conv_layers):
+            norm = "layer" if options.extractor_mode == "layer_norm" else None if index else "group"
+            block = ConvBlock if index else WaveformBlock
+            self.conv_layers.append(block(inputs, channels, kernel, stride, options.conv_bias, norm))
+            inputs = channels
+        first_channels, _, first_stride = options.conv_layers[0]
+        self._activations_per_sample = first_channels / first_stride
+
+    def forward(self, waveform: Tensor, lengths: Tensor | None = None) -> Tensor:
+        if not waveform.is_cpu or torch.compiler.is_compiling():
+            return self._blocks(waveform, lengths)
+        # A few clips at a time: activations the size of the batch fit no cache, and leave holes in the heap.
+        clips = max(1, int(_CPU_ACTIVATIONS / (waveform.shape[1] * self._activations_per_sample)))
+        parts = (slice(first, first + clips) for first in range(0, len(waveform), clips))
+        return torch.cat([self._blocks(waveform[part], None if lengths is None else lengths[part]) for part in parts])
+
+    def _blocks(self, x: Tensor, lengths: Tensor | None) -> Tensor:
+        for index, block in enumerate(self.conv_layers):
+            x = block(x) if index else block(x, lengths)
+        return x
+
+
+@register_encoder("w2v_conv")
+class ConvolutionalFamily(Family):
+    def __init__(self, options: ModelOptions, sample_rate_hz: int) -> None:
+        super().__init__(options, sample_rate_hz)
+        self._convolutions = options.conv_layers
+
+    @property
+    def framing(self) -> Framing:
+        hop = window = 1
+        for _, kernel, stride in self._convolutions:
+            window, hop = window + (kernel - 1) * hop, hop * stride
+        return Framing(self.sample_rate_hz, hop, window)
+
+    @property
+    def channels(self) -> int:
+        return self._convolutions[-1][0]
+
+    def front_end(self) -> nn.Module:
+        return ConvFrontEnd(self.options)
+
+    def front_end_products(self, samples: int) -> int:
+        products, inputs = 0, 1
+        for channels, kernel, stride in self._convolutions:
+            samples = (samples - kernel) // stride + 1
+            products, inputs = products + samples * kernel * inputs * channels, channels
+        return products
+
+    @property
+    def beyond_hubert(self) -> str | None:
+        if type(self) is not ConvolutionalFamily:
+            return super().beyond_hubert
+        return "DeepNorm" if self.options.deepnorm else None

@@ -1,0 +1,1 @@
+"""Where the plugin attaches itself to fairseq and Hydra, as they are imported."""

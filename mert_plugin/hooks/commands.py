@@ -1,0 +1,137 @@
+"""Registers the plugin with fairseq, and meets its commands. Other tasks run as before."""
+
+import importlib
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+_REGISTERING_MODULES = ("tasks.pretraining", "models.mert", "criterions.mert", "optim.mert_adam")
+
+
+@contextmanager
+def registered_plugin(module: Any) -> Iterator[None]:
+    """fairseq skips discovery in a `user_dir` that is already imported, as this package is by now. Register here."""
+    advert = logging.getLogger("fairseq.tasks.text_to_speech")  # asks for tensorboardX, which nothing here needs
+    advert.disabled = True
+    try:
+        yield
+    finally:
+        advert.disabled = False
+    for name in _REGISTERING_MODULES:
+        importlib.import_module(f"mert_plugin.{name}")
+
+
+@contextmanager
+def train_command(module: Any) -> Iterator[None]:
+    """A task that derives from ours gets our trainer, whatever its name."""
+    yield
+    stock_main, stock_init = module._hydra_main, module.hydra_init
+
+    def hydra_init(cfg_name: str = "config") -> None:
+        """fairseq stores its defaults under any name, so Hydra never misses a mistyped preset."""
+        if cfg_name.upper().startswith("MERT_"):
+            _refuse_missing_preset(cfg_name)
+        stock_init(cfg_name)
+
+    def _hydra_main(cfg: Any, **keywords: Any) -> Any:
+        from mert_plugin.status import reported_exit
+
+        with reported_exit():
+            if _is_our_task(cfg):
+                return _train(cfg)
+        return stock_main(cfg, **keywords)
+
+    module._hydra_main, module.hydra_init = _hydra_main, hydra_init
+
+
+def _is_our_task(cfg: Any) -> bool:
+    from fairseq.tasks import TASK_REGISTRY
+    from hydra.utils import to_absolute_path
+    from omegaconf import OmegaConf
+
+    from mert_plugin.config.paths import decode_path
+    from mert_plugin.config.support import own_user_dir
+    from mert_plugin.tasks.pretraining import MertPretrainingTask
+    from mert_plugin.user_code import import_user_dir
+
+    if not OmegaConf.is_config(cfg.get("task")):
+        return False
+    is_preset = "merge_batches" in cfg.task
+    if folder := own_user_dir({"common": {"user_dir": cfg.common.user_dir}}):
+        path = Path(to_absolute_path(str(decode_path(folder))))
+        import_user_dir(path if is_preset or path.exists() else None)  # fairseq also looks in its own folder
+    task = TASK_REGISTRY.get(cfg.task.get("_name"))
+    return is_preset if task is None else issubclass(task, MertPretrainingTask)
+
+
+def _train(cfg: Any) -> None:
+    from hydra._internal.utils import get_args
+    from hydra.core.hydra_config import HydraConfig
+    from omegaconf import OmegaConf
+
+    from mert_plugin.config.presets import with_defaults
+    from mert_plugin.training.entry import hydra_main
+
+    config, hydra = OmegaConf.to_container(cfg, resolve=True, enum_to_str=True), HydraConfig.get()
+    if "merge_batches" in config["task"]:
+        config["optimization"]["merge_batches"] = config["task"].pop("merge_batches")
+    else:  # a file that names a task of its own, and builds on no preset
+        config = with_defaults(
+            {key: value for key, value in config.items() if value is not None}, hydra.job.config_name
+        )
+        del config["hydra"]
+    arguments = get_args()
+    hydra_main(config, OmegaConf.to_container(hydra), arguments.overrides if arguments.multirun else None)
+
+
+@contextmanager
+def validate_command(module: Any) -> Iterator[None]:
+    """`fairseq-validate` batches by its own flags. Where they are not given, a MERT checkpoint's own apply, so that
+    the crops and masks are those of training's validation.
+    """
+    yield
+    stock_main = module.main
+
+    def main(cfg: Any, override_args: Any = None) -> Any:
+        from mert_plugin.status import reported_exit
+
+        with reported_exit():
+            if _takes_stored_batches(cfg, override_args):  # then a mistake in its data ends in a message
+                return stock_main(cfg, override_args)
+        return stock_main(cfg, override_args)
+
+    main.__module__, main.__qualname__ = module.__name__, "main"  # so that spawned workers find it
+    module.main = main
+
+
+def _takes_stored_batches(cfg: Any, given: Any) -> bool:
+    """Whether the checkpoint is ours."""
+    from mert_plugin.checkpoints.format import read_checkpoint
+    from mert_plugin.config.sections import DatasetOptions
+    from mert_plugin.errors import UserError
+
+    try:
+        stored = DatasetOptions.of(read_checkpoint(Path(cfg.common_eval.path)).config["dataset"])
+    except (UserError, AttributeError, KeyError, TypeError):
+        return False
+    if cfg.dataset.max_tokens is None and cfg.dataset.batch_size is None:
+        cfg.dataset.max_tokens, cfg.dataset.batch_size, _ = stored.valid_limits
+    if getattr(given, "required_batch_size_multiple", None) is None:
+        cfg.dataset.required_batch_size_multiple = stored.required_batch_size_multiple
+    if getattr(given, "seed", None) is None:
+        cfg.common.seed = stored.valid_seed
+    return True
+
+
+def _refuse_missing_preset(name: str) -> None:
+    from hydra._internal.utils import get_args
+
+    from mert_plugin.config.presets import find_preset
+    from mert_plugin.status import reported_exit
+
+    arguments = get_args()
+    if not arguments.config_path:  # which may name a package
+        with reported_exit():
+            find_preset(name, Path(arguments.config_dir) if arguments.config_dir else None)

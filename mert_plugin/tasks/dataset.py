@@ -1,0 +1,59 @@
+"""A split as a fairseq dataset."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from fairseq.data import FairseqDataset
+
+from mert_plugin.data import crops
+from mert_plugin.data.batches import Batch
+from mert_plugin.data.corpus import Split
+from mert_plugin.data.schedule import AUGMENT_STREAM, CropRequest, generator
+
+
+class MertDataset(FairseqDataset):
+    """An index is the number of a clip that is long enough, or a `CropRequest` from the task's batch iterator."""
+
+    def __init__(self, task: Any, name: str) -> None:
+        self.task, self.name, self.epoch = task, name, 1
+        self.training = name.startswith("train")
+
+    @property
+    def split(self) -> Split:
+        """Asked for each time, since the corpus keeps only a few of its shards open."""
+        return self.task.corpus.split(self.name)
+
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        return np.minimum(self.split.usable_samples(self.split.rows), self.task.options.max_sample_size or 2**62)
+
+    def __len__(self) -> int:
+        return len(self.split.rows)
+
+    def __getitem__(self, index: int | CropRequest) -> crops.Crop:
+        if not isinstance(index, CropRequest):
+            index = CropRequest(int(self.split.rows[index]), self.size(index), 0, self.epoch, self.training)
+        return crops.read(self.split, index)
+
+    def collater(self, samples: Sequence[crops.Crop]) -> Batch | None:
+        if not samples:  # fairseq pads a shard with empty batches
+            return None
+        batch, first = crops.collate(samples, self.task.options.normalize, self.task.corruption), samples[0].request
+        if not first.training:
+            return batch
+        return self.task.augment(batch, generator(first.seed, AUGMENT_STREAM, first.epoch, first.row))
+
+    def size(self, index: int) -> int:
+        return int(self.sizes[index])
+
+    def num_tokens(self, index: int) -> int:
+        return self.size(index)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    @property
+    def can_reuse_epoch_itr_across_epochs(self) -> bool:
+        return False

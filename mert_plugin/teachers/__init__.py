@@ -1,0 +1,45 @@
+"""Teachers: audio in, codes out, with an identity. One is imported only when it is used, since it needs torch."""
+
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from mert_plugin.errors import UserError
+
+if TYPE_CHECKING:
+    from mert_plugin.teachers.base import Teacher
+
+T = TypeVar("T", bound="type[Teacher]")
+
+CORPUS_TEACHERS = ("encodec", "kmeans", "melrvq")
+CORPUS_HOP_SAMPLES = 320  # of the labels that `mert prepare` writes
+_MODULES = {"encodec": "encodec", "kmeans": "clustering", "melrvq": "clustering", "rq": "random_projection"}
+_TEACHERS: "dict[str, type[Teacher]]" = {}
+
+
+def register_teacher(name: str) -> Callable[[T], T]:
+    """Offer a teacher to `mert prepare --teacher` and to `task.online_teachers`."""
+
+    def register(teacher: T) -> T:
+        is_taken = name in _TEACHERS or (name in _MODULES and not teacher.__module__.startswith(__name__))
+        if is_taken or not name.isalnum():
+            raise UserError(f"Give the teacher {teacher.__name__} a new name of letters and digits, not {name!r}.")
+        teacher.name, _TEACHERS[name] = name, teacher
+        return teacher
+
+    return register
+
+
+def is_known(name: str) -> bool:
+    return name in _MODULES or name in _TEACHERS
+
+
+def teacher_class(name: str) -> "type[Teacher]":
+    if not is_known(name):
+        raise UserError(
+            f"There is no teacher {name}, only {', '.join(dict.fromkeys([*CORPUS_TEACHERS, *_TEACHERS]))}. For one of "
+            "your own, name its folder in --user-dir or common.user_dir."
+        )
+    if name in _MODULES:
+        importlib.import_module(f"{__name__}.{_MODULES[name]}")
+    return _TEACHERS[name]

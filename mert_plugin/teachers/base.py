@@ -1,0 +1,86 @@
+"""What a teacher is."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from mert_plugin.config.label_sets import LabelSet, code_symbols, teacher_name
+from mert_plugin.config.options import SAMPLE_RATE_HZ
+from mert_plugin.errors import UserError
+from mert_plugin.teachers import CORPUS_HOP_SAMPLES, teacher_class
+
+# Gives a number of training clips, and then those clips, each [samples].
+Examples = Callable[[], tuple[int, Iterator[Tensor]]]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a teacher is asked for, and what it may draw on."""
+
+    sample_rate_hz: int = SAMPLE_RATE_HZ
+    hop_samples: int = CORPUS_HOP_SAMPLES
+    device: torch.device = torch.device("cpu")  # to fit on
+    # During training:
+    labels: tuple[str, ...] = ()  # those of its label sets that the run names
+    codes: int = 0  # model.rq_codebook_size
+    # For a corpus:
+    folder: Path | None = None  # for what it fits or fetches
+    examples: Examples | None = None
+    model: str | None = None  # --teacher-model
+
+    @property
+    def rate_hz(self) -> float:
+        return self.sample_rate_hz / self.hop_samples
+
+    def label_count(self, samples: int) -> int:
+        return -(-samples // self.hop_samples)
+
+
+class Teacher(nn.Module):
+    """Gives one code for each label set and each hop. The same object labels a corpus or a batch."""
+
+    name: ClassVar[str]
+    codebooks: dict[str, int]  # the name of each label set, NAME_PART, and its number of codes
+    identity: str  # changes whenever the codes would
+    batch_clips = 1  # how many to give it at once, for a corpus
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self.setup = setup
+
+    def forward(self, waveforms: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """[clips, samples], zero past any `lengths`, to codes [sets, clips, at least ceil(samples / hop)]."""
+        raise NotImplementedError
+
+    def train(self, mode: bool = True) -> "Teacher":
+        """It stays frozen inside a model that trains."""
+        return super().train(False)
+
+    def corpus_folder(self) -> Path:
+        if self.setup.folder is None:
+            raise UserError(
+                f"The {self.name} teacher labels a corpus beforehand. Remove it from task.online_teachers, and run "
+                f"`mert prepare DATA --teacher {self.name}`."
+            )
+        return self.setup.folder
+
+    def label_set(self, label: str) -> LabelSet:
+        """As it is computed during training."""
+        if label not in self.codebooks:
+            raise UserError(f"task.labels names {label}, but that teacher gives {', '.join(self.codebooks)}.")
+        return LabelSet(label, self.setup.rate_hz, code_symbols(self.codebooks[label]), self.name, self.identity)
+
+
+def build_teacher(name: str, setup: Setup) -> Teacher:
+    """Whatever it draws from torch is the same every time, and leaves the caller's random state alone."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        teacher = teacher_class(name)(setup)
+    for label in teacher.codebooks:
+        if teacher_name(label) != name:
+            raise UserError(f"The {name} teacher has a label set {label}. Begin the name with `{name}_`.")
+    return teacher.eval().requires_grad_(False)

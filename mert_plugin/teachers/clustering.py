@@ -1,0 +1,160 @@
+"""The teachers that are fitted on the corpus itself, and so need no download."""
+
+import hashlib
+import logging
+import zipfile
+from abc import abstractmethod
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mert_plugin.dsp.cqt import OCTAVES, ConstantQ
+from mert_plugin.dsp.mel import LogMel
+from mert_plugin.errors import UserError
+from mert_plugin.files import whole_file
+from mert_plugin.teachers import register_teacher
+from mert_plugin.teachers.base import Examples, Setup, Teacher
+
+logger = logging.getLogger(__name__)
+
+TEACHER_FORMAT = 1
+FIT_FRAMES = 150_000
+
+
+def _centroids(frames: Tensor, count: int) -> Tensor:
+    from sklearn.cluster import MiniBatchKMeans
+
+    means = MiniBatchKMeans(
+        count,
+        init="random",
+        n_init=1,
+        batch_size=4096,
+        max_iter=6,
+        max_no_improvement=None,
+        compute_labels=False,
+        random_state=0,
+    )
+    return torch.from_numpy(means.fit(frames.cpu().numpy()).cluster_centers_).to(frames.device)
+
+
+def _nearest(frames: Tensor, centroids: Tensor) -> Tensor:
+    half_norms = centroids.square().sum(dim=1) / 2
+    return torch.cat([F.linear(part, centroids, -half_norms).max(dim=1).indices for part in frames.split(2048)])
+
+
+class FittedTeacher(Teacher):
+    """Clusters frames of log-mel values, and of whatever else `_features` gives."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._log_mel = LogMel(setup.sample_rate_hz, setup.hop_samples)
+
+    def _load_or_fit(self) -> None:
+        if self.setup.model is not None:
+            raise UserError(f"--teacher-model is for the encodec teacher; {self.name} is fitted on the corpus.")
+        self.to(self.setup.device)
+        file = self.corpus_folder() / "fitted.npz"
+        if not file.is_file() and (examples := self.setup.examples):
+            fitted = {name: tensor.cpu().numpy() for name, tensor in self._fit_on(examples).items()}
+            with whole_file(file) as out:
+                np.savez(out, format=TEACHER_FORMAT, **fitted)  # type: ignore[arg-type]
+        try:
+            with np.load(file) as stored:
+                arrays = dict(stored)
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+            raise UserError(
+                f"{file} is damaged. Restore it; or remove it, which gives every clip new labels."
+            ) from None
+        if arrays.pop("format") > TEACHER_FORMAT:
+            raise UserError(f"{file} has a format newer than this release's. Upgrade mert_plugin.")
+        self.identity = hashlib.sha256(b"".join(array.tobytes() for array in arrays.values())).hexdigest()
+        for name, array in arrays.items():
+            self.register_buffer(name, torch.from_numpy(array).to(self.setup.device))
+
+    def _features(self, waveforms: Tensor) -> dict[str, Tensor]:
+        """Each [clips, frames, values]."""
+        return {"mel": self._log_mel(waveforms)}
+
+    def _frames(self, waveforms: Tensor) -> dict[str, Tensor]:
+        count = self.setup.label_count(waveforms.shape[1])
+        return {name: x[:, :count].flatten(0, 1) for name, x in self._features(waveforms).items()}
+
+    def _fit_on(self, examples: Examples) -> dict[str, Tensor]:
+        count, clips = examples()
+        logger.info("Fitting the %s teacher on %d clips.", self.name, count)
+        rng, picked = np.random.default_rng(0), []
+        for clip in clips:
+            features = self._frames(clip[None].to(self.setup.device))
+            rows = torch.from_numpy(rng.permutation(len(features["mel"]))[: -(-FIT_FRAMES // count)])
+            picked.append({name: x[rows] for name, x in features.items()})
+        frames = {name: torch.cat([clip[name] for clip in picked]) for name in picked[0]}
+        if len(frames["mel"]) < (needed := max(self.codebooks.values())):
+            raise UserError(
+                f"The {self.name} teacher needs at least {needed / self.setup.rate_hz:.0f} s of training audio, and the "
+                f"corpus has {len(frames['mel']) / self.setup.rate_hz:.0f} s. Add music, or train on rq labels."
+            )
+        # One scale for all bins, so that distances stay those between log spectra.
+        mean, scale = frames["mel"].mean(dim=0), frames["mel"].std().clamp(min=1e-3)
+        return {"mel_mean": mean, "mel_scale": scale, **self._fit({**frames, "mel": (frames["mel"] - mean) / scale})}
+
+    def forward(self, waveforms: Tensor, lengths: Tensor | None = None) -> Tensor:
+        frames = self._frames(waveforms)
+        frames["mel"] = (frames["mel"] - self.get_buffer("mel_mean")) / self.get_buffer("mel_scale")
+        return torch.stack([codes.view(len(waveforms), -1) for codes in self._codes(frames)])
+
+    @abstractmethod
+    def _fit(self, frames: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The centroids for each label set."""
+
+    @abstractmethod
+    def _codes(self, frames: dict[str, Tensor]) -> list[Tensor]:
+        """For each label set, [frames]."""
+
+
+@register_teacher("kmeans")
+class KMeansTeacher(FittedTeacher):
+    """The paper's two sets: clusters of log-mel frames, and of chroma frames."""
+
+    _FEATURES = (("kmeans_logmel", "mel"), ("kmeans_chroma", "chroma"))
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.codebooks = {"kmeans_logmel": 300, "kmeans_chroma": 200}
+        self._cqt = ConstantQ(12 * OCTAVES, setup.sample_rate_hz, setup.hop_samples)
+        self._load_or_fit()
+
+    def _features(self, waveforms: Tensor) -> dict[str, Tensor]:
+        chroma = self._cqt(waveforms).unflatten(-1, (OCTAVES, 12)).sum(dim=-2)
+        return {**super()._features(waveforms), "chroma": F.normalize(chroma, dim=-1, eps=1e-3)}
+
+    def _fit(self, frames: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: _centroids(frames[feature], self.codebooks[name]) for name, feature in self._FEATURES}
+
+    def _codes(self, frames: dict[str, Tensor]) -> list[Tensor]:
+        return [_nearest(frames[feature], self.get_buffer(name)) for name, feature in self._FEATURES]
+
+
+@register_teacher("melrvq")
+class MelRvqTeacher(FittedTeacher):
+    """Residual codes of log-mel frames, after MuQ: each codebook quantises what those before it left over."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.codebooks = {f"melrvq_{index}": 1024 for index in range(8)}
+        self._load_or_fit()
+
+    def _fit(self, frames: dict[str, Tensor]) -> dict[str, Tensor]:
+        residual, fitted = frames["mel"], {}
+        for name, count in self.codebooks.items():
+            fitted[name] = centroids = _centroids(residual, count)
+            residual = residual - centroids[_nearest(residual, centroids)]
+        return fitted
+
+    def _codes(self, frames: dict[str, Tensor]) -> list[Tensor]:
+        residual, codes = frames["mel"], []
+        for name in self.codebooks:
+            codes.append(_nearest(residual, self.get_buffer(name)))
+            residual = residual - self.get_buffer(name)[codes[-1]]
+        return codes

@@ -1,0 +1,155 @@
+"""What happens between updates: logging, validating, saving and stopping."""
+
+import logging
+import math
+import time
+from dataclasses import dataclass, field
+
+from fairseq.logging import metrics
+
+from mert_plugin.checkpoints.folder import BEST_CHECKPOINT
+from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.config.run import RunConfig
+from mert_plugin.errors import UserError, listed
+from mert_plugin.status import Stopped, stop_requested
+from mert_plugin.training.reporter import Reporter
+from mert_plugin.training.saver import Saver
+from mert_plugin.training.trainer import METERS, Trainer
+from mert_plugin.training.validation import validate
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Due:
+    log: bool = False
+    validate: bool = False
+    save: bool = False
+    also_as: list[str] = field(default_factory=list)  # the names of milestones
+    finish: bool = False
+    stop: bool = False
+    fault: str | None = None
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+
+def _every(count: int, interval: int) -> bool:
+    return interval > 0 and count % interval == 0
+
+
+def is_finished(run: RunConfig, updates: int, next_epoch: int, seconds: float) -> bool:
+    limits = run.optimization
+    return (
+        0 < limits.max_update <= updates
+        or 0 < limits.max_epoch < next_epoch
+        or 0 < 3600 * limits.stop_time_hours <= seconds
+    )
+
+
+class Agenda:
+    """All ranks keep one, and find the same things due."""
+
+    def __init__(self, trainer: Trainer, start: Checkpoint, saver: Saver, reporter: Reporter | None) -> None:
+        self._trainer, self._state, self._run, self._world = trainer, trainer.state, trainer.run, trainer.world
+        self._saver, self._reporter = saver, reporter
+        self._best: float | None = start.extra.get("best")
+        self._began = time.monotonic() - start.extra.get("previous_training_time", 0.0)
+        self._saved_at = time.monotonic()
+        self._handled = self._logged = self._saved = start.updates  # the last update of each kind
+        self._validated = 0
+
+    def due(self, fault: str | None) -> Due:
+        """After an update. `fault` is why this rank cannot go on."""
+        run, state, now = self._run, self._state, time.monotonic()
+        fault = fault or self._saver.failure()
+        finish = is_finished(run, state.updates, state.position.epoch, now - self._began)
+        by_clock = 0 < 60 * run.task.save_interval_minutes <= now - self._saved_at
+        stop, finish, by_clock, any_fault = map(
+            bool, self._world.most([stop_requested(), finish, by_clock, bool(fault)])
+        )
+        due = Due(fault=next(filter(None, self._world.gather(fault))) if any_fault else None)
+        if not state.epoch:  # before the first update
+            return due
+
+        updates, epoch, is_new = state.updates, state.epoch, state.updates > self._handled
+        ends_epoch = state.position.epoch > epoch
+        due.stop, due.finish = stop, finish or (ends_epoch and state.rates.current <= run.optimization.stop_min_lr)
+        due.log = updates > self._logged and (due.finish or _every(updates, run.common.log_interval))
+        if is_new and _every(updates, run.checkpoint.save_interval_updates):
+            due.also_as.append(f"checkpoint_{epoch}_{updates}.pt")
+        validates = (
+            due.finish or bool(due.also_as) or (is_new and _every(updates, run.dataset.validate_interval_updates))
+        )
+        validates |= ends_epoch and _every(epoch, run.dataset.validate_interval)
+        is_late_enough = updates > max(self._validated, run.dataset.validate_after_updates - 1)
+        due.validate = validates and is_late_enough and bool(run.dataset.valid_splits) and not stop
+        due.save = due.finish or bool(due.also_as) or by_clock
+        if ends_epoch and _every(epoch, run.checkpoint.save_interval):
+            due.save = True
+            due.also_as += [] if run.checkpoint.no_epoch_checkpoints else [f"checkpoint{epoch}.pt"]
+        return due
+
+    def carry_out(self, due: Due) -> bool:
+        """Whether the run has finished."""
+        state, score = self._state, None
+        if due.log:
+            self._log()
+        if due.validate and (due.finish or not due.fault):
+            try:
+                score = self._validate()
+                due.stop = score is None
+            except UserError as error:  # on all ranks
+                due.fault, due.finish = str(error), False
+        if due.save and score is not None and self._is_best(score):
+            self._best = score
+            due.also_as.append(BEST_CHECKPOINT)
+        if state.epoch and state.position.epoch > state.epoch:
+            state.rates.end_epoch(state.epoch, state.updates, score)
+        self._handled = state.updates if due else self._handled
+        ends = due.finish or due.stop or bool(due.fault)
+        if (due.save or due.stop or (due.fault and state.updates > self._saved)) and not self._run.checkpoint.no_save:
+            extra = {"previous_training_time": time.monotonic() - self._began, "val_loss": score, "best": self._best}
+            self._saver.save(state, extra, due.also_as)
+            self._saved, self._saved_at = state.updates, time.monotonic()
+        if ends:
+            self._saver.wait()
+        if due.finish:
+            logger.info("Finished at update %d.", state.updates)
+        elif due.fault:
+            raise UserError(due.fault)
+        elif due.stop:
+            logger.info("Stopped at update %d. The same command continues the run.", state.updates)
+            raise Stopped
+        return due.finish
+
+    def _log(self) -> None:
+        state, last = self._state, self._run.optimization.max_update
+        scalars = {name: value for name, value in metrics.get_smoothed_values(METERS).items() if value is not None}
+        metrics.reset_meters(METERS)
+        scalars |= {"lr": state.rates.current, **self._trainer.throughput.take(last - state.updates if last else None)}
+        if state.precision.name == "fp16":
+            scalars["loss_scale"] = state.precision.loss_scale
+        if self._reporter is not None:
+            self._reporter.training(state.updates, state.epoch, scalars)
+        self._logged = state.updates
+
+    def _is_best(self, score: float) -> bool:
+        sign = -1 if self._run.checkpoint.maximize_best_checkpoint_metric else 1
+        return math.isfinite(score) and (self._best is None or sign * score < sign * self._best)
+
+    def _validate(self) -> float | None:
+        """The first split's score, or None if a stop cut validation short."""
+        scores, metric = [], self._run.checkpoint.best_checkpoint_metric
+        self._validated = self._state.updates
+        for split in self._run.dataset.valid_splits:
+            if (result := validate(self._state, split)) is None:
+                return None
+            if self._reporter is not None:
+                self._reporter.validation(split, self._state.updates, result)
+            if metric not in result.scalars and self._world.rank == 0:
+                logger.warning(
+                    "checkpoint.best_checkpoint_metric=%s is none of %s.", metric, listed(result.scalars, 40)
+                )
+            scores.append(result.scalars.get(metric, math.nan))
+        return scores[0]

@@ -1,0 +1,142 @@
+"""One rank's run from start to end: checks, building, restoring, and then the loop."""
+
+import logging
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mert_plugin import status
+from mert_plugin.checkpoints.folder import hold_run
+from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.checkpoints.store import CheckpointStore
+from mert_plugin.config.run import RunConfig
+from mert_plugin.data.corpus import Corpus
+from mert_plugin.data.versions import reading
+from mert_plugin.errors import UserError
+from mert_plugin.files import write_text
+from mert_plugin.training.agenda import Agenda, is_finished
+from mert_plugin.training.feed import Feed
+from mert_plugin.training.parts import Parts
+from mert_plugin.training.reporter import LogFile, Reporter
+from mert_plugin.training.restore import stored_run, warm_start
+from mert_plugin.training.saver import Saver
+from mert_plugin.training.state import TrainingState
+from mert_plugin.training.trainer import Trainer
+from mert_plugin.training.world import World
+
+logger = logging.getLogger(__name__)
+
+_HEADERS_AT_START = 64
+
+
+def train(run: RunConfig, world: World, notes: list[str]) -> None:
+    with ExitStack() as cleanup:
+        folders = run.folders()
+        if status.status_dir() is None:  # else the launcher holds it
+            world.on_first(lambda: cleanup.enter_context(hold_run(folders)))
+        _start_log(run, world)
+        for note in notes:
+            logger.info(note)
+        world.agree(run.shared_options(), "Start all nodes with the same options.")
+        parts = Parts(run)
+        corpus = parts.task.corpus
+        cleanup.enter_context(reading(corpus.layout.data))
+        world.together(lambda: _check_splits(run, world, corpus))
+        model, criterion = parts.model_and_criterion()
+        world.together(lambda: _check_crops(run, world, corpus, model.corruption.shortest_samples))
+        if world.size > 1:
+            world.agree(_contents(run, corpus, model), "Give every node the same corpus.")
+
+        label_sets = {label_set.name: label_set for label_set in model.label_sets}
+        fresh = Checkpoint("this run", run.model, run.task, model.state_dict(), label_sets, run.config)
+        keep = run.task.keep_recent_checkpoints, run.checkpoint.keep_interval_updates
+        store = CheckpointStore(folders.checkpoints, *keep)
+        if (stored := stored_run(store, run, world, fresh)) is not None:
+            _load(stored, parts.task, model, criterion)
+        elif run.init_from:
+            warm_start(run.init_from, fresh, world)
+        start = stored or fresh
+        epoch, seconds = (
+            (start.extra.get("train_iterator") or {}).get("epoch", 1),
+            start.extra.get("previous_training_time", 0),
+        )
+        if is_finished(run, start.updates, epoch, seconds):
+            logger.info("This run has already finished, at update %d. Raise its limit to go on.", start.updates)
+            return
+
+        state = TrainingState(run, world, parts, model, criterion, start)
+        feed = cleanup.enter_context(closing(Feed(run, world, parts.task, state.position)))
+        reporters: list[Reporter] = []
+        world.on_first(lambda: reporters.append(_reporter(run, start.updates)))
+        logger.info(
+            "Training %s parameters in %s on %d × %s (%s).",
+            f"{sum(parameter.numel() for parameter in state.strategy.parameters):,}",
+            *(state.precision.name, world.size, world.device.type, run.task.strategy),
+        )
+        fresh.weights = {}  # which may be on another device by now
+        saver, trainer = cleanup.enter_context(closing(Saver(store, fresh, world))), Trainer(run, state, feed)
+        agenda = Agenda(trainer, start, saver, next(iter(reporters), None))
+        del start, stored  # and their tensors
+        trainer.train(agenda)
+
+
+def _load(stored: Checkpoint, task: Any, model: Any, criterion: Any) -> None:
+    model.load_state_dict(stored.weights)
+    if stored.criterion.keys() == criterion.state_dict().keys():
+        criterion.load_state_dict(stored.criterion)
+    else:
+        logger.warning("The criterion has other tensors than the one in %s, so they start afresh.", stored.source)
+    task.load_state_dict(stored.task_state)
+
+
+def _reporter(run: RunConfig, updates: int) -> Reporter:
+    write_text(run.folders().run / "config.yaml", yaml.safe_dump(run.config, allow_unicode=True))
+    return Reporter(run, updates)
+
+
+def _check_splits(run: RunConfig, world: World, corpus: Corpus) -> None:
+    assert corpus.symbols is not None  # on every rank, also one without a split to check
+    for name in run.splits[world.rank :: world.size]:
+        corpus.check(name, clips=max(8, _HEADERS_AT_START // len(run.splits)))
+        split = corpus.split(name)
+        logger.info(
+            "%s: %d of %d clips are kept, %.2f hours.",
+            *(name, len(split.rows), len(split.manifest)),
+            split.manifest.samples[split.rows].sum() / run.task.sample_rate / 3600,
+        )
+
+
+def _check_crops(run: RunConfig, world: World, corpus: Corpus, least: int) -> None:
+    if (run.task.max_sample_size or least) < least:
+        raise UserError(f"task.max_sample_size={run.task.max_sample_size} is too short to mask. Use {least} or more.")
+    for split in map(corpus.split, run.splits[world.rank :: world.size]):
+        if (shortest := split.usable_samples(split.rows).min()) < least:
+            raise UserError(
+                f"{split.manifest.path} has a clip of {shortest} samples, too short to mask. "
+                f"Set task.min_sample_size={least} or more."
+            )
+
+
+def _contents(run: RunConfig, corpus: Corpus, model: Any) -> dict[str, Any]:
+    facts: dict[str, Any] = {
+        f"the data in {file}": d for name in run.splits for file, d in corpus.contents(name).items()
+    }
+    facts[f"the audio of {run.splits[0]}.tsv"] = corpus.split(run.splits[0]).examples()
+    return facts | {
+        f"the dictionary or teacher of {each.name}": (each.symbols, each.identity) for each in model.label_sets
+    }
+
+
+def _start_log(run: RunConfig, world: World) -> None:
+    files = [Path(file) for file in (run.folders().run / "train.log", run.common.log_file) if file]
+    logging.basicConfig(
+        format="%(asctime)s | %(message)s" if world.rank == 0 else f"%(asctime)s | rank {world.rank} | %(message)s",
+        datefmt="%Y-%m-%d %H:%M:%S",
+        level=logging.INFO if world.rank == 0 else logging.WARNING,
+        handlers=[logging.StreamHandler(sys.stdout), *(LogFile(file) for file in files if file.parent.is_dir())],
+        force=True,
+    )
+    logging.getLogger("matplotlib").setLevel(logging.WARNING)
