@@ -1,5 +1,6 @@
 # The dependencies from conda-forge. Then install the package with `pip install --no-deps .`: the metadata of
 # conda-forge's fairseq still asks for the old Hydra, and pip would try to go back to it.
+# For GPUs, also install `pytorch-gpu`: docs/installing.md has the command.
 name: mert
 channels:
   - conda-forge
@@ -8,7 +9,7 @@ dependencies:
   - av>=12
   - charset-normalizer>=3.4
   - fairseq>=0.12.2,<0.13
-  - filelock>=4
+  - filelock>=3.30
   - huggingface_hub>=0.24
   - matplotlib-base>=3.8
   - mir_eval>=0.8

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mert_plugin.errors import UserError
+from mert_plugin.status import reported_exit
 
 _ASK = """
 import json, torch
@@ -63,3 +65,9 @@ def unusable_gpus(environ: Mapping[str, str], is_for_gpus: bool) -> str | None:
     if is_for_gpus:
         raise UserError(message)
     return message
+
+
+if __name__ == "__main__":  # scripts/setup ends with this
+    with reported_exit():
+        if not visible_gpus(os.environ) and (warning := unusable_gpus(os.environ, is_for_gpus=False)):
+            print(f"warning: {warning}")

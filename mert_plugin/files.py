@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import io
+import itertools
 import json
 import logging
 import os
@@ -23,6 +24,11 @@ _SPREADSHEET_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp93
 def partial_name(path: Path) -> Path:
     """A hidden name beside `path` that no other writer uses."""
     return path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+
+
+def unused_name(path: Path) -> Path:
+    attempts = itertools.chain([path], (path.with_name(f"{path.name}.{n}") for n in itertools.count(2)))
+    return next(attempt for attempt in attempts if not attempt.exists())
 
 
 @contextmanager
@@ -98,6 +104,11 @@ def read_sheet(path: Path) -> str:
             "%s is read as %s, which is a guess. If names look wrong, save it as UTF-8.", path, text.encoding
         )
     return str(text)
+
+
+def as_cell(text: str) -> str:
+    """For a CSV file: a spreadsheet would take some text for a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
 @contextmanager

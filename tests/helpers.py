@@ -1,7 +1,9 @@
 """What tests in several folders share."""
 
+import functools
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ import soundfile
 import torch
 
 from mert_plugin.cli.main import main
-from mert_plugin.config.options import ModelOptions
+from mert_plugin.config.label_sets import LabelSet, code_symbols
+from mert_plugin.config.options import ModelOptions, TaskOptions
 from mert_plugin.launch.plan import Request, make_plan
 from mert_plugin.prepare.synthesis import synthesise
 
@@ -55,6 +58,23 @@ def tone(seconds, rate_hz=24000, frequency_hz=440.0):
 def micro_options(**changes):
     run = make_plan(Request(str(MICRO)), {}, for_this_machine=False).run
     return ModelOptions.of({**run.config["model"], **changes})
+
+
+def pretrainer(options, rows):
+    """With label sets of so many embedding rows, by name."""
+    from mert_plugin.models.mert import MertModel
+
+    task = TaskOptions(labels=list(rows), label_rate=options.label_rate, sample_rate=24000)
+    sets = {name: LabelSet(name, options.label_rate, code_symbols(count - 4)) for name, count in rows.items()}
+    return MertModel(vars(options), SimpleNamespace(options=task, file_label_sets=sets))
+
+
+def criterion_for(model, masked=1.0, unmasked=0.0, weights=(10, 1)):
+    from mert_plugin.criterions.mert import MertCriterion
+
+    task = SimpleNamespace(options=SimpleNamespace(label_names=[each.name for each in model.label_sets]))
+    cfg = {"pred_masked_weight": masked, "pred_nomask_weight": unmasked, "loss_weights": list(weights)}
+    return functools.partial(MertCriterion(cfg, task), model)
 
 
 def write_corpus(folder, clips=14):

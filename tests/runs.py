@@ -29,6 +29,7 @@ _CONTEXT.set_forkserver_preload(
     ]
 )
 TIMEOUT_SECONDS = 240
+UNMERGED = "optimization.merge_batches=1"  # then accumulation draws the dropout that ranks do
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import shutil
 
 import pytest
@@ -18,10 +19,23 @@ from tests.helpers import ROOT, assert_close, prepare
 from tests.runs import train
 
 FORMAT_1 = ROOT / "tests" / "format_1"
-# Each may import only those after it. compat/ stands aside.
+# Each may import only those after it.
 LAYERS = [
-    *("cli", "launch", "downstream", "prepare", "training", "tasks", "criterions", "models", "optim", "checkpoints"),
-    *("data", "dsp", "config", "status", "processes", "files", "errors"),
+    *(
+        "hooks",
+        "cli",
+        "launch",
+        "training",
+        "tasks",
+        "criterions",
+        "models",
+        "optim",
+        "hear",
+        "harnesses",
+        "evaluation",
+    ),
+    *("downstream", "prepare", "encoders", "teachers", "checkpoints", "data", "dsp", "compat", "config", "user_code"),
+    *("command", "devices", "status", "processes", "files", "errors"),
 ]
 
 
@@ -58,15 +72,29 @@ def test_a_corpus_of_format_1_keeps_its_splits_and_its_teacher(tmp_path, capsys)
     assert sum(map(str.__eq__, then, now)) > 0.97 * len(then)  # ties may fall either way
 
 
+def test_a_corpus_of_format_2_knows_its_tracks_under_other_names(tmp_path, capsys):
+    data = shutil.copytree(ROOT / "tests/format_2/corpus", tmp_path / "data")
+    before = {split: (data / f"{split}.tsv").read_text() for split in ("train", "valid")}
+    (tmp_path / "music").mkdir()
+    for number, file in enumerate(sorted((data / "audio").rglob("*.flac"))):  # each is a whole track
+        shutil.copy(file, tmp_path / "music" / f"{9 - number}.flac")
+    assert "0 added, 2 moved, 0 changed, 0 missing" in prepare(capsys, tmp_path / "music", data)
+    assert {split: (data / f"{split}.tsv").read_text() for split in before} == before
+
+
 def test_imports_point_down():
     wrong = []
     for file in (ROOT / "mert_plugin").rglob("*.py"):
         own = file.relative_to(ROOT / "mert_plugin").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text())) if own in LAYERS and file.stem != "__main__" else ():
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("mert_plugin."):
-                other = node.module.split(".")[1]
-                if other != "compat" and LAYERS.index(other) < LAYERS.index(own):
-                    wrong.append(f"{file.name} imports {node.module}")
+        for node in ast.walk(ast.parse(file.read_text())) if not own.startswith("__") else ():
+            names = [
+                f"{getattr(node, 'module', '')}.{alias.name}".strip(".")
+                for alias in getattr(node, "names", ())
+                if isinstance(alias, ast.alias)
+            ]
+            for other in (name.split(".")[1] for name in names if name.startswith("mert_plugin.")):
+                if other[0] != "_" and LAYERS.index(other) < LAYERS.index(own):
+                    wrong.append(f"{file.name} imports {other}")
     assert wrong == []
 
 
@@ -74,5 +102,6 @@ def test_the_manual_names_every_option_and_flag():
     manual = "".join(file.read_text() for file in (ROOT / "docs").glob("*.md"))
     options = [name for section in (*support.HONOURED, *support.FIXED) for name in support.known_options(section)]
     flags = [flag for name in COMMANDS for flag in command_parser(name)._option_string_actions if flag[:3] != "--h"]
-    missing = [name for name in options if f"`{name}" not in manual] + [flag for flag in flags if flag not in manual]
-    assert [name for name in missing if name not in ("_name", "-h")] == []
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
+    words = set(re.findall(r"[\w-]+", code))
+    assert [name for name in (*options, *flags) if name not in {*words, "_name", "-h"}] == []

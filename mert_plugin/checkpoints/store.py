@@ -1,6 +1,5 @@
 """Saving to, and resuming from, a run's checkpoint folder. Only rank 0 does this."""
 
-import itertools
 import logging
 import os
 import shutil
@@ -14,14 +13,9 @@ from mert_plugin.checkpoints import folder as names
 from mert_plugin.checkpoints.format import Checkpoint, DamagedCheckpoint, checkpoint_state, read_checkpoint, verify
 from mert_plugin.config.sections import LAST_CHECKPOINT
 from mert_plugin.errors import UserError, listed
-from mert_plugin.files import partial_name, remove_partials, whole_file, write_json
+from mert_plugin.files import partial_name, remove_partials, unused_name, whole_file, write_json
 
 logger = logging.getLogger(__name__)
-
-
-def unused_name(path: Path) -> Path:
-    attempts = itertools.chain([path], (path.with_name(f"{path.name}.{n}") for n in itertools.count(2)))
-    return next(attempt for attempt in attempts if not attempt.exists())
 
 
 def _copy(source: Path, target: Path) -> None:

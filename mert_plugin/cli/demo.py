@@ -6,13 +6,14 @@ import shlex
 import sys
 from pathlib import Path
 
-from mert_plugin.cli.prepare import describe_tracks, fitting_overrides
+from mert_plugin.cli.prepare import describe_draft, fitting_overrides
 from mert_plugin.config.paths import absolute
 from mert_plugin.data.index_cache import digest
 from mert_plugin.launch.launcher import launch
 from mert_plugin.launch.plan import Request, make_plan
 from mert_plugin.launch.topology import Placement
-from mert_plugin.prepare.corpus_builder import Wishes, build_corpus
+from mert_plugin.prepare.corpus import build_corpus
+from mert_plugin.prepare.draft import Settings
 from mert_plugin.prepare.synthesis import write_music
 from mert_plugin.prepare.workers import Share
 
@@ -31,9 +32,9 @@ def run(arguments: argparse.Namespace) -> int:
         music = absolute(arguments.music)
         name = f"demo_{digest(str(music))[:6]}"
     data, run_dir = absolute(f"data/{name}"), Path("runs", name)
-    tracks = build_corpus(music, data, Wishes(segment_seconds=5), Share.of({}))
-    assert tracks is not None
-    print(describe_tracks(tracks, data) + "\n", flush=True)
+    prepared = build_corpus(music, data, Settings(segment_seconds=5), {}, Share.of({}))
+    assert prepared is not None and prepared.draft is not None
+    print(describe_draft(prepared.draft, data) + "\n", flush=True)
     overrides = [
         *fitting_overrides(data),
         f"optimization.max_update={arguments.updates}",

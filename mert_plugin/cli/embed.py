@@ -8,8 +8,9 @@ from tqdm import tqdm
 from mert_plugin.config.fields import checked
 from mert_plugin.config.literals import parse_numbers
 from mert_plugin.config.paths import absolute
-from mert_plugin.downstream.embed import OVERLAP_SECONDS, WINDOW_SECONDS, Embedder, output_names
+from mert_plugin.downstream.embed import OVERLAP_SECONDS, WINDOW_SECONDS, Embedder
 from mert_plugin.downstream.model import best_device, load_encoder
+from mert_plugin.downstream.outputs import OutputFolder, output_names
 from mert_plugin.errors import EXIT_FAILED
 from mert_plugin.prepare.decode import DecodeError
 
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("checkpoint", metavar="CKPT", help="a checkpoint, a run folder, or a Hugging Face folder or hub name")
     add("audio", nargs="+", metavar="AUDIO", help="files or folders")
     add("--out", required=True, metavar="DIR", help="gets one .npy for each file: [layers, frames, width]")
-    layers = "0 is the Transformer's input, -1 its output; write --layers=-2,-1 to start with a minus (default: all)"
+    layers = "0 is the Transformer's input, -1 its output (default: all)"
     add("--layers", default="all", metavar="A,B", help=layers)
     add("--pool", action="store_true", help="take the mean over time: [layers, width]")
     add("--window", type=float, default=WINDOW_SECONDS, metavar="SECONDS", help="(default: %(default)s)")
@@ -33,10 +34,11 @@ def run(arguments: argparse.Namespace) -> int:
     embedder = Embedder(
         load_encoder(arguments.checkpoint).to(best_device()), layers, arguments.window, arguments.overlap
     )
-    failed = 0
+    failed, folder = 0, OutputFolder(absolute(arguments.out))
     for audio, name in tqdm(names.items(), "Embedding", unit="file", mininterval=1):
         try:
-            embedder.write(audio, absolute(arguments.out) / name, arguments.pool)
+            if damage := str(embedder.write(audio, folder.claim(audio, name), arguments.pool)):
+                tqdm.write(f"warning: {audio} is {damage}.", file=sys.stderr)
         except DecodeError as error:
             failed += 1
             tqdm.write(f"error: {audio} is {error}. It was left out.", file=sys.stderr)

@@ -11,67 +11,77 @@ from mert_plugin.config.options import SAMPLE_RATE_HZ
 from mert_plugin.config.paths import absolute
 from mert_plugin.data.layout import Layout, labels_override
 from mert_plugin.data.manifest import Manifest
-from mert_plugin.data.provenance import TEACHERS_FOLDER
 from mert_plugin.dsp.statistics import perplexity
-from mert_plugin.errors import UserError
-from mert_plugin.prepare.corpus_builder import REPORT, Wishes, build_corpus
-from mert_plugin.prepare.tracks import Cutting, Track
+from mert_plugin.errors import UserError, listed
+from mert_plugin.prepare.corpus import REPORT, build_corpus, label_corpus
+from mert_plugin.prepare.draft import Draft, Settings
+from mert_plugin.prepare.tracks import Cutting
 from mert_plugin.prepare.workers import Share
-from mert_plugin.teachers import CORPUS_TEACHERS as TEACHERS
+from mert_plugin.teachers import CORPUS_TEACHERS, is_known, teacher_class
+
+_MOST_SHOWN = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     parser.usage = "%(prog)s [AUDIO_DIR] DATA [options]"
     add("folders", nargs="+", metavar="[AUDIO_DIR] DATA", help="the music and the corpus; only DATA to label one")
-    add("--teacher", action="append", choices=tuple(TEACHERS), help="write this teacher's labels; may be repeated")
+    teachers = "|".join(CORPUS_TEACHERS)
+    add("--teacher", action="append", metavar=teachers, help="write this teacher's labels; may be repeated")
     add("--teacher-model", metavar="NAME", help="for encodec, another hub name or a folder")
     add("--shards", type=int, metavar="N", help="also write the training split as N shards")
     add("--segment", type=float, metavar="SECONDS", help="length of a segment (default: 30)")
     add("--min-seconds", type=float, metavar="SECONDS", help="leave out shorter audio (default: 3)")
+    add("--prune", action="store_true", help="drop tracks whose source is missing, and delete audio no longer used")
 
 
 def run(arguments: argparse.Namespace) -> None:
     *music, data = map(absolute, arguments.folders)
-    wishes, asked, share = (
-        Wishes(arguments.segment, arguments.min_seconds, arguments.shards),
-        arguments.teacher or [],
-        Share.of(),
-    )
-    if len(music) > 1 or (not music and (not asked or wishes != Wishes())):
+    settings, share = Settings(arguments.segment, arguments.min_seconds, arguments.shards, arguments.prune), Share.of()
+    names, model = arguments.teacher or [], arguments.teacher_model
+    if len(music) > 1 or (not music and (not names or settings != Settings())):
         raise UserError("Give one music folder and the corpus: AUDIO_DIR DATA. DATA alone takes only --teacher.")
-    if arguments.teacher_model and "encodec" not in asked:
+    for name in (name for name in names if not is_known(name)):
+        teacher_class(name)  # which refuses it, before any work
+    teachers = {name: None if name in ("kmeans", "melrvq") else model for name in names}
+    if model and not any(teachers.values()):
         raise UserError("--teacher-model goes with --teacher encodec.")
-    teachers = list(asked)
-    if music:
-        tracks = build_corpus(music[0], data, wishes, share)
-        if tracks is None:
-            print(
-                f"Rank {share.rank} of {share.ranks} has cut its tracks. The last rank to finish completes the corpus."
-            )
-            return
-        print(describe_tracks(tracks, data))
-        teachers += [name for name in TEACHERS if (data / TEACHERS_FOLDER / name).is_dir()]  # or their labels go stale
-    labels: list[str] = []
-    for name in dict.fromkeys(teachers):
-        from mert_plugin.prepare.labelling import label_corpus  # needs torch
-
-        counts = label_corpus(data, name, arguments.teacher_model if name == "encodec" else None, share)
-        print(_describe_usage(counts))
-        labels = labels or list(counts)
-    print(_next_steps(arguments.folders[-1], labels))
+    prepared = build_corpus(music[0], data, settings, teachers, share) if music else label_corpus(data, teachers, share)
+    if prepared is None:
+        print(f"Rank {share.rank} of {share.ranks} has cut its tracks. The last rank to finish completes the corpus.")
+        return
+    if prepared.draft is not None:
+        print(describe_draft(prepared.draft, data))
+    for labelling in prepared.labellings:
+        print(_describe_usage(labelling.counts))
+    print(_next_steps(arguments.folders[-1], next((list(each.counts) for each in prepared.labellings), [])))
 
 
-def describe_tracks(tracks: list[Track], data: Path) -> str:
-    lengths = [samples for track in tracks for _, samples in track.segments]
-    left_out = [track for track in tracks if track.left_out]
+def describe_draft(draft: Draft, data: Path) -> str:
+    record, changes, left_out, others = draft.record, draft.changes, draft.left_out(), draft.library.others
+    lengths = [samples for track in record.used for _, samples in track.segments]
     lines = [
-        f"{len(tracks) - len(left_out)} tracks gave {len(lengths)} segments, "
-        f"{sum(lengths) / SAMPLE_RATE_HZ / 3600:.2f} hours, in {data}."
+        f"{len(record.used)} tracks gave {len(lengths)} segments, "
+        f"{sum(lengths) / SAMPLE_RATE_HZ / 3600:.2f} hours, in {data}.",
+        f"{len(changes.added)} added, {len(changes.moved)} moved, {len(changes.changed)} changed, "
+        f"{len(changes.missing)} missing, {len(left_out) + others.total()} passed over.",
     ]
-    if left_out:
-        lines += [f"Left out {len(left_out)} of {len(tracks)} files; {data / REPORT} lists them all:"]
-        lines += [f"  {track.source}: {track.left_out}" for track in left_out[:10]]
+    for title, items in (
+        ("Added", changes.added if draft.old else []),
+        ("Moved", changes.moved),
+        ("Changed", changes.changed),
+        ("Back again", changes.back),
+        ("Missing from the music folder. Their segments stay in the corpus, until --prune", changes.missing),
+        ("Pruned", changes.pruned),
+        (f"Left out; {data / REPORT} lists them all", [f"{name}: {reason}" for name, reason in left_out]),
+        ("Used in part", [f"{name}: {remark}" for name, remark in draft.remarks()]),
+    ):
+        lines += [f"{title}:", *(f"  {item}" for item in items[:_MOST_SHOWN])] if items else []
+        lines += [f"  and {len(items) - _MOST_SHOWN} more"] if len(items) > _MOST_SHOWN else []
+    if others:
+        lines.append(f"Not taken for audio: {listed((f'{n} {suffix}' for suffix, n in others.most_common()), 20)}.")
+    if record.replaced:
+        lines.append(f"The earlier segments of {len(record.replaced)} tracks are no longer used. --prune deletes them.")
     return "\n".join(lines)
 
 

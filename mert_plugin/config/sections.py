@@ -27,7 +27,7 @@ class FairseqOptions(Options):
     @classmethod
     def of(cls: type[Self], section: Mapping[str, Any]) -> Self:
         """Here `null` stands for the default."""
-        return super().of({name: value for name, value in section.items() if value is not None})  # type: ignore[misc]
+        return super().of({name: value for name, value in section.items() if value is not None})
 
 
 @dataclass

@@ -14,9 +14,11 @@ from mert_plugin.config.options import OPTION_CLASSES, TASK_NAME
 from mert_plugin.config.sections import FAIRSEQ_SECTIONS
 from mert_plugin.errors import UserError, suggestion
 
+_SECTIONS: tuple[type[Options], ...] = (*OPTION_CLASSES, *FAIRSEQ_SECTIONS)
+
 # fmt: off
 HONOURED: dict[str, list[str]] = {
-    **{cls.SECTION: [field.name for field in dataclasses.fields(cls)] for cls in (*OPTION_CLASSES, *FAIRSEQ_SECTIONS)},
+    **{cls.SECTION: [field.name for field in dataclasses.fields(cls)] for cls in _SECTIONS},
     "optimizer": ["adam_betas", "adam_eps", "weight_decay", "lr"],
 }
 
@@ -117,7 +119,7 @@ OTHER_SECTIONS = (
 _MENDS = {
     "distributed_training": "Start several nodes with `python -m mert_plugin.launch`.",
     "checkpoint": "For weights without the rest of a checkpoint, set checkpoint.finetune_from_model.",
-    "task.fine_tuning": "This task only pretrains. To go on from a model's weights, set checkpoint.finetune_from_model; "
+    "task.fine_tuning": "This task only pretrains. To go on from a model, set checkpoint.finetune_from_model; "
     "to score it on labels, use `mert evaluate`; to fine-tune it, `mert export` it to transformers.",
 }
 

@@ -34,7 +34,8 @@ class Mask(NamedTuple):
 
     @classmethod
     def of(cls, hidden: np.ndarray) -> "Mask":
-        return cls(torch.from_numpy(hidden), *(Picks(torch.from_numpy(np.flatnonzero(m))) for m in (hidden, ~hidden)))
+        masked, unmasked = (Picks(torch.from_numpy(np.flatnonzero(chosen))) for chosen in (hidden, ~hidden))
+        return cls(torch.from_numpy(hidden), masked, unmasked)
 
 
 class UpdateChoices(NamedTuple):

@@ -10,6 +10,8 @@ from mert_plugin.config.paths import absolute, decode_path
 from mert_plugin.config.run import RunConfig, shard_names
 from mert_plugin.errors import UserError, listed
 
+UNFINISHED = ".unfinished"  # while `mert prepare` replaces files one by one, for lack of links
+
 
 def natural_order(name: str) -> list[str | int]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
@@ -62,6 +64,8 @@ class Layout:
                 raise UserError(f"{path} is a file. Give the folder that holds it: {option}={path.parent}")
         if not self.data.is_dir():
             raise UserError(f"There is no corpus at {self.data}. Make one with `mert prepare AUDIO_DIR DATA`.")
+        if (self.data / UNFINISHED).exists():
+            raise UserError(f"`mert prepare` has not finished changing {self.data}. Wait for it, or run it again.")
         splits = [*shard_names(train, shards), *valid_splits]
         for split in splits:
             if not self.manifest(split).is_file():

@@ -49,9 +49,9 @@ def identities(corpus: Path, labels: Iterable[str], record: Path | None = None) 
     """Of those label sets whose teacher is known. A corpus of format 1 has only the teacher itself to tell."""
     record = record or corpus / LABELS_RECORD
     stored = read_json(record) if record.is_file() else None
-    if isinstance(stored, dict) and isinstance(stored.get("teachers"), dict):
-        return {label: stored["teachers"][label] for label in labels if label in stored["teachers"]}
-    return {label: identity for label in labels if (identity := saved_identity(corpus, teacher_name(label)))}
+    known = stored["teachers"] if isinstance(stored, dict) and isinstance(stored.get("teachers"), dict) else {}
+    found = {label: known.get(label) or saved_identity(corpus, teacher_name(label)) for label in labels}
+    return {label: identity for label, identity in found.items() if identity}
 
 
 class TeacherCheck:

@@ -26,7 +26,8 @@ class Snapshot:
     """The manifests, labels and dictionaries of a corpus at one moment."""
 
     def __init__(self, data: Path) -> None:
-        self._data, self._stamps = data, {}
+        self._data = data
+        self._stamps: dict[str, tuple[int, int]] = {}
         while (data / LOCKS).is_dir():  # until two looks agree
             names = [name for name in os.listdir(data) if name.startswith(("train", "valid", "dict.", "labels."))]
             earlier, self._stamps = self._stamps, {name: stamp for name in names if (stamp := _stamp(data / name))}

@@ -1,9 +1,7 @@
 """A model's states for audio of any length, in overlapping windows."""
 
-import os
 import shutil
 import tempfile
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +12,7 @@ import torch
 from mert_plugin.downstream.model import MusicEncoder
 from mert_plugin.errors import UserError
 from mert_plugin.files import whole_file
-from mert_plugin.prepare.decode import DecodeError, decode, find_audio, windows
+from mert_plugin.prepare.decode import Damage, DecodeError, decode, windows
 
 WINDOW_SECONDS = 10.0
 OVERLAP_SECONDS = 2.0
@@ -54,7 +52,7 @@ class Embedder:
             kept = slice(self._margin if index else 0, None if is_last else self._frames - self._margin)
             yield torch.stack([states[layer][0, kept] for layer in self.layers]).cpu().numpy()
 
-    def pooled(self, audio: Path) -> np.ndarray:
+    def pooled(self, audio: Path, damage: Damage | None = None) -> np.ndarray:
         """The mean over time, [layers, width]."""
 
         def mean(blocks: Iterator[np.ndarray]) -> np.ndarray:
@@ -63,16 +61,18 @@ class Embedder:
                 total, frames = total + piece.sum(axis=1, dtype=np.float64), frames + piece.shape[1]
             return (total / frames).astype(np.float32)
 
-        return decode(audio, self.model.sample_rate, mean)
+        return decode(audio, self.model.sample_rate, mean, damage)
 
-    def write(self, audio: Path, out: Path, pool: bool) -> None:
+    def write(self, audio: Path, out: Path, pool: bool) -> Damage:
         """An .npy file of float32: [layers, frames, width], or [layers, width] with `pool`."""
         out.parent.mkdir(parents=True, exist_ok=True)
+        damage = Damage()
         if pool:
             with whole_file(out, sync=False) as file:
-                np.save(file, self.pooled(audio))
+                np.save(file, self.pooled(audio, damage))
         else:
-            decode(audio, self.model.sample_rate, lambda blocks: self._write_frames(blocks, out))
+            decode(audio, self.model.sample_rate, lambda blocks: self._write_frames(blocks, out), damage)
+        return damage
 
     def _write_frames(self, blocks: Iterator[np.ndarray], out: Path) -> None:
         """The number of frames is known only at the end, so each layer waits in a file of its own."""
@@ -88,21 +88,3 @@ class Embedder:
                 for spool in spools:
                     spool.seek(0)
                     shutil.copyfileobj(spool, file)
-
-
-def output_names(inputs: Sequence[Path]) -> dict[Path, Path]:
-    """For each audio file, its .npy below the output folder, mirroring what lies below the inputs' common folder."""
-    files = []
-    for path in inputs:
-        found = find_audio(path) if path.is_dir() else [path] if path.exists() else []
-        if not found:
-            raise UserError(f"There is no audio at {path}. Give audio files, or folders that hold some.")
-        files += found
-    root = os.path.commonpath([path if path.is_dir() else path.parent for path in inputs])
-    relative = {file: file.relative_to(root) for file in files}
-    stems = Counter(str(name.with_suffix("")).casefold() for name in relative.values())
-    stems.update(str(name).casefold() for name in relative.values() if name.suffix)
-    return {  # a.mp3 and a.flac become a.mp3.npy and a.flac.npy
-        file: name.with_suffix(".npy") if stems[str(name.with_suffix("")).casefold()] == 1 else Path(f"{name}.npy")
-        for file, name in relative.items()
-    }

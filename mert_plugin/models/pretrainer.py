@@ -148,7 +148,8 @@ class Pretrainer(Backbone):
 
     def _targets(self, batch: Batch, frames: int, sets: Sequence[int]) -> Tensor:
         """Embedding rows, [sets, clips × frames]."""
-        from_files, computed = [], {}
+        from_files: list[Tensor] = []
+        computed: dict[str, Tensor] = {}
         if batch.labels is not None:
             positions = torch.arange(frames, device=batch.labels.device) * self.corruption.labels_per_frame
             from_files = list(batch.labels[:, :, positions.long()].long().unbind())

@@ -1,4 +1,4 @@
-"""Which tracks are for validation. A track never moves once it has a split."""
+"""Which tracks are for validation. A track never changes sides."""
 
 import hashlib
 import os
@@ -12,23 +12,25 @@ VALID_SHARE = 0.05
 MOST_VALID_TRACKS = 200
 
 
+def _name(track: Track) -> str:
+    return str(PurePosixPath(track.source).with_suffix("")).casefold()
+
+
 def _groups(tracks: Sequence[Track]) -> list[list[Track]]:
     """Tracks that are the same music: the same name but for the suffix, or the same samples."""
-    parents = list(range(len(tracks)))
-
-    def root(index: int) -> int:
-        while parents[index] != index:
-            index = parents[index]
-        return index
+    from scipy.sparse import coo_array, csgraph
 
     first_with: dict[tuple[str, str], int] = {}
-    for index, track in enumerate(tracks):
-        for key in (("name", str(PurePosixPath(track.source).with_suffix("")).casefold()), ("content", track.content)):
-            parents[root(index)] = root(first_with.setdefault(key, index))
+    pairs = [
+        (index, first_with.setdefault(key, index))
+        for index, track in enumerate(tracks)
+        for key in (("name", _name(track)), ("content", track.content))
+    ]
+    graph = coo_array(([True] * len(pairs), tuple(zip(*pairs))), shape=(len(tracks), len(tracks)))
     groups: dict[int, list[Track]] = {}
-    for index, track in enumerate(tracks):
-        groups.setdefault(root(index), []).append(track)
-    return list(groups.values()) if len(groups) > 1 else [[track] for track in tracks]
+    for number, track in zip(csgraph.connected_components(graph, directed=False)[1], tracks):
+        groups.setdefault(number, []).append(track)
+    return list(groups.values())
 
 
 def _preference(group: list[Track]) -> tuple[bool, bytes]:
@@ -37,18 +39,23 @@ def _preference(group: list[Track]) -> tuple[bool, bytes]:
     return longest < Cutting.min_seconds * SAMPLE_RATE_HZ, hashlib.sha256(os.fsencode(group[0].source)).digest()
 
 
-def assign_splits(tracks: Sequence[Track], stored: Mapping[str, str]) -> dict[str, str]:
-    """`train` or `valid` for each source. Only to keep a split from being empty does a stored track move."""
-    groups, splits = sorted(_groups(tracks), key=_preference), dict(stored)
-    wanted = min(MOST_VALID_TRACKS, max(1, round(VALID_SHARE * len(groups)))) if len(groups) > 1 else 0
-    known = [next((stored[track.source] for track in group if track.source in stored), None) for group in groups]
-    wanted -= known.count("valid")
-    for group, split in zip(groups, known):
-        if split is None:
-            split, wanted = "valid" if wanted > 0 else "train", wanted - 1
-        for track in group:
-            splits.setdefault(track.source, split)
-    for split, group in (("valid", groups[0]), ("train", groups[-1])):
-        if all(splits[track.source] != split for track in tracks) and (split == "train" or len(groups) > 1):
-            splits.update((track.source, split) for track in group)
-    return splits
+def side_of(track: Track, sides: Mapping[str, str]) -> str | None:
+    return next((sides[digest] for digest in track.digests if digest in sides), None)
+
+
+def assign_sides(tracks: Sequence[Track], sides: Mapping[str, str], by_source: Mapping[str, str]) -> dict[str, str]:
+    """`sides`, which has `train` or `valid` for digests, with those of `tracks` added.
+
+    New music under an old name may be a new rip of the same piece, so it takes that name's side in `by_source`.
+    """
+    chosen = {id(track): side_of(track, sides) or by_source.get(track.source) for track in tracks}
+    if None in chosen.values():
+        groups = sorted(_groups(tracks), key=_preference)
+        known = [next(filter(None, (chosen[id(track)] for track in group)), None) for group in groups]
+        wanted = min(MOST_VALID_TRACKS, max(1, round(VALID_SHARE * len(groups)))) if len(groups) > 1 else 0
+        wanted -= known.count("valid")
+        for group, side in zip(groups, known):
+            if side is None:
+                side, wanted = "valid" if wanted > 0 else "train", wanted - 1
+            chosen |= {id(track): chosen[id(track)] or side for track in group}
+    return {digest: str(chosen[id(track)]) for track in tracks for digest in track.digests} | dict(sides)

@@ -1,12 +1,14 @@
-"""One source track to its segments. A track's record is written last, so a track with a record is complete."""
+"""One source file to its segments. A folder of segments appears whole, and is never changed afterwards."""
 
 import hashlib
 import io
+import itertools
 import os
 import re
+import shutil
 import unicodedata
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +16,16 @@ import numpy as np
 import soundfile
 
 from mert_plugin.config.options import SAMPLE_RATE_HZ
+from mert_plugin.data.index_cache import digest
 from mert_plugin.errors import UserError
-from mert_plugin.files import read_json, whole_file, write_json
-from mert_plugin.prepare.decode import DecodeError, decode, windows
+from mert_plugin.files import file_digest, read_json, write_json
+from mert_plugin.prepare.decode import Damage, DecodeError, decode, windows
+from mert_plugin.prepare.library import AUDIO_FOLDER
 
-AUDIO_FOLDER = "audio"
+CUTS_FOLDER = ".cuts"  # what has been learnt of files since the corpus was last published
 SILENCE_RMS = 1e-4  # -80 dBFS, about three steps of 16-bit audio
 _FULL_SCALE = 32767
+_HOLE_MARGIN_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -29,14 +34,29 @@ class Cutting:
     min_seconds: float = 3.0
 
 
-@dataclass
+@dataclass(frozen=True)
 class Track:
     source: str  # relative to the music folder
-    stamp: list[Any]  # size and time of the source, and how it was cut
-    segments: list[tuple[str, int]] = field(default_factory=list)  # path in the audio folder, and samples
+    stamp: list[int]  # size and times of the source, which tell when to look at it again
+    segments: list[Any] = field(default_factory=list)  # path in the audio folder, and samples
     silent_segments: int = 0
-    content: str = ""  # digest of the decoded audio
+    content: str = ""  # digest of the samples of its segments
     left_out: str | None = None
+    file: str = ""  # digest of the source's bytes
+    cutting: list[float] = field(default_factory=list)
+    damage: str = ""
+
+    @property
+    def folder(self) -> str | None:
+        return os.path.dirname(self.segments[0][0]) if self.segments else None
+
+    @property
+    def digests(self) -> list[str]:
+        """Those that tell it from other music."""
+        return [each for each in (self.content if self.segments else "", self.file) if each]
+
+    def is_whole(self, audio: Path) -> bool:
+        return all(os.path.isfile(os.path.join(audio, name)) for name, _ in self.segments)
 
 
 def track_folder(source: str) -> str:
@@ -47,45 +67,87 @@ def track_folder(source: str) -> str:
 
 
 class Cutter:
-    def __init__(self, music: Path, data: Path, cutting: Cutting) -> None:
-        self._music, self._audio, self._cutting = music, data / AUDIO_FOLDER, cutting
+    """Knows a file by its stamp, else by its bytes, else by its samples. Only new samples get a new folder."""
 
-    def _stamp(self, source: str) -> list[Any]:
+    def __init__(self, music: Path, data: Path, cutting: Cutting, known: Sequence[Track] = ()) -> None:
+        self._music, self._audio, self._cuts, self._cutting = music, data / AUDIO_FOLDER, data / CUTS_FOLDER, cutting
+        self._settings = [cutting.segment_seconds, cutting.min_seconds]
+        self._taken = {track.folder for track in known}
+        self._by_content = {track.content: track for track in known if track.segments}
+        known = [track for track in known if track.cutting == self._settings]
+        self._by_stamp = {(track.source, *track.stamp): track for track in known}
+        self._by_file = {track.file: track for track in known if not _is_unreadable(track)}
+        # Format 1 has no digest of the file.
+        self._unhashed = {(track.source, *track.stamp): track for track in known if track.segments and not track.file}
+
+    def _bare(self, source: str) -> Track:
         try:
             stat = (self._music / source).stat()
-        except OSError:
-            return []
-        return [stat.st_size, stat.st_mtime_ns, *asdict(self._cutting).values()]
+        except OSError as error:
+            return Track(source, [], left_out=f"unreadable: {error.strerror}")
+        return Track(source, [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns], cutting=self._settings)
+
+    def _note(self, track: Track) -> Path:
+        return self._cuts / f"{digest(track.source, track.stamp, track.cutting)}.json"
 
     def done(self, source: str) -> Track | None:
-        """The record of a track, if it is up to date and its segments are there."""
+        """What is known of a file as it is now, without reading it."""
+        bare = self._bare(source)
+        if bare.left_out:
+            return bare
+        if (track := self._by_stamp.get((source, *bare.stamp))) and track.is_whole(self._audio):
+            return track
         try:
-            track = Track(**read_json(self._audio / track_folder(source) / "track.json"))
+            track = Track(**read_json(self._note(bare)))
+            # A kill may have come between the note and its folder, and another track may have that name by now.
+            owner = read_json(self._audio / track.folder / "track.json")["content"] if track.folder else track.content
         except UserError:
             return None
-        whole = all((self._audio / name).is_file() for name, _ in track.segments)
-        return track if whole and track.stamp == self._stamp(source) else None
+        return track if owner == track.content and track.is_whole(self._audio) else None
 
     def cut(self, source: str) -> Track:
-        if (track := self.done(source)) is not None and not (track.left_out or "").startswith("unreadable"):
+        if (track := self.done(source)) is not None and not (track.stamp and _is_unreadable(track)):
             return track  # an unreadable one is tried again: the fault may have been the disk's
-        folder, stamp = self._audio / track_folder(source), self._stamp(source)
-        folder.mkdir(parents=True, exist_ok=True)
-        if track is None:
-            (folder / "track.json").unlink(missing_ok=True)
+        bare = self._bare(source)
+        self._cuts.mkdir(parents=True, exist_ok=True)
+        staged = self._note(bare).with_suffix("")
         try:
-            track = decode(
-                self._music / source, SAMPLE_RATE_HZ, lambda blocks: self._write(Track(source, stamp), blocks)
-            )
-        except DecodeError as error:
-            track = Track(source, stamp, left_out=str(error))
-        for stale in set(folder.glob("*.flac")) - {self._audio / name for name, _ in track.segments}:
-            stale.unlink()
-        write_json(folder / "track.json", asdict(track))
+            track = self._examined(bare, staged)
+            write_json(self._note(bare), asdict(track))
+            if track.folder and not (self._audio / track.folder).exists():
+                write_json(staged / "track.json", {"source": source, "content": track.content})
+                (self._audio / track.folder).parent.mkdir(parents=True, exist_ok=True)
+                staged.rename(self._audio / track.folder)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
         return track
 
-    def _write(self, track: Track, blocks: Iterator[np.ndarray]) -> Track:
-        size, total, content = round(self._cutting.segment_seconds * SAMPLE_RATE_HZ), 0, hashlib.sha256()
+    def _examined(self, bare: Track, staged: Path) -> Track:
+        path, damage = self._music / bare.source, Damage()
+        try:
+            bare = replace(bare, file=file_digest(path) if path.is_file() else "")
+        except OSError as error:
+            return replace(bare, left_out=f"unreadable: {error.strerror}")
+        same = self._unhashed.get((bare.source, *bare.stamp[:2])) or (bare.file and self._by_file.get(bare.file))
+        if same and same.is_whole(self._audio):
+            return replace(same, source=bare.source, stamp=bare.stamp, file=bare.file)
+        try:
+            track = decode(path, SAMPLE_RATE_HZ, lambda blocks: self._write(bare, blocks, damage, staged), damage)
+        except DecodeError as error:
+            return replace(bare, left_out=str(error))
+        same = self._by_content.get(track.content)
+        if same and [n for _, n in same.segments] == [n for _, n in track.segments] and same.is_whole(self._audio):
+            return replace(track, segments=same.segments)
+        first = track_folder(track.source)
+        names = (first if number == 1 else f"{first}-{number}" for number in itertools.count(1))
+        folder = next(name for name in names if name not in self._taken and not (self._audio / name).exists())
+        return replace(track, segments=[[f"{folder}/{name}", samples] for name, samples in track.segments])
+
+    def _write(self, track: Track, blocks: Iterator[np.ndarray], damage: Damage, folder: Path) -> Track:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        length, content = self._cutting.segment_seconds, hashlib.sha256()
+        size, segments, silent, total = round(length * SAMPLE_RATE_HZ), {}, 0, 0
         for number, (segment, _) in enumerate(windows(blocks, size, size)):
             total += len(segment)
             if len(segment) < self._cutting.min_seconds * SAMPLE_RATE_HZ:
@@ -93,18 +155,27 @@ class Cutter:
             # Resampling can overshoot full scale: turn such a segment down rather than clip it.
             segment = segment / max(1.0, float(np.abs(segment).max()) * 32768 / (_FULL_SCALE - 1))
             if segment.std() < SILENCE_RMS:
-                track.silent_segments += 1
+                silent += 1
                 continue
             pcm = np.rint(segment * 32768).astype(np.int16)
             content.update(pcm.data)
-            name = f"{track_folder(track.source)}/{number:05d}.flac"
-            with whole_file(self._audio / name, sync=False) as file:
-                encoded = io.BytesIO()  # written by Python, so that a full disk is not taken for a bad track
-                soundfile.write(encoded, pcm, SAMPLE_RATE_HZ, format="FLAC")
-                file.write(encoded.getbuffer())
-            track.segments.append((name, len(pcm)))
-        track.content = content.hexdigest()[:16]
-        if not track.segments:
-            short = f"too short: {total / SAMPLE_RATE_HZ:.2f} s, and --min-seconds is {self._cutting.min_seconds:g}"
-            track.left_out = "silent" if track.silent_segments else short
-        return track
+            encoded = io.BytesIO()  # written by Python, so that a full disk is not taken for a bad track
+            soundfile.write(encoded, pcm, SAMPLE_RATE_HZ, format="FLAC")
+            (folder / f"{number:05d}.flac").write_bytes(encoded.getbuffer())
+            segments[number] = [f"{number:05d}.flac", len(pcm)]
+        margins = (-_HOLE_MARGIN_SECONDS, 0, _HOLE_MARGIN_SECONDS)
+        for number in {int((hole + margin) // length) for hole in damage.holes for margin in margins} & set(segments):
+            (folder / segments.pop(number)[0]).unlink()
+        short = f"too short: {total / SAMPLE_RATE_HZ:.2f} s, and --min-seconds is {self._cutting.min_seconds:g}"
+        return replace(
+            track,
+            segments=list(segments.values()),
+            silent_segments=silent,
+            content=content.hexdigest()[:16],
+            left_out=None if segments else str(damage) or ("silent" if silent else short),
+            damage=str(damage),
+        )
+
+
+def _is_unreadable(track: Track) -> bool:
+    return (track.left_out or "").startswith("unreadable")

@@ -1,6 +1,5 @@
 """The teachers that are fitted on the corpus itself, and so need no download."""
 
-import hashlib
 import logging
 import zipfile
 from abc import abstractmethod
@@ -10,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mert_plugin.data.provenance import identity_of_arrays
 from mert_plugin.dsp.cqt import OCTAVES, ConstantQ
 from mert_plugin.dsp.mel import LogMel
 from mert_plugin.errors import UserError
@@ -69,7 +69,7 @@ class FittedTeacher(Teacher):
             ) from None
         if arrays.pop("format") > TEACHER_FORMAT:
             raise UserError(f"{file} has a format newer than this release's. Upgrade mert_plugin.")
-        self.identity = hashlib.sha256(b"".join(array.tobytes() for array in arrays.values())).hexdigest()
+        self.identity = identity_of_arrays(arrays.values())
         for name, array in arrays.items():
             self.register_buffer(name, torch.from_numpy(array).to(self.setup.device))
 
@@ -92,8 +92,8 @@ class FittedTeacher(Teacher):
         frames = {name: torch.cat([clip[name] for clip in picked]) for name in picked[0]}
         if len(frames["mel"]) < (needed := max(self.codebooks.values())):
             raise UserError(
-                f"The {self.name} teacher needs at least {needed / self.setup.rate_hz:.0f} s of training audio, and the "
-                f"corpus has {len(frames['mel']) / self.setup.rate_hz:.0f} s. Add music, or train on rq labels."
+                f"The {self.name} teacher needs at least {needed / self.setup.rate_hz:.0f} s of training audio, and "
+                f"the corpus has {len(frames['mel']) / self.setup.rate_hz:.0f} s. Add music, or train on rq labels."
             )
         # One scale for all bins, so that distances stay those between log spectra.
         mean, scale = frames["mel"].mean(dim=0), frames["mel"].std().clamp(min=1e-3)

@@ -70,7 +70,7 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
         state = TrainingState(run, world, parts, model, criterion, start)
         feed = cleanup.enter_context(closing(Feed(run, world, parts.task, state.position)))
         reporters: list[Reporter] = []
-        world.on_first(lambda: reporters.append(_reporter(run, start.updates)))
+        world.on_first(lambda: reporters.append(_reporter(run, state.updates)))
         logger.info(
             "Training %s parameters in %s on %d × %s (%s).",
             f"{sum(parameter.numel() for parameter in state.strategy.parameters):,}",

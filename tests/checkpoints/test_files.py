@@ -11,8 +11,7 @@ from mert_plugin.checkpoints.format import read_checkpoint
 from mert_plugin.checkpoints.store import CheckpointStore
 from mert_plugin.checkpoints.transfer import fit_for_resume, fit_for_warm_start
 from mert_plugin.errors import UserError
-from mert_plugin.models.pretrainer import Pretrainer
-from tests.helpers import shared
+from tests.helpers import pretrainer, shared
 from tests.runs import train
 
 
@@ -115,23 +114,29 @@ def test_a_half_precision_run_with_flat_optimiser_state_goes_on_and_says_so(corp
     assert "moments start from zero" in result.output and result.logged()[0]["num_updates"] == 9
 
 
+def with_symbols(checkpoint, symbols):
+    sets = checkpoint.label_sets
+    changed = {name: dataclasses.replace(sets[name], symbols=tuple(rows)) for name, rows in symbols.items()}
+    return dataclasses.replace(checkpoint, label_sets=sets | changed)
+
+
 def test_label_rows_follow_their_symbols(finished_run):
     stored = read_checkpoint(finished_run.last)
     reordered = {**stored.symbols, "b": stored.symbols["b"][:4] + stored.symbols["b"][:3:-1]}
-    run, embeddings = dataclasses.replace(stored, symbols=reordered), stored.weights["label_embs_concat"]
+    run, embeddings = with_symbols(stored, reordered), stored.weights["label_embs_concat"]
     expected = torch.cat([embeddings[:-7], embeddings[-7:].flip(0)])
     resumed = fit_for_resume(stored, run)
     assert torch.equal(resumed.weights["label_embs_concat"], expected)
     assert torch.equal(fit_for_warm_start(stored, run)[0]["label_embs_concat"], expected)
     assert torch.equal(*(c.optimizer["label_embs_concat"]["exp_avg"][row] for c, row in ((resumed, -1), (stored, -7))))
     with pytest.raises(UserError, match=r"dict\.b\.txt has other symbols"):
-        fit_for_resume(stored, dataclasses.replace(stored, symbols={**stored.symbols, "b": [*reordered["b"], "new"]}))
+        fit_for_resume(stored, with_symbols(stored, {"b": [*reordered["b"], "new"]}))
 
 
 def test_a_warm_start_splits_and_joins_the_projections(finished_run):
     joined = read_checkpoint(finished_run.last)
     options = dataclasses.replace(joined.model, random_codebook=1)
-    weights = Pretrainer(options, 24000, {"a": 16, "rq_0": 20, "b": 11}).state_dict()
+    weights = pretrainer(options, {"a": 16, "rq_0": 20, "b": 11}).state_dict()
     split = dataclasses.replace(joined, model=options, weights=weights)
     loaded, notes = fit_for_warm_start(joined, split)
     assert not notes and torch.equal(loaded["final_projs.1.weight"], joined.weights["final_proj.weight"][8:16])

@@ -14,6 +14,7 @@ from mert_plugin.config.overrides import apply_overrides
 from mert_plugin.config.paths import decode_path, path_override
 from mert_plugin.config.presets import find_preset, load_preset, preset_names
 from mert_plugin.config.run import RunConfig
+from mert_plugin.config.sections import FAIRSEQ_SECTIONS
 from mert_plugin.errors import UserError
 from mert_plugin.launch.plan import Request, make_plan
 from tests.helpers import shared
@@ -34,6 +35,7 @@ def test_hydra_and_the_launcher_resolve_both_names_alike(name):
     long_name = name.replace("MERT_", "MERT_RVQ-VAE_CQT_")
     composed = through_hydra(name)
     assert through_hydra(long_name) == composed and configure(long_name).config == configure(name).config
+    composed["optimization"]["merge_batches"] = composed["task"].pop("merge_batches")  # fairseq's section is closed
     for section, options in apply_overrides(load_preset(find_preset(name)).config, []).items():
         assert {key: composed[section][key] for key in options} == options
 
@@ -58,7 +60,8 @@ def test_hydra_and_the_launcher_resolve_both_names_alike(name):
     ],
 )
 def test_the_recipes(key, small, large):
-    assert (configure("MERT_95M")[key], configure("MERT_330M")[key]) == (small, large)
+    section, name = key.split(".")
+    assert [configure(preset).config[section][name] for preset in ("MERT_95M", "MERT_330M")] == [small, large]
 
 
 @pytest.mark.parametrize("parent", ["extends: MERT_330M", "defaults: [MERT_330M, _self_]"])
@@ -103,7 +106,26 @@ def test_any_path_arrives_unchanged_through_hydra():
 def test_every_option_of_fairseq_is_classified():
     for section in ("common", "distributed_training", "dataset", "optimization", "checkpoint", "ema"):
         defaults = OmegaConf.to_container(OmegaConf.structured(FairseqConfig), resolve=False)[section]
-        assert sorted(defaults) == sorted(support.known_options(section))
+        assert sorted(defaults) == sorted(set(support.known_options(section)) - {"merge_batches"})
+
+
+@pytest.mark.parametrize("options", FAIRSEQ_SECTIONS)
+def test_our_typed_sections_have_fairseqs_defaults(options):
+    theirs = OmegaConf.to_container(OmegaConf.structured(FairseqConfig), enum_to_str=True)[options.SECTION]
+    for field in dataclasses.fields(options):
+        default = list(field.default) if isinstance(field.default, tuple) else field.default
+        by_machine = field.name in ("merge_batches", "nprocs_per_node", "distributed_world_size")
+        assert by_machine or theirs[field.name] == default or "${" in str(theirs[field.name]), field.name
+
+
+def test_nested_aliases_are_refused_at_once_and_plain_ones_work(tmp_path):
+    lines = ["a0: &a0 [x, x]", *(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 10))]
+    for text in ("\n".join(lines), "a: &a [*a]"):
+        (tmp_path / "huge.yaml").write_text(f"extends: MERT_tiny\n{text}")
+        with pytest.raises(UserError, match=r"huge.yaml holds more than 10,000 values"):
+            configure(tmp_path / "huge.yaml")
+    (tmp_path / "fine.yaml").write_text("extends: MERT_tiny\nmodel:\n  dropout: &p 0.2\n  dropout_input: *p")
+    assert configure(tmp_path / "fine.yaml").model.dropout_input == 0.2
 
 
 def test_every_option_of_the_original_is_accepted_at_its_value():

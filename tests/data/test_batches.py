@@ -5,24 +5,24 @@ import pytest
 import soundfile
 import torch
 
-from mert_plugin.config.options import TaskOptions
-from mert_plugin.data.batches import BatchMaker
-from mert_plugin.data.corpus import Corpus
-from mert_plugin.data.layout import Layout
 from mert_plugin.data.schedule import BatchLimits, Epoch, Position, shard_of
-from mert_plugin.dsp.draws import Drawer
-from tests.helpers import micro_options, tone
+from mert_plugin.errors import UserError
+from mert_plugin.tasks.pretraining import MertPretrainingTask
+from tests.helpers import micro_options, pretrainer, tone
 
 LIMITS = BatchLimits(19200, None, 1)
 LENGTHS = (3000, 30_011, 100, 9600, 8000, 47_999, 2000, 20_000)
 
 
 def maker_for(folder, labels, label_rate=75, **changes):
-    options = TaskOptions(
-        labels=labels, label_rate=label_rate, sample_rate=24000, max_sample_size=9600, min_sample_size=6400, **changes
-    )
-    corpus = Corpus(Layout(folder, folder, options.numpy_memmap_label), options)
-    return BatchMaker(corpus, Drawer.of(micro_options(label_rate=label_rate), 24000))
+    sizes = {"sample_rate": 24000, "max_sample_size": 9600, "min_sample_size": 6400}
+    task = MertPretrainingTask({"data": str(folder), "labels": labels, "label_rate": label_rate, **sizes, **changes})
+    task.corruption = pretrainer(micro_options(label_rate=label_rate), {"a": 8}).corruption
+    return task
+
+
+def rows_of(order):
+    return [crop.row for crop in order.crops]
 
 
 def orders(maker, position, world_size=1):
@@ -32,8 +32,9 @@ def orders(maker, position, world_size=1):
 
 @pytest.mark.parametrize("label_rate", [75, 50, 46.875])
 @pytest.mark.parametrize("form", ["text", "npy", "zip"])
-def test_crops_and_labels_line_up_exactly(tmp_path, form, label_rate):
+def test_crops_and_labels_line_up_exactly(tmp_path, form, label_rate, monkeypatch):
     """A sample holds 100,000 × its clip + its place; a label holds 200 × its clip + its place."""
+    monkeypatch.setattr("mert_plugin.data.audio.LOUDEST", np.inf)
     hop, names = round(24000 / label_rate), [f"{clip}.wav" for clip in range(len(LENGTHS))]
     for clip, samples in enumerate(LENGTHS):
         soundfile.write(tmp_path / names[clip], np.arange(samples) + 1e5 * clip, 24000, subtype="FLOAT")
@@ -51,9 +52,9 @@ def test_crops_and_labels_line_up_exactly(tmp_path, form, label_rate):
 
     maker, starts = maker_for(tmp_path, ["x"], label_rate, numpy_memmap_label=form == "npy"), {}
     for epoch in range(1, 20):
-        for batch in map(maker.__getitem__, orders(maker, Position(epoch).under(LIMITS))):
-            assert not batch["failures"]
-            for audio, rows in zip(batch["source"].long(), batch["labels"][0]):
+        for batch in map(maker.make_batch, orders(maker, Position(epoch).under(LIMITS))):
+            assert not batch.failures
+            for audio, rows in zip(batch.source.long(), batch.labels[0]):
                 clip, start = divmod(audio[0].item(), 100_000)
                 expected = 200 * clip + start // hop + torch.arange(len(audio) // hop)
                 assert start % hop == 0 and (audio.diff() == 1).all()
@@ -65,10 +66,10 @@ def test_crops_and_labels_line_up_exactly(tmp_path, form, label_rate):
 @pytest.mark.parametrize("world_size", [1, 2, 3, 16])
 def test_an_epoch_has_every_clip_once_and_the_same_batches_for_any_world(corpus, world_size):
     maker, start = maker_for(corpus, ["a"]), Position().under(LIMITS)
-    batches = [order.rows.tolist() for order in orders(maker, start, world_size) if not order.filler]
+    batches = [rows_of(order) for order in orders(maker, start, world_size) if not order.filler]
     assert sorted(row for rows in batches for row in rows) == list(range(14))
-    assert batches == [order.rows.tolist() for order in orders(maker, start)]
-    assert batches != [order.rows.tolist() for order in orders(maker, Position(2).under(LIMITS))]
+    assert batches == [rows_of(order) for order in orders(maker, start)]
+    assert batches != [rows_of(order) for order in orders(maker, Position(2).under(LIMITS))]
 
 
 def test_a_new_batch_size_in_mid_epoch_neither_repeats_nor_skips_a_clip(corpus):
@@ -76,8 +77,8 @@ def test_a_new_batch_size_in_mid_epoch_neither_repeats_nor_skips_a_clip(corpus):
     for max_tokens, count in ((19200, 2), (30000, 1), (9600, 99)):
         position = Position.of(position.state_dict()).under(BatchLimits(max_tokens, None, 1))
         taken = orders(maker, position)[:count]
-        assert all(len(order.rows) * order.samples <= max_tokens for order in taken)
-        seen += [row for order in taken for row in order.rows]
+        assert all(len(rows_of(order)) * order.crops[0].samples <= max_tokens for order in taken)
+        seen += [row for order in taken for row in rows_of(order)]
         position = position.after(count)
     assert sorted(seen) == list(range(14))
 
@@ -91,10 +92,11 @@ def test_each_round_visits_every_shard():
 def test_a_failing_clip_is_named_and_always_replaced_by_the_same(own_corpus):
     soundfile.write(own_corpus / "1.wav", tone(2, 16000), 16000)
     maker = maker_for(own_corpus, ["a"])
-    (order,) = [order for order in orders(maker, Position().under(LIMITS)) if 1 in order.rows]
-    batch, again = maker[order], maker_for(own_corpus, ["a"])[order]
-    assert "1.wav" in batch["failures"][0] and "16000 Hz" in batch["failures"][0] and "1.wav" not in batch["names"]
-    assert torch.equal(batch["source"], again["source"]) and torch.equal(batch["labels"], again["labels"])
+    (order,) = [order for order in orders(maker, Position().under(LIMITS)) if 1 in rows_of(order)]
+    batch, again = maker.make_batch(order), maker_for(own_corpus, ["a"]).make_batch(order)
+    assert "1.wav" in batch.failures[0] and "16000 Hz" in batch.failures[0] and "1.wav" not in batch.names
+    assert torch.equal(batch.source, again.source) and torch.equal(batch.labels, again.labels)
     for file in own_corpus.glob("*.wav"):
         file.unlink()
-    assert "No clip could stand in" in maker[order]["error"]
+    with pytest.raises(UserError, match="No clip could stand in"):
+        maker.make_batch(order)

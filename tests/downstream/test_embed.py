@@ -42,3 +42,20 @@ def test_windows_join_without_gap_or_overlap(finished_run, tmp_path, window, ove
         Embedder(model, [0], window, overlap).write(tmp_path / "a.wav", tmp_path / "a.npy", pool=False)
         assert np.load(tmp_path / "a.npy")[0, :, 0].tolist() == list(range(0, samples - 399, 320))
     assert max(longest) <= 24000 * window + 400
+
+
+def test_two_albums_with_the_same_names_keep_both_results(finished_run, tmp_path, capsys, caplog):
+    for album, pitch_hz in (("one", 300), ("two", 900)):
+        (tmp_path / album).mkdir()
+        soundfile.write(tmp_path / album / "01.wav", tone(0.5, frequency_hz=pitch_hz), 24000)
+
+    def embed(album):
+        arguments = ("--out", tmp_path / "out", "--layers", "-2,-1")
+        assert mert(capsys, "embed", finished_run.folder, tmp_path / album, *arguments)[0] == 0
+        return files_of(tmp_path / "out")
+
+    first, both = embed("one"), embed("two")
+    assert both == {"01.npy": first["01.npy"], "two/01.npy": both["two/01.npy"]} and len(set(both.values())) == 2
+    assert "goes to two/01.npy" in caplog.text and np.load(tmp_path / "out/01.npy").shape[0] == 2
+    (tmp_path / "one").rename(tmp_path / "renamed")
+    assert embed("two") == embed("renamed") == both

@@ -14,15 +14,14 @@ import mert_plugin
 from mert_plugin.checkpoints.format import Checkpoint, checkpoint_state
 from mert_plugin.config.options import TaskOptions
 from mert_plugin.errors import UserError
-from mert_plugin.models.pretrainer import Pretrainer
-from tests.helpers import assert_close, mert, micro_options, shared
+from tests.helpers import assert_close, mert, micro_options, pretrainer, shared
 from tests.runs import train
 
 
 def saved(path, normalize=False, **changes):
     torch.manual_seed(0)
     options, task = micro_options(**changes), TaskOptions(labels=["rq_0"], sample_rate=24000, normalize=normalize)
-    weights = Pretrainer(options, 24000, {"rq_0": 20}).state_dict()
+    weights = pretrainer(options, {"rq_0": 20}).state_dict()
     weights = {name: (tensor + 0.1 * torch.randn_like(tensor)).half() for name, tensor in weights.items()}
     config = {"model": dataclasses.asdict(options), "task": {"_name": "mert_pretraining", **dataclasses.asdict(task)}}
     torch.save(checkpoint_state(Checkpoint("", options, task, weights, config=config)), path)
@@ -157,3 +156,16 @@ def test_a_clip_does_not_depend_on_its_batch_mates(tmp_path, device):
         assert together.frames.tolist() == [27, 12, 27] and len(together.hidden_states) == 4
         for clip, states, frames in zip(clips, together.last_hidden_state, together.frames):
             assert_close(states[:frames], model(clip).last_hidden_state[0], 1e-5)
+
+
+@pytest.mark.parametrize("changes", [{}, {"audio_extract_type": "melspec"}, {"extractor_mode": "layer_norm"}], ids=str)
+@pytest.mark.parametrize(("cast", "tolerance"), [("bfloat16", 0.1), ("half", 0.02), ("double", 1e-5)])
+def test_a_loaded_model_runs_in_any_floating_type(tmp_path, changes, cast, tolerance, device):
+    model = mert_plugin.load(saved(tmp_path / "model.pt", **changes)).to(device)
+    clips = [0.2 * torch.randn(9000), 0.2 * torch.randn(5000)]
+    expected = model(clips).last_hidden_state
+    dtype = getattr(expected, cast)().dtype
+    for given in (clips, [clip.to(dtype) for clip in clips]):
+        states = getattr(model, cast)()(given).last_hidden_state
+        assert states.dtype == dtype
+        assert_close(states, expected, tolerance)

@@ -21,18 +21,18 @@ def test_masks_have_fairseqs_statistics(clips, frames, prob, length):
     assert (ours.sum(axis=2) == ours.sum(axis=2)[:, :1]).all()
 
 
-def test_mixup_adds_excerpts_of_other_clips(device):
+def test_mixup_adds_excerpts_of_other_clips():
     rng, counts = np.random.default_rng(0), []
-    waveform = torch.tensor(rng.normal(size=(6, 100)), device=device)
+    waveform = rng.normal(size=(6, 100))
     for _ in range(150):
         excerpts = draw_excerpts(rng, 6, 100, prob=0.25, counts=(1, 3), lengths=(20, 130))
-        expected = waveform.clone()
+        expected = waveform.copy()
         for clip in range(6):
             for source, place, length in excerpts[:, :, clip]:
                 other, start = divmod(source, 100)
                 assert other != clip and (length == 0 or 20 <= length <= 100)
                 expected[clip, place : place + length] += 0.5 * waveform[other, start : start + length]
-        torch.testing.assert_close(add_excerpts(waveform, torch.tensor(excerpts, device=device), 130, 0.5), expected)
+        np.testing.assert_allclose(add_excerpts(waveform, excerpts, 0.5), expected)
         counts += (excerpts[:, 2] > 0).sum(axis=0).tolist()
     assert set(counts) == {0, 1, 2, 3} and np.mean(np.array(counts) > 0) == pytest.approx(0.25, abs=0.04)
 

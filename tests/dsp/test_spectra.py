@@ -7,8 +7,12 @@ from mert_plugin.dsp.cqt import ConstantQ
 from mert_plugin.dsp.mel import LogMel
 from mert_plugin.dsp.statistics import perplexity
 from mert_plugin.prepare.synthesis import synthesise
-from mert_plugin.teachers.random_projection import RandomProjectionLabels
+from mert_plugin.teachers.base import Setup, build_teacher
 from tests.helpers import assert_close
+
+
+def projector(*numbers):
+    return build_teacher("rq", Setup(labels=tuple(f"rq_{number}" for number in numbers), codes=8192))
 
 
 def music(clips, seconds):
@@ -33,22 +37,22 @@ def test_log_mel_equals_transformers():
     power = audio_utils.spectrogram(
         waveform[0].numpy(), window, 2048, 320, power=2, pad_mode="constant", mel_filters=filters
     )
-    assert_close(LogMel(24000)(waveform)[0], np.log(power.T + 1e-5), 1e-3)
+    assert_close(LogMel(24000, 320)(waveform)[0], np.log(power.T + 1e-5), 1e-3)
 
 
 def test_random_projection_labels_ignore_batch_mates_and_use_the_codebook_broadly():
-    waveforms, labeller = music(8, 5), RandomProjectionLabels([0, 1], 8192, 24000, 320)
+    waveforms, labeller = music(8, 5), projector(0, 1)
     codes = labeller(waveforms)
     assert torch.equal(labeller(torch.stack([waveforms[3], 100 * waveforms[0]]))[:, 0], codes[:, 3])
-    unstandardised = (labeller.log_mel(waveforms) @ labeller.projections[0] @ labeller.codebooks[0].T).argmax(-1)
+    unstandardised = (labeller.log_mel(waveforms) @ labeller.projections[0] @ labeller.vectors[0].T).argmax(-1)
     assert perplexity(np.bincount(codes[0].flatten())) > 2 * perplexity(np.bincount(unstandardised.flatten()))
     noise = torch.randn(8, 120_000, generator=torch.Generator().manual_seed(0))
     assert len(labeller(noise)[0].unique()) > 2000  # 3,008 uniform draws would give about 2,500
     assert (codes[0] == codes[1]).float().mean() < 0.01
-    assert torch.equal(RandomProjectionLabels([1], 8192, 24000, 320)(waveforms)[0], codes[1])
+    assert torch.equal(projector(1)(waveforms)[0], codes[1])
 
 
 def test_random_projections_never_change():
     """Checkpoints do not hold them. These are the first draws of NumPy's RandomState(0)."""
-    projection = RandomProjectionLabels([0], 8192, 24000, 320).projections[0]
+    projection = projector(0).projections[0]
     assert projection[0, :3].tolist() == pytest.approx([1.76405235, 0.40015721, 0.97873798])

@@ -9,7 +9,7 @@ import pytest
 
 from mert_plugin.processes import free_port
 from tests.helpers import MICRO, ROOT, mert, write_corpus
-from tests.runs import Launcher, assert_all_gone, assert_same_weights, family, train
+from tests.runs import UNMERGED, Launcher, assert_all_gone, assert_same_weights, family, train
 
 ENDLESS = "optimization.max_update=100000"
 
@@ -23,7 +23,7 @@ def test_two_nodes_of_two_processes_train_one_model(corpus, tmp_path):
     launchers = [Launcher(corpus, tmp_path / "run", rank, *arguments) for rank in (1, 0)]
     second, first = (launcher.result().ok() for launcher in launchers)
     assert "ranks 2 to 3 of a world of 4" in second.output and "on 4 × cpu" in first.output
-    assert_same_weights(first, train(corpus, tmp_path / "alone", "optimization.update_freq=[4]").ok(), 2e-5)
+    assert_same_weights(first, train(corpus, tmp_path / "alone", "optimization.update_freq=[4]", UNMERGED).ok(), 2e-5)
 
 
 def test_a_node_says_whom_it_waits_for_and_times_out(corpus, tmp_path):
@@ -86,3 +86,12 @@ def test_a_short_form_of_the_kill_script():
         [sys.executable, "-m", "scripts.kill_and_resume", "--kills=4"], cwd=ROOT, capture_output=True, text=True
     )
     assert result.returncode == 0 and "bit-identical" in result.stdout, result.stdout + result.stderr
+
+
+def test_torchrun_never_sees_a_stop_so_its_30_second_limit_cannot_cut_a_save(corpus, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "0")  # what any limit does to a save that outlasts it
+    launcher = Launcher(corpus, tmp_path, ENDLESS, "model.encoder_ffn_embed_dim=65536")
+    (torchrun,), *_ = family(launcher.wait_for('"num_updates": 2').process.pid)
+    os.kill(torchrun, signal.SIGTERM)
+    result = launcher.result().ok(75)
+    assert result.updates() == result.logged()[-1]["num_updates"]

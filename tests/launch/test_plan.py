@@ -132,6 +132,7 @@ def test_the_gpus_that_there_are(monkeypatch):
         ([MICRO, "optimization.lr=1e-4"], "'optimization.lr=[a]'"),
         ([MICRO, "optimization.max_update", 40], "Write optimization.max_update=VALUE"),
         (["optimization.max_update=40", MICRO], "The preset comes first"),
+        ([MICRO, "--data", "other"], "--data is given twice"),
         ([MICRO, "some/folder"], "neither a node rank nor"),
     ],
 )
@@ -140,6 +141,20 @@ def test_preflight(capsys, corpus, tmp_path, monkeypatch, arguments, message):
     status, printed = mert(capsys, "launch", "--data", corpus, *arguments, "common.cpu=true")
     assert status == 2 and message in printed, printed
     assert not list(tmp_path.iterdir())
+
+
+def test_a_gpu_that_torch_cannot_use_is_named_with_the_mend(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho NVIDIA A100, 535.1\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setattr(plan, "visible_gpus", lambda environ: [])
+
+    def planned(preset, *overrides):
+        return plan.make_plan(plan.Request(preset, overrides=overrides), {"PATH": str(tmp_path)}, True)
+
+    with pytest.raises(UserError, match=r"\(NVIDIA A100, 535.1\) that torch cannot use.*Install a torch"):
+        planned("MERT_95M")
+    assert "cannot use" in describe(planned("MERT_tiny"))
+    assert "cannot use" not in describe(planned("MERT_95M", "common.cpu=true"))
 
 
 def test_a_port_in_use(capsys, corpus, tmp_path):

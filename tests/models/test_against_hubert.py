@@ -8,13 +8,9 @@ import torch
 from fairseq.criterions.hubert_criterion import HubertCriterion
 from fairseq.models.hubert import HubertConfig, HubertModel, hubert
 
-from mert_plugin.config.options import CriterionOptions
-from mert_plugin.criterions.objective import Objective
-from mert_plugin.data.loader import to_device
-from mert_plugin.dsp.draws import Draws
+from mert_plugin.data.batches import Batch, Mask
 from mert_plugin.dsp.masking import span_mask
-from mert_plugin.models.pretrainer import Pretrainer, UpdateChoices
-from tests.helpers import assert_close, assert_gradients_close, micro_options
+from tests.helpers import assert_close, assert_gradients_close, criterion_for, micro_options, pretrainer
 
 
 def both(rows, **changes):
@@ -22,7 +18,7 @@ def both(rows, **changes):
     config = HubertConfig(**{key: value for key, value in vars(options).items() if hasattr(HubertConfig, key)})
     torch.manual_seed(0)
     theirs = HubertModel(config, SimpleNamespace(sample_rate=24000), [range(count) for count in rows])
-    return Pretrainer(options, 24000, {f"set{index}": count for index, count in enumerate(rows)}), theirs
+    return pretrainer(options, {f"set{index}": count for index, count in enumerate(rows)}), theirs
 
 
 @pytest.mark.parametrize(
@@ -48,7 +44,7 @@ def test_loss_accuracy_and_gradients(changes, rows, device, monkeypatch):
     ours.load_state_dict(theirs.state_dict())
     source = 0.2 * torch.randn(3, 12_200) + 0.05
     labels = torch.stack([torch.randint(n, (3, int(12_200 * ours.options.label_rate / 24000) - 2)) for n in rows])
-    mask = span_mask(np.random.default_rng(0), 3, ours.drawer.frames(12_200, labels.shape[-1]), 0.8, 5)
+    mask = span_mask(np.random.default_rng(0), 3, ours.corruption.frames(12_200, labels.shape[-1]), 0.8, 5)
     monkeypatch.setattr(hubert, "compute_mask_indices", lambda *arguments, **keywords: mask)
     nomask_weight = 0.0 if ours.options.skip_nomask else 0.5
 
@@ -58,19 +54,34 @@ def test_loss_accuracy_and_gradients(changes, rows, device, monkeypatch):
         theirs.eval(), sample
     )
     expected.backward()
-    objective = Objective(CriterionOptions(1.0, nomask_weight, [10.0]), ours.label_names, max(rows))
-    batch = to_device({"source": source, "labels": labels, "draws": Draws.of_mask(mask)}, device)
-    loss, frames, sums = objective(ours.eval().to(device)(**batch, choices=UpdateChoices()))
+    batch = Batch(source, source, labels, Mask.of(mask)).to(device)
+    loss, frames, sums = criterion_for(ours.eval().to(device), 1.0, nomask_weight, [10.0])(batch)
     loss.backward()
 
     assert frames == expected_frames
     assert_close(loss, expected)
-    sums = dict(zip(objective.keys, sums.tolist()))
     for key in (key for key in log if key.startswith(("loss_m", "loss_u", "correct", "count"))):
-        assert sums[key] == pytest.approx(log[key], rel=1e-4), key
+        assert float(sums["{}/set{}".format(*key.rsplit("_", 1))]) == pytest.approx(log[key], rel=1e-4), key
     cancelled = ("conv_layers.0.0.bias",) if ours.options.extractor_mode == "default" else ()
     gradients = {name: parameter.grad for name, parameter in theirs.named_parameters()}
     assert_gradients_close(ours, gradients, zero_in_theory=("k_proj.bias", *cancelled))
+
+
+@pytest.mark.parametrize("changes", [{}, {"layer_norm_first": True, "extractor_mode": "layer_norm"}], ids=str)
+@pytest.mark.parametrize("output_layer", [None, 2])
+def test_features_with_huberts_arguments(changes, output_layer):
+    ours, theirs = (model.eval() for model in both((20,), **changes))
+    ours.load_state_dict(theirs.state_dict())
+    source, arguments = 0.2 * torch.randn(2, 9000), {"mask": False, "features_only": True, "output_layer": output_layer}
+    assert_close(ours(source, **arguments)["x"], theirs(source, **arguments)["x"])
+    assert_close(*(model.extract_features(source, output_layer=output_layer)[0] for model in (ours, theirs)))
+    assert not torch.allclose(ours.extract_features(source, mask=True)[0], ours.extract_features(source)[0])
+
+    padding = torch.arange(9000) >= torch.tensor([[9000], [5000]])
+    features, padded_frames = ours.extract_features(source, padding, output_layer=output_layer)
+    alone = theirs.extract_features(source[1:, :5000], output_layer=output_layer)[0]
+    assert (~padded_frames).sum(dim=1).tolist() == [27, 15]
+    assert_close(features[1:, :15], alone)
 
 
 def test_initial_weights_have_the_same_statistics():
@@ -86,7 +97,7 @@ def test_initial_weights_have_the_same_statistics():
 
 def test_deepnorm():
     options = micro_options(deepnorm=True, encoder_layers=8, encoder_embed_dim=256, encoder_ffn_embed_dim=256)
-    layer = Pretrainer(options, 24000, {"a": 8}).eval().encoder.layers[0]
+    layer = pretrainer(options, {"a": 8}).eval().encoder.layers[0]
     for name, weight in layer.state_dict().items():
         if weight.ndim == 2:
             scaled = any(part in name for part in ("fc1", "fc2", "v_proj", "out_proj"))

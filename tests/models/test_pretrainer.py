@@ -3,14 +3,12 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from mert_plugin.config.options import CriterionOptions
-from mert_plugin.criterions.objective import Objective
-from mert_plugin.data.loader import to_device
+from mert_plugin.data.batches import Batch, Mask, UpdateChoices
+from mert_plugin.data.passes import Packer
 from mert_plugin.encoders.dropout import Dropout, attention
 from mert_plugin.launch.plan import Request, make_plan
-from mert_plugin.models.flops import FlopCounter
-from mert_plugin.models.pretrainer import Pretrainer, UpdateChoices
-from tests.helpers import assert_close, micro_options
+from mert_plugin.models import label_loss
+from tests.helpers import assert_close, criterion_for, micro_options, pretrainer
 
 NO_DROPOUT = {"dropout": 0, "attention_dropout": 0, "dropout_input": 0}
 EVERYTHING = UpdateChoices()
@@ -18,21 +16,20 @@ EVERYTHING = UpdateChoices()
 
 def build(**changes):
     torch.manual_seed(0)
-    return Pretrainer(micro_options(**changes), 24000, {"a": 16, "rq_0": 20, "b": 11})
+    return pretrainer(micro_options(**changes), {"a": 16, "rq_0": 20, "b": 11})
 
 
-def batch_for(model, clips=3, samples=9600, device="cpu"):
-    rng = np.random.default_rng(0)
-    source = torch.tensor(rng.normal(0, 0.2, (clips, samples)), dtype=torch.float32)
+def batch_for(model, clips=3, samples=9600, device="cpu", seed=0):
+    rng, corruption = np.random.default_rng(seed), model.corruption
+    source = rng.normal(0, 0.2, (clips, samples)).astype(np.float32)
     labels = torch.tensor(rng.integers(4, 11, (2, clips, samples // 320)))
-    return to_device(
-        {"source": source, "labels": labels, "draws": model.drawer.draw(rng, clips, samples, samples // 320)}, device
-    )
+    mask = Mask.of(corruption.mask(rng, clips, corruption.frames(samples, samples // 320)))
+    return Batch(torch.from_numpy(source), torch.from_numpy(corruption.mix(rng, source)), labels, mask).to(device)
 
 
 def step(model, batch, choices=EVERYTHING):
     model.zero_grad()
-    loss, _, _ = Objective(CriterionOptions(1, 0, [10, 1]), model.label_names, 20)(model(**batch, choices=choices))
+    loss, _, _ = criterion_for(model)(batch.replace(choices=choices))
     loss.backward()
     return loss
 
@@ -45,7 +42,7 @@ def gradient(model):
 def test_parameter_counts(preset, count):
     run = make_plan(Request(preset), {}, for_this_machine=False).run
     with torch.device("meta"):
-        model = Pretrainer(run.model, 24000, dict.fromkeys(run.task.label_names, 1028))
+        model = pretrainer(run.model, dict.fromkeys(run.task.label_names, 1028))
     assert sum(parameter.numel() for parameter in model.parameters()) == count
     assert model.state_dict().keys() == dict(model.named_parameters()).keys()  # no kernels
 
@@ -76,10 +73,9 @@ def test_a_step_never_waits_for_the_gpu():
 def test_bf16_follows_fp32_and_leaves_the_targets_alone(front_end, device):
     model = build(audio_extract_type=front_end).eval().to(device)
     batch = batch_for(model, device=device)
-    exact_loss, exact_gradient, exact = step(model, batch), gradient(model), model(**batch, choices=EVERYTHING)
+    exact_loss, exact_gradient, exact = step(model, batch), gradient(model), model(batch)
     with torch.autocast(device.type, torch.bfloat16):
-        terms = model(**batch, choices=EVERYTHING)
-    loss, _, _ = Objective(CriterionOptions(1, 0, [10, 1]), model.label_names, 20)(terms)
+        terms, (loss, _, _) = model(batch), criterion_for(model)(batch)
     model.zero_grad()
     loss.backward()
     assert loss.dtype == torch.float32 and loss != exact_loss
@@ -91,12 +87,12 @@ def test_bf16_follows_fp32_and_leaves_the_targets_alone(front_end, device):
 def test_mixup_changes_what_is_heard_in_training_only():
     model = build(mixture_prob=1, **NO_DROPOUT)
     batch = batch_for(model)
-    source = batch["source"].clone()
-    clean = {**batch, "draws": batch["draws"]._replace(excerpts=batch["draws"].excerpts[:0])}
-    mixed, unmixed = (model.train()(**each, choices=EVERYTHING) for each in (batch, clean))
+    source = batch.source.clone()
+    clean = batch.replace(heard=batch.source)
+    mixed, unmixed = (model.train()(each) for each in (batch, clean))
     assert mixed.feature_penalty != unmixed.feature_penalty
-    assert torch.equal(mixed.masked.target, unmixed.masked.target) and torch.equal(batch["source"], source)
-    assert_close(model.eval()(**batch, choices=EVERYTHING).feature_penalty, unmixed.feature_penalty, 1e-6)
+    assert torch.equal(mixed.masked.target, unmixed.masked.target) and torch.equal(batch.source, source)
+    assert_close(model.eval()(batch).feature_penalty, unmixed.feature_penalty, 1e-6)
 
 
 def test_recomputing_activations_changes_no_gradient():
@@ -145,12 +141,12 @@ def test_compiling_gives_whole_graphs_and_few_of_them(device):
 def test_the_flop_count_is_torchs_own():
     run = make_plan(Request("MERT_95M"), {}, for_this_machine=False).run
     with torch.device("meta"):
-        model = Pretrainer(run.model, 24000, dict.fromkeys(run.task.label_names, 1028))
+        model = pretrainer(run.model, dict.fromkeys(run.task.label_names, 1028))
     batch = batch_for(model, 2, 120_000, "meta")
-    batch["labels"] = batch["labels"].repeat(4, 1, 1)
+    batch = batch.replace(labels=batch.labels.repeat(4, 1, 1))
     with FlopCounterMode(display=False) as counter:
-        model(**batch, choices=EVERYTHING)
-    counted = FlopCounter(model)((2, 120_000), len(batch["draws"].masked), EVERYTHING)
+        model(batch)
+    counted = model.flops(batch, EVERYTHING)
     assert counted == pytest.approx(3 * counter.get_total_flops(), rel=0.04)
 
 
@@ -161,3 +157,57 @@ def test_dropout_has_its_rate_and_keeps_the_mean(device):
     assert dropped.mean().item() == pytest.approx(1, abs=0.002)
     q, k, v = torch.randn(3, 1, 2, 8, 8, device=device).expand(-1, 4000, -1, -1, -1)
     assert_close(attention(q, k, v, 0.1).mean(dim=0), attention(q, k, v, 0)[0], 0.03)
+
+
+@pytest.mark.parametrize("static", [False, True], ids=["exact-shapes", "static-shapes"])
+@pytest.mark.parametrize(
+    "changes", [{}, {"audio_extract_type": "melspec", "skip_nomask": False}, {"extractor_mode": "layer_norm"}], ids=str
+)
+def test_merged_passes_give_the_gradient_of_their_micro_batches(static, changes, device):
+    model = build(mixture_prob=0.7, **NO_DROPOUT, **changes).to(device)
+    shapes = ((2, 9600), (2, 9600), (3, 6400), (1, 9600), (2, 8111), (4, 4500))
+    batches = [batch_for(model, *shape, seed=seed) for seed, shape in enumerate(shapes)]
+    criterion, packer = (
+        criterion_for(model, 1, 0 if model.options.skip_nomask else 0.5),
+        Packer(model.corruption, 9600, 2, static),
+    )
+
+    def accumulated(passes):
+        model.zero_grad()
+        results = [criterion(batch.replace(choices=EVERYTHING).to(device)) for batch in passes]
+        sum(loss for loss, _, _ in results).backward()
+        return gradient(model), {key: sum(float(log[key]) for *_, log in results) for key in results[0][2]}
+
+    expected, expected_log = accumulated(batches)
+    for merged in (2, 6):
+        plans = packer.plan(batches, merged)
+        actual, log = accumulated(map(packer.pack, plans))
+        assert len(plans) < len(batches)
+        assert_close(actual, expected, 1e-5)
+        for key in (key for key in log if not key.startswith("top_")):  # those are each pass's commonest label
+            assert log[key] == pytest.approx(expected_log[key], rel=1e-5), key
+
+
+def test_clips_of_any_length_get_few_shapes():
+    model, rng, shapes = build(), np.random.default_rng(0), set()
+    packer = Packer(model.corruption, 9600, 2, static=True)
+    for seed in range(60):
+        batches = [batch_for(model, 2, int(rng.integers(4900, 9601)), seed=4 * seed + n) for n in range(4)]
+        for batch in map(packer.pack, packer.plan(batches, 4)):
+            shapes.add((batch.source.shape, batch.mask.masked.places.shape, batch.mask.unmasked.places.shape))
+    assert len(shapes) == 1
+
+
+def test_the_label_loss_in_stretches_is_the_same_and_keeps_no_logits(monkeypatch):
+    def run():
+        model, kept = build(rq_codebook_size=500, **NO_DROPOUT), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
+            loss = step(model, batch_for(model))
+        return loss, gradient(model), [shape for shape in kept if len(shape) == 2 and shape[1] == 504]
+
+    whole = run()
+    monkeypatch.setitem(label_loss.MOST_LOGITS, "cpu", 10 * 3 * 504)
+    loss, gradients, logits = run()
+    assert whole[2] and not logits
+    assert_close(loss, whole[0], 1e-6)
+    assert_close(gradients, whole[1], 1e-5)

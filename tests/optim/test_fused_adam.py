@@ -18,7 +18,8 @@ def test_it_has_fairseqs_rule_even_where_epsilon_matters_and_steps_are_missed(de
             gradient_norm(ours), 50 * torch.cat([p.grad.flatten() for p in theirs if p.grad is not None]).norm()
         )
         oracle.step()
-        fused.step(grad_divisor=50)
+        fused.divisor = torch.tensor(50.0, device=device)
+        fused.step()
     for expected, actual in zip(theirs, ours):
         assert_close(actual, expected, 1e-5)
         assert fused.state[actual]["step"] == oracle.state[expected]["step"]

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from mert_plugin.prepare.decode import decode, windows
+from mert_plugin.prepare.decode import Damage, decode, windows
+from mert_plugin.prepare.library import find_audio
 from mert_plugin.prepare.tracks import Cutter, Cutting
 from tests.helpers import shared, tone
 
@@ -82,3 +83,61 @@ def test_a_long_track_needs_no_more_memory_than_a_short_one(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
+
+
+def test_every_stream_of_a_chained_ogg_is_read(tmp_path):
+    parts = ((44100, "VORBIS", 300), (22050, "VORBIS", 500), (48000, "OPUS", 700))
+    for number, (rate_hz, subtype, pitch_hz) in enumerate(parts):
+        soundfile.write(tmp_path / f"{number}.ogg", tone(2, rate_hz, pitch_hz), rate_hz, subtype)
+    (tmp_path / "rip.ogg").write_bytes(b"".join((tmp_path / f"{n}.ogg").read_bytes() for n in range(3)))
+    audio = decode(tmp_path / "rip.ogg", 24000, lambda blocks: np.concatenate(list(blocks)), damage := Damage())
+    assert len(audio) == 6 * 24000 and not str(damage)
+    assert np.abs(np.fft.rfft(audio.reshape(6, -1)[::2])).argmax(axis=1).tolist() == [300, 500, 700]
+
+
+def rising(seconds):
+    """Noise to fill any codec's frames, under a tone whose pitch tells the time."""
+    time = np.arange(seconds * 44100) / 44100
+    noise = np.random.default_rng(0).normal(0, 0.03, len(time))
+    return (0.4 * np.sin(2 * np.pi * (200 * time + 25 * time**2)) + noise).astype(np.float32)
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.aiff", "a.flac", "a.ogg", "a.mp3", "a.m4a"])
+def test_a_damaged_download_is_named_and_never_spliced(tmp_path, name, capfd):
+    if name.endswith(("m4a", "mp3")):
+        options = {"movflags": "faststart"} if name == "a.m4a" else {}
+        write_with_av(tmp_path / name, "aac" if options else "libmp3lame", rising(20), **options)
+    else:
+        with soundfile.SoundFile(tmp_path / name, "w", 44100, 1) as file:
+            for second in rising(20).reshape(20, -1):
+                file.write(second)
+    whole = (tmp_path / name).read_bytes()
+    start, end = (int(share * len(whole)) // 4 * 4 for share in (0.43, 0.66))
+    versions = {"whole": whole, "cut": whole[:start], "zeroed": whole[:start].ljust(len(whole), b"\0")}
+    for kind, content in {**versions, "hole": whole[:start].ljust(end, b"\0") + whole[end:]}.items():
+        (tmp_path / f"{kind}{name}").write_bytes(content)
+        track = Cutter(tmp_path, tmp_path / "data", Cutting(2, 2)).cut(f"{kind}{name}")
+        assert track.damage.startswith("damaged") == (kind != "whole") and len(track.segments) >= 3, kind
+        for segment, _ in track.segments:
+            ends = soundfile.read(tmp_path / "data/audio" / segment)[0].reshape(8, -1)[[1, -1]]
+            first, last = 4 * np.abs(np.fft.rfft(ends)).argmax(axis=1)
+            assert last - first == pytest.approx(75, abs=12), (kind, segment)
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.m4b", "aac"), ("a.mp2", "mp2"), ("a.tta", "tta"), ("a.ac3", "ac3"), ("a.mkv", "flac")]
+)
+def test_rarer_formats_are_found_and_read(tmp_path, name, codec):
+    write_with_av(tmp_path / name, codec, tone(2, 44100))
+    (found,) = find_audio(tmp_path)
+    assert decode(found, 24000, lambda blocks: sum(map(len, blocks)), damage := Damage()) == pytest.approx(
+        48000, abs=1500
+    )
+    assert not str(damage)
+
+
+def test_healthy_recordings_are_not_called_damaged():
+    for file in (*find_audio(shared("formats")), *find_audio(shared("music"))):
+        decode(file, 24000, list, damage := Damage())
+        assert not str(damage), file

@@ -5,12 +5,13 @@ import shlex
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
 
-from mert_plugin.prepare.splits import assign_splits
+from mert_plugin.prepare.splits import assign_sides
 from mert_plugin.prepare.synthesis import write_music
 from mert_plugin.prepare.tracks import Track
 from mert_plugin.processes import free_port
@@ -80,25 +81,37 @@ def test_resampling_does_not_clip(tmp_path, capsys):
 
 def test_no_split_is_empty_and_new_tracks_move_none():
     rng = random.Random(0)
+
+    def track(source=None, content=None):
+        return Track(source or f"{rng.random()}.mp3", [], [("x", 10**5)], content=content or str(rng.random()))
+
     for _ in range(50):
-        tracks, splits = [], {}
+        tracks, sides = [], {}
         for count in (2, rng.randrange(5), rng.randrange(100)):
-            tracks += [
-                Track(f"{rng.random()}.mp3", [], [("x", 10**5)], content=str(rng.random())) for _ in range(count)
-            ]
-            stored, splits = splits, assign_splits(tracks, splits)
-            assert stored.items() <= splits.items() and set(splits.values()) == {"train", "valid"}
-        (held_out, *_) = (track for track in tracks if splits[track.source] == "valid")
-        twins = [
-            Track(held_out.source[:-3] + "flac", [], [("x", 10**5)]),
-            Track("copy.wav", [], [("x", 10**5)], content=held_out.content),
-        ]
-        assert [assign_splits(tracks + twins, splits)[twin.source] for twin in twins] == ["valid", "valid"]
+            tracks += [track() for _ in range(count)]
+            stored, sides = sides, assign_sides(tracks, sides, {})
+            assert stored.items() <= sides.items() and set(sides.values()) == {"train", "valid"}
+        (held_out, *_) = (each for each in tracks if sides[each.content] == "valid")
+        twins = [track(held_out.source[:-3] + "flac"), track("copy.wav", held_out.content)]
+        assert [assign_sides(tracks + twins, sides, {})[twin.content] for twin in twins] == ["valid", "valid"]
+
+
+def test_albums_that_begin_with_a_dot_are_music_and_all_else_is_counted(tmp_path, capsys):
+    names = ("...And Justice for All/1.wav", ".38 Special/1.wav", "=1+1.wav", ".Trash-1000/1.wav", "._1.wav")
+    for number, name in enumerate(names):
+        (tmp_path / "music" / name).parent.mkdir(parents=True, exist_ok=True)
+        soundfile.write(tmp_path / "music" / name, tone(1 if "=" in name else 4, frequency_hz=200 + number), 24000)
+    (tmp_path / "music/notes.txt").touch()
+    printed = prepare(capsys, tmp_path / "music", tmp_path / "data")
+    assert "2 added, 0 moved, 0 changed, 0 missing, 4 passed over" in printed
+    assert ".Trash-1000: a hidden folder" in printed and "1 .txt" in printed and "1 hidden" in printed
+    assert "\n'=1+1.wav," in (tmp_path / "data/left_out.csv").read_text()
 
 
 def test_what_would_lose_data_is_refused(library, own_corpus, tmp_path, capsys):
     write_music(tmp_path / "other", tracks=2, seconds=4)
     prepare(capsys, tmp_path / "other", tmp_path / "data")
+    before = files_of(tmp_path / "data")
     for arguments, message in (
         ([library, library / "corpus"], "overlap"),
         ([library, own_corpus], "will not overwrite"),
@@ -108,10 +121,12 @@ def test_what_would_lose_data_is_refused(library, own_corpus, tmp_path, capsys):
         ([tmp_path / "nowhere", tmp_path / "data"], "not a folder"),
         ([library, tmp_path / "new", "--segment", "nan"], "--segment must be"),
         ([tmp_path / "other", tmp_path / "data", "--shards", 5], "more than the 1 training segments"),
+        ([tmp_path / "other", tmp_path / "data", "--segment", 600, "--min-seconds", 100], "No track can be used"),
+        ([tmp_path / "other", tmp_path / "data", "--teacher", "melrqv"], "There is no teacher melrqv"),
     ):
         status, printed = mert(capsys, "prepare", *arguments)
         assert status == 2 and message in printed, printed
-    assert len(list((tmp_path / "other").iterdir())) == 2
+    assert len(list((tmp_path / "other").iterdir())) == 2 and files_of(tmp_path / "data") == before
     prepare(capsys, tmp_path / "other", tmp_path / "data")
 
 
@@ -170,3 +185,13 @@ def test_the_demo_synthesises_trains_and_points_to_tensorboard(tmp_path, capfd, 
     monkeypatch.chdir(tmp_path)
     status, printed = mert(capfd, "demo", "--updates", 2)
     assert status == 0 and "valid at update 2" in printed and f"--logdir {tmp_path}/runs/demo/tensorboard" in printed
+
+
+def test_with_nothing_to_do_no_audio_is_read_and_no_torch_imported(labelled):
+    command, expected = labelled
+    data = Path(command[3]).with_name("data")
+    watch = "import sys; sys.addaudithook(lambda event, given: event == 'open' and print('opens', given[0]))"
+    code = f"{watch}; from mert_plugin.cli.main import main; main(sys.argv[1:]); print('torch' in sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", code, *command[2:], data], text=True)
+    assert printed.endswith("False\n") and ".flac" not in printed and "0 added, 0 moved, 0 changed" in printed
+    assert result_of(data) == expected

@@ -6,8 +6,8 @@ import soundfile
 import torch
 
 from mert_plugin.dsp.mel import LogMel
-from mert_plugin.prepare.synthesis import write_music
-from mert_plugin.teachers.clustering import KMeansTeacher, MelRvqTeacher
+from mert_plugin.prepare.synthesis import synthesise, write_music
+from mert_plugin.teachers.base import Setup, build_teacher
 from tests.helpers import files_of, mert, prepare, tone
 from tests.runs import train
 
@@ -38,17 +38,17 @@ def test_fitted_teachers_label_new_audio_and_change_no_old_label(tmp_path, capsy
 
 def test_chroma_codes_ignore_the_octave_and_log_mel_codes_do_not(tmp_path, device):
     notes = torch.tensor(np.stack([tone(1, frequency_hz=220 * 2 ** (step / 12)) for step in range(25)]))
-    teacher = KMeansTeacher(tmp_path, lambda: (25, iter(notes)), None, device)
-    mel, chroma = teacher.encode(notes)[:, :, 37].T
+    teacher = build_teacher("kmeans", Setup(device=device, folder=tmp_path, examples=lambda: (25, iter(notes))))
+    mel, chroma = teacher(notes.to(device))[:, :, 37].cpu().numpy()
     pitch_classes = np.load(tmp_path / "fitted.npz")["kmeans_chroma"][chroma].argmax(axis=1)
     assert pitch_classes.tolist() == [(9 + step) % 12 for step in range(25)] and len(set(mel)) == 25
 
 
 def test_each_residual_codebook_comes_closer(tmp_path):
     noise = 0.1 * torch.randn(6, 240_000, generator=torch.Generator().manual_seed(0))
-    teacher = MelRvqTeacher(tmp_path, lambda: (6, iter(noise)), None, torch.device("cpu"))
-    fitted, (codes,) = np.load(tmp_path / "fitted.npz"), teacher.encode(noise[:1])
-    frames = (LogMel(24000)(noise[:1])[0, :750].numpy() - fitted["mel_mean"]) / fitted["mel_scale"]
+    teacher = build_teacher("melrvq", Setup(folder=tmp_path, examples=lambda: (6, iter(noise))))
+    fitted, codes = np.load(tmp_path / "fitted.npz"), teacher(noise[:1])[:, 0].numpy()
+    frames = (LogMel(24000, 320)(noise[:1])[0, :750].numpy() - fitted["mel_mean"]) / fitted["mel_scale"]
     sums = np.cumsum([fitted[f"melrvq_{index}"][row] for index, row in enumerate(codes)], axis=0)
     errors = np.square(frames - sums).mean(axis=(1, 2))
     assert (np.diff(errors) < 0).all() and errors[-1] < 0.3 * errors[0]
@@ -69,12 +69,13 @@ def codec(tmp_path_factory):
     torch.manual_seed(0)
     model = EncodecModel(EncodecConfig(num_filters=2, hidden_size=8, num_lstm_layers=1)).eval()
     with torch.no_grad():
-        noise = 0.2 * torch.randn(1, 1, 1024 * 320)
-        # The frames' mean is a hundred times their spread; left in, rounding would decide one code in twenty.
-        model.encoder.layers[-1].conv.bias -= model.encoder(noise)[0].mean(dim=1)
-        frames = model.encoder(noise)[0].T
+        for name, parameter in model.encoder.named_parameters():
+            if "bias" in name:  # with them, all frames are nearly equal, and rounding decides between codes
+                parameter.zero_()
+        music = torch.from_numpy(synthesise(np.random.default_rng(5), 14))[None, None, : 1024 * 320]
+        model.encoder.layers[-1].conv.parametrizations.weight.original0 /= model.encoder(music).std()
         for index, layer in enumerate(model.quantizer.layers):
-            layer.codebook.embed.copy_(frames.flip(0) / 2**index)
+            layer.codebook.embed.copy_(torch.randn(1024, 8) * 0.6**index)
     model.save_pretrained(folder := tmp_path_factory.mktemp("codec"))
     return model, folder
 
@@ -89,7 +90,7 @@ def test_encodec_labels_another_tools_corpus_with_transformers_codes(own_corpus,
         expected = model.encode(audio[None, None], bandwidth=6).audio_codes[0, 0].numpy()
         lines = [(own_corpus / f"train.encodec_{index}").read_text().splitlines()[row] for index in range(8)]
         same = np.array([line.split() for line in lines], int) == expected
-        assert same.all(axis=0).mean() > 0.8  # a near tie may fall either way, and changes the frame's later codes
+        assert same.all()
         assert len(np.unique(expected)) > 20
     assert len((own_corpus / "dict.encodec_7.txt").read_text().splitlines()) == 1024
     assert mert(capsys, "check", own_corpus, "--min-samples", 1)[0] == 0

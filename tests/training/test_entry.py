@@ -11,6 +11,7 @@ import torch
 import yaml
 
 from mert_plugin.checkpoints.format import read_checkpoint
+from mert_plugin.processes import free_port
 from mert_plugin.training.validation import effective_rank
 from tests.helpers import MICRO, ROOT, shared, write_corpus
 from tests.runs import Run, hydra_train, train
@@ -154,3 +155,38 @@ def test_a_gpu_trains_stops_and_resumes(corpus, tmp_path, override):
     train(*arguments, gpu=True, stop_at=3).ok(75)
     result = train(*arguments, gpu=True).ok()
     assert "1 × cuda" in result.output and [entry["num_updates"] for entry in result.logged()] == [4, 5, 6, 7, 8]
+
+
+def test_each_job_of_a_sweep_gets_its_own_folder(corpus, tmp_path):
+    argv = ["--config-dir", MICRO.parent, "--config-name", "micro", "-m", f"task.data={corpus}", "common.cpu=true"]
+    result = hydra_train([*argv, f"task.run_dir={tmp_path}/X", "model.mask_prob=0.3,0.6"], None, cwd=tmp_path).ok()
+    assert "already finished" not in result.output
+    for share in (0.3, 0.6):
+        assert Run(tmp_path / f"X/model.mask_prob={share}", 0, "").state()["cfg"]["model"]["mask_prob"] == share
+
+
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        ("task.data={}/train.tsv", "Give the folder that holds it: task.data={}"),
+        ("task.label_dir={}/train.a", "Give the folder that holds it: task.label_dir={}"),
+        ("task.fine_tuning=true", "set checkpoint.finetune_from_model"),
+    ],
+)
+def test_advice_names_what_this_command_takes(corpus, tmp_path, override, advice):
+    train(corpus, tmp_path, override.format(corpus)).refused(advice.format(corpus))
+
+
+def test_an_empty_validation_split_is_told_how_to_go_on(own_corpus, tmp_path):
+    for name, text in (("valid.tsv", ".\n"), ("valid.a", ""), ("valid.b", "")):
+        (own_corpus / name).write_text(text)
+    train(own_corpus, tmp_path / "run").refused("valid.tsv lists no clips", "dataset.disable_validation=true")
+    train(own_corpus, tmp_path / "run", "dataset.disable_validation=true").ok()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_originals_command_line_with_an_init_method_trains(corpus, tmp_path, size):
+    options = (f"distributed_world_size={size}", "distributed_rank=0", f"nprocs_per_node={size}")
+    options += (f"distributed_init_method=tcp://127.0.0.1:{free_port()}",)
+    assert train(corpus, tmp_path, *(f"distributed_training.{option}" for option in options)).ok().updates() == 8
+    assert f"on {size} × cpu" in (tmp_path / "train.log").read_text()

@@ -1,7 +1,12 @@
+import builtins
+import errno
 import logging
+import multiprocessing
+import os
 import resource
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +16,7 @@ import torch
 from mert_plugin.config.options import TaskOptions
 from mert_plugin.training.health import Health
 from tests.helpers import tone
-from tests.runs import assert_same_weights, train
+from tests.runs import Run, assert_same_weights, train
 
 
 def assert_finite(run):
@@ -41,19 +46,83 @@ def test_another_sample_rate_is_refused_at_the_start(own_corpus, tmp_path):
     train(own_corpus, tmp_path / "run").refused("train.tsv, line 2", "16000 Hz, not 24000 Hz")
 
 
+def test_float_samples_at_the_scale_of_integers_are_refused(own_corpus, tmp_path):
+    overwrite(own_corpus, range(14), 32767.0)
+    train(own_corpus, tmp_path / "run").refused("train.tsv, line 2", "Divide them by 32768")
+
+
+def poison(trainer, names):
+    """Passes with one of these clips get audio that overflows."""
+    if not hasattr(trainer, "is_poisoned"):
+        trainer.is_poisoned = trainer.state.model.register_forward_pre_hook(
+            lambda _, given: (given[0].replace(source=1e30 * given[0].source),) if names & set(given[0].names) else None
+        )
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_non_finite_update_is_skipped_and_its_clips_are_named(own_corpus, tmp_path, ranks):
-    overwrite(own_corpus, [3], 1e30)
-    result = train(own_corpus, tmp_path / "run", ranks=ranks).ok()
+def test_a_non_finite_update_is_skipped_and_its_clips_are_named(corpus, tmp_path, ranks):
+    result = train(corpus, tmp_path / "run", ranks=ranks, before_update=(poison, {"3.wav"})).ok()
     assert any("Skipping update" in line and "3.wav" in line for line in result.output.splitlines())
     assert result.events("train")["loss"] == list(range(1, 9))
     assert_finite(result)
+    late = train(corpus, tmp_path / "late", "common.log_interval=100", ranks=ranks, before_update=(poison, {"3.wav"}))
+    assert_same_weights(late.ok(), result)  # however late the host reads the results
 
 
-def test_non_finite_updates_that_persist_stop_the_run(own_corpus, tmp_path):
-    overwrite(own_corpus, range(14), 1e30)
-    result = train(own_corpus, tmp_path / "run", "checkpoint.save_interval_updates=1")
+def test_non_finite_updates_that_persist_stop_the_run(corpus, tmp_path):
+    every = {f"{number}.wav" for number in range(14)}
+    result = train(corpus, tmp_path / "run", "checkpoint.save_interval_updates=1", before_update=(poison, every))
     assert not result.refused("not finite 10 times in a row").last.exists()
+
+
+def kill_loaders(trainer, update):
+    if trainer.state.updates + 1 == update:
+        for worker in multiprocessing.active_children():
+            worker.kill()
+
+
+def test_a_loader_worker_that_dies_is_replaced_and_the_run_stays_exact(corpus, tmp_path, finished_run):
+    few_ahead = ("dataset.num_workers=1", "dataset.data_buffer_size=1")
+    result = train(corpus, tmp_path, *few_ahead, before_update=(kill_loaders, 2)).ok()
+    assert "A loader worker died, by signal SIGKILL" in result.output and "Traceback" not in result.output
+    assert_same_weights(result, finished_run)
+
+
+def doom_loaders(trainer, update):
+    if trainer.state.updates + 1 == update:
+        trainer.state.task.augment = lambda batch, rng: os.kill(os.getpid(), signal.SIGKILL)
+    kill_loaders(trainer, update)
+
+
+def test_loader_workers_that_keep_dying_end_the_run_with_a_save_and_the_cause(corpus, tmp_path, finished_run):
+    few_ahead = ("dataset.num_workers=1", "dataset.data_buffer_size=1")
+    result = train(corpus, tmp_path, *few_ahead, before_update=(doom_loaders, 3)).refused("lower dataset.num_workers")
+    assert result.updates() == result.logged()[-1]["num_updates"] >= 3
+    assert_same_weights(train(corpus, tmp_path).ok(), finished_run)
+
+
+def be_a_bucket(trainer, folder, uploaded, update):
+    """From here on, as under a mounted bucket: no appending, and a file is uploaded only when it is closed."""
+    if trainer.state.updates == 0:
+        real_open = builtins.open
+
+        def bucket_open(path, mode="r", *arguments, **keywords):
+            if "a" in mode and str(path).startswith(str(folder)):
+                raise OSError(errno.EOPNOTSUPP, "Operation not supported", str(path))
+            return real_open(path, mode, *arguments, **keywords)
+
+        builtins.open = bucket_open
+    if trainer.state.updates + 1 == update:  # the machine vanishes
+        held = {os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()}
+        shutil.copytree(folder, uploaded, ignore=lambda parent, names: [n for n in names if f"{parent}/{n}" in held])
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_bucket_keeps_the_log_and_the_curves_of_a_machine_that_vanishes(corpus, tmp_path):
+    bucket = (be_a_bucket, tmp_path / "mounted", tmp_path / "uploaded", 6)
+    train(corpus, tmp_path / "mounted", before_update=bucket).ok(-signal.SIGKILL)
+    uploaded = Run(tmp_path / "uploaded", 0, (tmp_path / "uploaded/train.log").read_text())
+    assert uploaded.events("train")["loss"] == [entry["num_updates"] for entry in uploaded.logged()] == [1, 2, 3, 4, 5]
 
 
 def exhaust_memory(trainer, times):
@@ -105,11 +174,11 @@ def test_fp16_lowers_its_loss_scale_and_resumes_with_it(corpus, tmp_path):
 
 def test_warnings_of_a_gradient_spike_and_of_collapse(caplog):
     health = Health(TaskOptions(labels=["a"]), None)
-    sound = {"count_m_0": 100, "top_predicted_m_0": 30, "top_target_m_0": 10}
+    sound = {"count_m/a": 100, "top_predicted_m/a": 30, "top_target_m/a": 10}
     with caplog.at_level(logging.WARNING):
         for update in range(300):
-            health.updated(update, 1 + update % 3, sound)
+            health.updated(update, 500 if update % 40 == 39 else 1 + update % 3, sound)  # lone jumps are healthy
         assert not caplog.text
         for update in range(300, 600):
-            health.updated(update, 50 if update == 310 else 1, {**sound, "top_predicted_m_0": 99})
-    assert caplog.text.count("jumped to 50 at update 310") == caplog.text.count("predictions for a have collapsed") == 1
+            health.updated(update, 50 if 310 <= update < 315 else 1, {**sound, "top_predicted_m/a": 99})
+    assert caplog.text.count("jumped to 50 at update 312") == caplog.text.count("predictions for a have collapsed") == 1

@@ -1,17 +1,19 @@
 from pathlib import Path
 
 import pytest
+import soundfile
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from tests.runs import Run, assert_same_weights, train
+from tests.helpers import tone, write_corpus
+from tests.runs import UNMERGED, Run, assert_same_weights, train
 
 ROUNDING = 2e-5
 
 
 @pytest.fixture(scope="module")
 def one_process(corpus, tmp_path_factory):
-    return train(corpus, tmp_path_factory.mktemp("one"), "optimization.update_freq=[2]").ok()
+    return train(corpus, tmp_path_factory.mktemp("one"), "optimization.update_freq=[2]", UNMERGED).ok()
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])
@@ -24,7 +26,7 @@ def test_each_strategy_reaches_the_weights_of_one_process(corpus, tmp_path, one_
 def test_each_strategy_resumes_from_anothers_checkpoint(corpus, tmp_path, one_process):
     for strategy, update in (("zero", 2), ("fsdp", 4), ("zero", 5), ("ddp", 7)):
         train(corpus, tmp_path, f"task.strategy={strategy}", ranks=2, stop_at=update).ok(75)
-    assert_same_weights(train(corpus, tmp_path, "optimization.update_freq=[2]").ok(), one_process, ROUNDING)
+    assert_same_weights(train(corpus, tmp_path, "optimization.update_freq=[2]", UNMERGED).ok(), one_process, ROUNDING)
 
 
 def record(trainer, folder):
@@ -33,13 +35,13 @@ def record(trainer, folder):
     torch.save(model.state_dict(), folder / f"weights{rank}")
     if trainer.state.updates == 0:
         model.register_forward_pre_hook(  # one write a line, since the ranks share a log
-            lambda _, inputs: print(f"mask {inputs[2].masked.tolist()}\n", end="", flush=True)
+            lambda _, inputs: print(f"mask {inputs[0].mask.masked.places.tolist()}\n", end="", flush=True)
         )
 
 
 def test_ranks_with_loader_workers_hold_equal_weights_and_draw_different_masks(corpus, tmp_path):
     overrides = ("dataset.num_workers=2", "optimization.update_freq=[2]", "dataset.disable_validation=true")
-    result = train(corpus, tmp_path, *overrides, ranks=2, before_update=(record, tmp_path)).ok()
+    result = train(corpus, tmp_path, *overrides, UNMERGED, ranks=2, before_update=(record, tmp_path)).ok()
     torch.testing.assert_close(torch.load(tmp_path / "weights0"), torch.load(tmp_path / "weights1"), rtol=0, atol=0)
     masks = [line for line in result.output.splitlines() if line.startswith("mask")]
     assert len(set(masks)) == len(masks) == 8 * 4
@@ -86,3 +88,47 @@ def test_fairseqs_command_starts_its_own_processes(corpus, tmp_path, one_process
     result = train(corpus, tmp_path, "distributed_training.distributed_world_size=2").ok()
     assert "on 2 × cpu" in (tmp_path / "train.log").read_text()
     assert_same_weights(result, one_process, ROUNDING)
+
+
+def test_a_node_with_an_older_checkpoint_of_the_same_size_gets_rank_0s(corpus, tmp_path, one_process):
+    for folder, update in (("0", 6), ("1", 2)):
+        train(corpus, tmp_path / folder, ranks=2, stop_at=update).ok(75)
+    newer, older = (Run(tmp_path / folder, 0, "").last for folder in "01")
+    assert newer.stat().st_size == older.stat().st_size
+    result = train(corpus, Path("/proc/self/cwd"), ranks=2, cwd=[tmp_path / "0", tmp_path / "1"]).ok()
+    assert "at update 6" in result.output
+    assert_same_weights(Run(tmp_path / "0", 0, ""), one_process, ROUNDING)
+
+
+@pytest.mark.parametrize("name", ["train.a", "0.wav"])
+def test_ranks_whose_corpora_differ_only_in_content_are_refused(tmp_path, name):
+    folders = [write_corpus(tmp_path / rank) for rank in "01"]
+    if name == "train.a":
+        lines = (folders[1] / name).read_text().splitlines(keepends=True)
+        (folders[1] / name).write_text("".join([*lines[:5], lines[6], lines[5], *lines[7:]]))
+    else:
+        soundfile.write(folders[1] / name, tone(1), 24000, subtype="FLOAT")
+    assert (folders[0] / name).stat().st_size == (folders[1] / name).stat().st_size
+    train(Path("/proc/self/cwd"), tmp_path / "run", ranks=2, cwd=folders).refused("Ranks 0 and 1 disagree on the")
+
+
+def count_exchanges(trainer):
+    if trainer.state.updates == 0:
+        all_reduce = torch.distributed.all_reduce
+
+        def counted(tensor, *arguments, **keywords):
+            if tensor.numel() > 1000 and trainer.world.rank == 0:
+                print(f"exchange {tensor.dtype}", flush=True)
+            return all_reduce(tensor, *arguments, **keywords)
+
+        torch.distributed.all_reduce = counted
+
+
+def test_gradients_are_exchanged_once_an_update_in_bf16_if_asked(corpus, tmp_path):
+    overrides = ("optimization.update_freq=[2]", UNMERGED, "dataset.disable_validation=true")
+    exact = train(corpus, tmp_path / "fp32", *overrides, ranks=2).ok()
+    half = train(
+        corpus, tmp_path / "bf16", *overrides, "task.gradient_exchange=bf16", ranks=2, before_update=(count_exchanges,)
+    )
+    assert half.ok().output.count("exchange") == half.output.count("exchange torch.bfloat16") == 8
+    assert half.logged()[-1]["loss"] == pytest.approx(exact.logged()[-1]["loss"], rel=1e-3)

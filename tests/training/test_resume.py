@@ -78,6 +78,7 @@ def test_a_config_that_no_longer_fits_is_refused_by_its_keys(corpus, tmp_path, f
     changes = ("model.encoder_attention_heads=4", "model.encoder_layers=2", "task.labels=[b,rq_0,a]")
     result = train(corpus, tmp_path / "run", *changes)
     result.refused("model.encoder_layers was 3, now 2", "model.encoder_attention_heads was 2, now 4", "task.labels was")
+    assert "checkpoint.finetune_from_model" in result.output and "--init-from" not in result.output
 
 
 def test_a_rollback_happens_once_and_deletes_nothing(corpus, tmp_path, finished_run):

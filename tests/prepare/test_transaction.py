@@ -1,0 +1,248 @@
+"""A library that moves, and a `prepare` that is cut short."""
+
+import errno
+import itertools
+import os
+import random
+import shutil
+import signal
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+
+from mert_plugin.cli.main import main
+from mert_plugin.config.options import TaskOptions
+from mert_plugin.data.corpus import Corpus
+from mert_plugin.data.layout import Layout
+from mert_plugin.data.versions import reading
+from mert_plugin.prepare.check import check_corpus
+from mert_plugin.teachers import register_teacher
+from mert_plugin.teachers.base import Teacher
+from tests.helpers import files_of, mert, prepare, tone
+
+OPTIONS = ("--segment=0.5", "--min-seconds=0.5", "--teacher=peak")
+
+
+@register_teacher("peak")
+class PeakTeacher(Teacher):
+    """Its label is the number of the piece."""
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.codebooks, self.identity = {"peak_0": 200}, "peaks"
+
+    def forward(self, waveforms, lengths=None):
+        return (200 * waveforms.abs().amax(dim=1)).round().long()[None, :, None].expand(1, -1, 99)
+
+
+def write_piece(path, number):
+    """All are equally long. Its peak tells its number."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, tone(1, frequency_hz=600) * number / 100, 24000)
+
+
+def options_of(data, **changes):
+    return TaskOptions(data=str(data), labels=["peak_0"], label_rate=75, sample_rate=24000, **changes)
+
+
+def contents(data):
+    """The side of each piece. Fails unless the corpus is whole, and every label belongs to its audio."""
+    problems = check_corpus(options_of(data), decode=True).problems
+    assert [problem for problem in problems if "valid.tsv lists no clips" not in problem] == []
+    sides, shards = {}, []
+    for split in Layout(data, data).splits_found():
+        rows, lines = ((data / f"{split}.{kind}").read_text().splitlines() for kind in ("tsv", "peak_0"))
+        for row, line in zip(rows[1:], lines, strict=True):
+            number = round(200 * np.abs(soundfile.read(data / "audio" / row.split("\t")[0])[0]).max())
+            assert set(line.split()) == {str(number)}
+            assert sides.setdefault(number, split[:5]) == split[:5]
+        shards += rows[1:] if "_" in split else []
+    assert not shards or sorted(shards) == sorted((data / "train.tsv").read_text().splitlines()[1:])
+    return sides
+
+
+@pytest.fixture
+def music(tmp_path):
+    for number in range(1, 11):
+        write_piece(tmp_path / "music" / f"{number}.wav", number)
+    return tmp_path / "music"
+
+
+@pytest.fixture
+def data(music, tmp_path, capsys):
+    assert "10 added, 0 moved, 0 changed, 0 missing, 0 passed" in prepare(capsys, music, tmp_path / "data", *OPTIONS)
+    return tmp_path / "data"
+
+
+def segments(data):
+    return {name: content for name, content in files_of(data).items() if name.endswith(".flac")}
+
+
+def test_a_drive_that_is_away_costs_nothing(music, tmp_path, capsys):
+    links, data = tmp_path / "links", tmp_path / "data"
+    links.mkdir()
+    for file in music.iterdir():
+        (links / file.name).symlink_to(file)
+    prepare(capsys, links, data, *OPTIONS)
+    before = contents(data), segments(data)
+    music.rename(tmp_path / "away")
+    assert "10 missing" in prepare(capsys, links, data) and (contents(data), segments(data)) == before
+    assert mert(capsys, "prepare", links, data, "--prune")[0] == 2 and (contents(data), segments(data)) == before
+
+
+def test_tracks_that_leave_and_come_back_keep_their_sides_even_when_pruned(music, data, tmp_path, capsys):
+    before = contents(data)
+    leaving = sorted(before, key=before.get)[-4:]  # with the one for validation
+    for prune in ([], ["--prune"]):
+        for number in leaving:
+            (music / f"{number}.wav").rename(tmp_path / f"{number}.wav")
+        printed = prepare(capsys, music, data, *prune)
+        assert all(f"  {number}.wav" in printed for number in leaving) and ("4 missing" in printed) != bool(prune)
+        assert contents(data) == {n: side for n, side in before.items() if not prune or n not in leaving}
+        assert len(segments(data)) == (12 if prune else 20)
+        for number in leaving:
+            (tmp_path / f"{number}.wav").rename(music / f"back{number}.wav" if prune else music / f"{number}.wav")
+        prepare(capsys, music, data)
+        assert contents(data) == before
+
+
+def test_moved_and_retagged_tracks_are_not_cut_again(music, data, tmp_path, capsys):
+    before = contents(data), segments(data)
+    (tmp_path / "renamed").mkdir()
+    music.rename(moved := tmp_path / "renamed/album")
+    soundfile.write(moved / "1.flac", soundfile.read(moved / "1.wav", dtype="int16")[0], 24000)
+    (moved / "1.wav").unlink()
+    assert "0 added, 10 moved, 0 changed, 0 missing" in prepare(capsys, tmp_path / "renamed", data)
+    assert (contents(data), segments(data)) == before
+
+
+def test_a_copy_of_the_validation_track_does_not_get_into_training(music, data, capsys):
+    before = contents(data)
+    trained, *_, held_out = sorted(before, key=before.get)
+    shutil.copy(music / f"{held_out}.wav", music / f"{trained}.wav")
+    assert f"{trained}.wav: a copy of {held_out}.wav" in prepare(capsys, music, data)
+    assert contents(data) == before
+
+
+def test_labels_of_another_tool_do_not_stay_beside_new_audio(music, data, capsys, caplog):
+    shutil.copy(data / "train.peak_0", data / "train.mine")
+    prepare(capsys, music, data)
+    theirs, trained = (data / "train.mine").read_bytes(), min(contents(data), key=contents(data).get)
+    write_piece(music / f"{trained}.wav", 50)
+    assert "1 changed" in prepare(capsys, music, data) and "train.mine" in caplog.text
+    assert not (data / "train.mine").exists() and (data / "outdated_labels/train.mine").read_bytes() == theirs
+
+
+def test_a_run_keeps_reading_the_corpus_that_it_began_with(music, data, capsys, caplog):
+    prepare(capsys, music, data, "--shards=2")
+    expected, corpus = (
+        (data / "train_1_2.tsv").read_text().splitlines()[1:],
+        Corpus(Layout(data, data), options_of(data)),
+    )
+    with reading(data):
+        corpus.split("train_0_2")
+        for number in range(1, 11):
+            write_piece(music / f"{number}.wav", 20 + number)
+        prepare(capsys, music, data, "--shards=3", "--prune")
+        later = corpus.split("train_1_2")
+        assert [f"{later.manifest.name(row)}\t12000" for row in later.rows] == expected
+        assert not any(map(later.audio_problem, later.rows)) and "no audio is deleted" in caplog.text
+    prepare(capsys, music, data, "--prune")
+    assert len(segments(data)) == 20 and min(contents(data)) == 21 and not list(data.glob(".versions/*"))
+
+
+def killed_prepare(at, *arguments, has_links=True):
+    """In a child that dies just before its change number `at` to any folder. Whether it got that far."""
+    if (child := os.fork()) == 0:
+        changes = itertools.count()
+
+        def watch(event, given):
+            if event in ("os.link", "os.symlink") and not has_links:
+                raise OSError(errno.EPERM, "Operation not permitted")
+            if event in ("os.rename", "os.remove", "os.link", "os.symlink", "os.rmdir") and next(changes) == at:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        sys.addaudithook(watch)
+        os.sync = lambda: None  # a kill loses nothing that the kernel has
+        try:
+            main(["prepare", *map(str, arguments)])
+        finally:
+            os._exit(0)
+    return os.waitpid(child, 0)[1] != 0
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_kill_at_every_point_leaves_the_old_corpus_or_the_new(tmp_path, capsys, has_links):
+    music, data = tmp_path / "music", tmp_path / "data"
+    for number in (1, 2):
+        write_piece(music / f"{number}.wav", number)
+    prepare(capsys, music, data, *OPTIONS)
+    old, seen = contents(data), set()
+    write_piece(music / "1.wav", 3)
+    write_piece(music / "2.wav", 4)
+    new = {number + 2: side for number, side in old.items()}
+    for at in itertools.count():
+        copy = shutil.copytree(data, tmp_path / f"copy{at}")
+        if not killed_prepare(at, music, copy, "--prune", "--shards=2", has_links=has_links):
+            break
+        _, printed = mert(capsys, "check", copy, "--min-samples=1")
+        if not has_links and "has not finished changing" in printed:
+            seen.add("refused")
+        else:
+            assert contents(copy) in (old, new), at
+            seen.add("old" if contents(copy) == old else "new")
+        killed_prepare(-1, music, copy, "--prune", "--shards=2")
+        assert contents(copy) == new and len(segments(copy)) == 4, at
+        assert not [path for path in copy.iterdir() if path.is_symlink()]
+    assert seen == {"old", "new"} | (set() if has_links else {"refused"})
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_changes_to_a_library_leave_the_corpus_as_a_model_of_it_says(music, data, tmp_path, capsys, seed):
+    rng, numbers, names = random.Random(seed), itertools.count(11), (f"a{n % 3}/n{n}.wav" for n in itertools.count())
+    library, away = {f"{number}.wav": number for number in range(1, 11)}, []
+    sides = contents(data)
+    source, present = {number: [name] for name, number in library.items()}, set(sides)  # as of the last `prepare`
+
+    def put(name, number):
+        write_piece(music / name, number)
+        library[name] = number
+
+    for _ in range(25):
+        for change in rng.choices(["add", "move", "replace", "copy", "remove", "restore"], k=rng.randrange(1, 4)):
+            name = rng.choice(sorted(library))
+            if change in ("add", "replace"):
+                put(name if change == "replace" else next(names), next(numbers))
+            elif change == "copy":
+                put(rng.choice([next(names), rng.choice(sorted(library))]), library[name])
+            elif change == "restore" and away:
+                put(*away.pop(rng.randrange(len(away))))
+            elif change == "move":
+                put(next(names), library[name])
+            if change == "move" or (change == "remove" and len(set(library.values())) > 5):
+                away += [(name, library[name])] * (change == "remove")
+                (music / name).unlink(), library.pop(name)
+
+        before, kind, prune = contents(data), rng.choice(["plain", "kill", "kill", "bad"]), rng.random() < 0.2
+        arguments = (music, data, f"--shards={rng.choice([0, 2, 3])}", *["--prune"] * prune)
+        if kind == "bad":
+            bad = rng.choice(
+                [["--shards=999"], ["--segment=600", "--min-seconds=100"], ["--teacher=kmeans", "--segment=-1"]]
+            )
+            status, _ = mert(capsys, "prepare", music, data, *bad, *["--prune"] * ("--segment=600" in bad))
+            assert status == 2 and contents(data) == before
+            continue
+        audio = segments(data)
+        killed_prepare(rng.randrange(90) if kind == "kill" else -1, *arguments)
+        assert prune or audio.items() <= segments(data).items()
+        between = contents(data)
+        killed_prepare(-1, *arguments)
+        after, here = contents(data), set(library.values())
+        assert between in (before, after)
+        assert all(sides.setdefault(number, side) == side for number, side in after.items())
+        assert here <= after.keys() <= here | (set() if prune else before.keys())
+        for number in before.keys() - after.keys() if not prune else ():  # only new music under its name displaces one
+            assert number in present and any(library.get(name) not in (None, *before) for name in source[number])
+        source, present = {number: [name for name in library if library[name] == number] for number in here}, here

@@ -1,0 +1,85 @@
+"""`examples/my_mert`, as docs/extending.md uses it."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from tests.helpers import ROOT
+from tests.runs import Launcher, assert_same_weights, hydra_train, signal_at, train
+
+EXAMPLE = ROOT / "examples" / "my_mert"
+SMALL = (
+    *("optimization.max_update=6", "task.max_sample_size=9600", "task.min_sample_size=6400", "model.encoder_layers=1"),
+    *("dataset.max_tokens=19200", "optimization.update_freq=[2]", "common.log_interval=1", "common.log_format=json"),
+    *("common.cpu=true", "lr_scheduler.warmup_updates=1"),
+)
+
+
+def example(data, folder, *overrides, **options):
+    argv = ["--config-dir", "examples", "--config-name", "my_mert", f"task.data={data}", f"task.run_dir={folder}"]
+    return hydra_train([*argv, *SMALL, *overrides], folder, cwd=ROOT, **options)
+
+
+@pytest.fixture(scope="module")
+def whole(corpus, tmp_path_factory):
+    return example(corpus, tmp_path_factory.mktemp("example")).ok()
+
+
+def mert(*arguments):
+    result = subprocess.run([sys.executable, "-m", "mert_plugin", *map(str, arguments)], capture_output=True, text=True)
+    return result.returncode, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_it_trains_stops_and_resumes_bit_for_bit(corpus, tmp_path, whole, ranks):
+    whole = whole if ranks == 1 else example(corpus, tmp_path / "whole", ranks=2).ok()
+    example(corpus, tmp_path / "parts", "dataset.num_workers=1", ranks=ranks, before_update=(signal_at, 3)).ok(75)
+    assert_same_weights(example(corpus, tmp_path / "parts", ranks=ranks).ok(), whole)
+    weights = whole.state()["model"]
+    assert weights["feature_norm.running_mean"].any() and weights["feature_norm.num_batches_tracked"] >= 6
+    assert (weights["feature_norm.weight"] != 1).all() and "feature_extractor.linear.weight" in weights
+    for split in ("train", "valid"):
+        assert {"loss/energy", "accuracy/level_db"} <= whole.events(split).keys() & whole.logged(split)[-1].keys()
+
+
+@pytest.mark.parametrize("override", ["task.gain_db=0", "criterion.energy_weight=0"])
+def test_its_own_options_take_effect(corpus, tmp_path, whole, override):
+    other = example(corpus, tmp_path, override).ok()
+    assert not torch.equal(other.state()["model"]["mask_emb"], whole.state()["model"]["mask_emb"])
+
+
+def test_a_typo_in_one_of_them_is_answered(corpus, tmp_path):
+    example(corpus, tmp_path, "task.gain_dB=3").refused("Did you mean gain_db?")
+
+
+def test_the_launcher_runs_it(corpus, tmp_path, whole):
+    launcher = Launcher(corpus, tmp_path, *SMALL, f"common.user_dir={EXAMPLE}", preset=ROOT / "examples/my_mert.yaml")
+    assert_same_weights(launcher.result().ok(), whole, 1e-5)
+
+
+def test_the_same_teacher_labels_a_corpus(own_corpus, tmp_path):
+    status, printed = mert("prepare", own_corpus, "--teacher", "level", "--user-dir", EXAMPLE)
+    assert status == 0 and "level_db" in printed, printed
+    arguments = (f"common.user_dir={EXAMPLE}", "task.labels=[level_db]")
+    from_files = train(own_corpus, tmp_path / "files", *arguments).ok()
+    online = train(own_corpus, tmp_path / "online", *arguments, "task.online_teachers=[level]").ok()
+    assert from_files.logged()[0]["loss/level_db"] == pytest.approx(online.logged()[0]["loss/level_db"], rel=0.05)
+
+
+def test_embeddings_come_from_the_subclass_that_was_trained(corpus, tmp_path, whole):
+    arguments = ("embed", whole.folder, corpus / "0.wav", "--out", tmp_path, "--layers=-1")
+    status, printed = mert(*arguments)
+    assert status == 2 and "--user-dir" in printed
+    assert mert(*arguments, "--user-dir", EXAMPLE)[0] == 0
+    code = f"""
+import soundfile, torch, numpy, argparse, fairseq
+fairseq.utils.import_user_module(argparse.Namespace(user_dir={str(EXAMPLE)!r}))
+(model,), _, _ = fairseq.checkpoint_utils.load_model_ensemble_and_task([{str(whole.last)!r}])
+audio = torch.tensor(soundfile.read({str(corpus / "0.wav")!r}, dtype="float32")[0])[None]
+numpy.save("expected", model.eval().extract_features(audio)[0].detach())
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    np.testing.assert_allclose(np.load(tmp_path / "0.npy"), np.load(tmp_path / "expected.npy"), atol=1e-5)
