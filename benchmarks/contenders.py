@@ -1,7 +1,9 @@
-"""One training update, three ways. Each runs in a process of its own, with its own allocator and peak memory."""
+"""What the trainer is compared with. Each runs in a process of its own, with its own allocator and peak memory."""
 
 import logging
+import math
 import multiprocessing
+import statistics
 import warnings
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -36,39 +38,36 @@ def _autocast() -> Any:
     return torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU)
 
 
-def our_model(run: RunConfig) -> Any:
-    from mert_plugin.models.pretrainer import Pretrainer
-
-    return Pretrainer(run.model, run.task.sample_rate, dict.fromkeys(run.task.label_names, 4 + CODES))
-
-
-def ours(run: RunConfig, clips: int) -> Step:
-    """The work of `MertTrainer.train_step`, without the loader, the ranks and the log."""
-    from mert_plugin.config.options import CriterionOptions
-    from mert_plugin.criterions.objective import Objective
-    from mert_plugin.data.loader import to_device
-    from mert_plugin.models.pretrainer import UpdateChoices
+def bare(run: RunConfig, clips: int) -> Step:
+    """Our model, criterion and optimiser on one batch that is on the device already: no trainer, loader or log."""
+    from mert_plugin.config.label_sets import LabelSet, code_symbols
+    from mert_plugin.criterions.mert import MertCriterion
+    from mert_plugin.data.batches import Batch, Mask
+    from mert_plugin.models.mert import MertModel
+    from mert_plugin.optim.clipping import judge
     from mert_plugin.optim.fused_adam import FusedAdam, gradient_norm
     from mert_plugin.processes import keep_freed_memory
 
     if not ON_GPU:
         keep_freed_memory()
-    model = our_model(run).to(DEVICE)
-    if run.model.compile:
-        model.compile_layers()
-    objective = Objective(CriterionOptions.of(run.config["criterion"]), model.label_names, 4 + CODES)
+    sets = {name: LabelSet(name, run.task.label_rate, code_symbols(CODES)) for name in run.task.file_labels}
+    task = SimpleNamespace(options=run.task, file_label_sets=sets)
+    model, criterion = MertModel(run.config["model"], task).to(DEVICE), MertCriterion(run.config["criterion"], task)
     optimizer = FusedAdam(model.parameters(), 1e-5, (0.9, 0.98), 1e-6, 0.01)
     source, labels = _batch(run, clips)
-    draws = model.drawer.draw(np.random.default_rng(0), clips, SAMPLES, labels.shape[-1])
-    batch = to_device({"source": source, "labels": labels, "draws": draws}, DEVICE)
+    mask = model.corruption.mask(np.random.default_rng(0), clips, model.corruption.frames(SAMPLES))
+    batch, sound = Batch(source, source, labels, Mask.of(mask)).to(DEVICE), torch.zeros((), device=DEVICE)
 
     def step() -> None:
         optimizer.zero_grad()
         with _autocast():
-            loss, frames, _ = objective(model(**batch, choices=UpdateChoices()))
+            loss, frames, _ = criterion(model, batch)
         loss.backward()
-        norm = gradient_norm(model.parameters()).item() / frames
-        optimizer.step(grad_divisor=frames * max(1.0, norm / run.optimization.clip_norm))
+        squared = gradient_norm(model.parameters()).square()
+        _, optimizer.divisor, optimizer.halted = judge(
+            squared, loss.detach(), frames, sound, run.optimization.clip_norm
+        )
+        optimizer.step()
 
     return step
 
@@ -118,7 +117,7 @@ def baseline(run: RunConfig, clips: int) -> Step:
     return step
 
 
-def transformers(run: RunConfig, clips: int) -> Step:
+def transformers(run: RunConfig, clips: int, compiles: bool = False) -> Step:
     """Only the forward and backward pass of transformers' `HubertModel`: no heads, no targets, no optimiser."""
     from transformers import HubertConfig, HubertModel
 
@@ -137,6 +136,10 @@ def transformers(run: RunConfig, clips: int) -> Step:
     )
     model, source = HubertModel(config).to(DEVICE).train(), _batch(run, clips)[0].to(DEVICE)
 
+    if compiles:
+        model.config.apply_spec_augment = False  # its masks come from NumPy, and would break the graph
+        model.compile()
+
     def step() -> None:
         model.zero_grad()
         with _autocast():
@@ -145,12 +148,19 @@ def transformers(run: RunConfig, clips: int) -> Step:
     return step
 
 
+def compiled_transformers(run: RunConfig, clips: int) -> Step:
+    return transformers(run, clips, compiles=True)
+
+
 def _serve(pipe: Connection, build: Callable[[RunConfig, int], Step], run: RunConfig, clips: int) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     step = build(run, clips)
     while times := pipe.recv():
-        pipe.send((seconds(step, times), peak_memory_bytes(DEVICE)))
+        try:
+            pipe.send((seconds(step, times), peak_memory_bytes(DEVICE)))
+        except torch.OutOfMemoryError:
+            pipe.send((math.inf, 0))
 
 
 class Contender:
@@ -165,9 +175,13 @@ class Contender:
         self.peak_bytes = 0
 
     def __call__(self) -> float:
-        self._pipe.send(10 if ON_GPU else 1)
+        self._pipe.send(3 if ON_GPU else 1)
         taken, self.peak_bytes = self._pipe.recv()
         return float(taken)
+
+    def median(self, rounds: int) -> float:
+        """After one to warm up."""
+        return statistics.median([self() for _ in range(1 + rounds)][1:])
 
     def close(self) -> None:
         if self._process.is_alive():

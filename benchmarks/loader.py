@@ -8,57 +8,62 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.contenders import configure
-from benchmarks.corpora import write_corpus
 from benchmarks.timing import in_turn, machine, seconds
-from mert_plugin.data.batches import BatchMaker
-from mert_plugin.data.corpus import Corpus
-from mert_plugin.data.layout import Layout
+from mert_plugin.bench.corpus import write_corpus
 from mert_plugin.data.schedule import Position
-from mert_plugin.dsp.draws import Drawer
+from mert_plugin.dsp.corruption import Corruption
+from mert_plugin.encoders import family_of
+from mert_plugin.tasks.pretraining import MertPretrainingTask
 from mert_plugin.training.feed import Feed
 from mert_plugin.training.world import World
 
+NAMES = [f"encodec_{index}" for index in range(8)]
 
-def open_feed(folder: Path, label_sets: int) -> Feed:
+
+def open_feed(folder: Path, label_sets: int, workers: int = 0) -> Feed:
     """All that a run does with its data before the first batch."""
-    labels = ",".join(f"encodec_{index}" for index in range(label_sets))
-    run = configure("MERT_95M", [f"task.data={folder}", f"task.labels=[{labels}]", "dataset.num_workers=0"])
-    corpus = Corpus(Layout.of(run.task), run.task)
-    corpus.check("train", clips=64)
-    return Feed(run, World(), BatchMaker(corpus, Drawer.of(run.model, 24000)), Position())
+    labels = ",".join(NAMES[:label_sets])
+    run = configure("MERT_95M", [f"task.data={folder}", f"task.labels=[{labels}]", f"dataset.num_workers={workers}"])
+    task = MertPretrainingTask(run.config["task"])
+    task.corruption = Corruption.of(run.model, family_of(run.model, 24000).framing, run.task.label_rate)
+    task.corpus.check("train", clips=64)
+    return Feed(run, World(), task, Position())
 
 
 def against_fairseq(folder: Path) -> None:
     from fairseq.data import Dictionary, HubertDataset
     from fairseq.tasks.hubert_pretraining import LabelEncoder
 
-    write_corpus(folder, rows=600, seconds=30, label_sets=8)
-    names = [f"encodec_{index}" for index in range(8)]
+    write_corpus(folder, rows=600, seconds=30, labels=NAMES)
     theirs = HubertDataset(
-        *(str(folder / "train.tsv"), 24000, [str(folder / f"train.{name}") for name in names], 75.0, [1] * 8, [2] * 8),
-        label_processors=[LabelEncoder(Dictionary.load(str(folder / f"dict.{name}.txt"))) for name in names],
+        *(str(folder / "train.tsv"), 24000, [str(folder / f"train.{name}") for name in NAMES], 75.0, [1] * 8, [2] * 8),
+        label_processors=[LabelEncoder(Dictionary.load(str(folder / f"dict.{name}.txt"))) for name in NAMES],
         max_sample_size=120_000,
         store_labels=False,
         random_crop=True,
     )
     print(f"One batch of 15 crops from 30 s FLAC segments with eight label sets, in one process, on {machine()}")
     with closing(open_feed(folder, 8)) as feed:
-        ours = iter(feed.next_epoch_itr())
         times = in_turn(
             {
                 "HubertDataset": lambda: seconds(lambda: theirs.collater([theirs[row] for row in range(15)]), 2),
-                "ours": lambda: seconds(lambda: next(ours), 5),
+                "ours": lambda: seconds(feed.take, 5),
             },
             rounds=5,
         )
     print(f"{times['HubertDataset'] / times['ours']:.1f} × HubertDataset")
+    with closing(open_feed(folder, 8, workers=1)) as feed:
+        seconds(feed.take, 10)
+        own, wall = time.process_time(), seconds(feed.take, 100)
+        own = (time.process_time() - own) / 100
+    print(f"One worker gives {75 / wall:.0f} s of audio a second; taking a batch costs the trainer {1e3 * own:.1f} ms")
 
 
 def first_batch(folder: Path, label_sets: int) -> tuple[float, float]:
     """Seconds, and megabytes added to the peak."""
     before, start = _resident_bytes("VmRSS"), time.perf_counter()
     with closing(open_feed(folder, label_sets)) as feed:
-        feed.next_epoch_itr()
+        feed.take()
         return time.perf_counter() - start, (_resident_bytes("VmHWM") - before) / 1e6
 
 
@@ -75,7 +80,7 @@ def main() -> None:
         against_fairseq(Path(folder))
     for rows in (100_000, 1_000_000):
         with tempfile.TemporaryDirectory() as folder:
-            write_corpus(Path(folder), rows, seconds=3, label_sets=label_sets)
+            write_corpus(Path(folder), rows, seconds=3, labels=NAMES[:label_sets])
             for kind in ("first start", "restart"):
                 with multiprocessing.get_context("spawn").Pool(1) as pool:
                     taken, megabytes = pool.apply(first_batch, (Path(folder), label_sets))

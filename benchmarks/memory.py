@@ -6,14 +6,14 @@ from contextlib import closing
 
 import torch
 
-from benchmarks.contenders import SAMPLES, Contender, baseline, configure, ours
+from benchmarks.contenders import SAMPLES, Contender, bare, baseline, configure
 from benchmarks.timing import ON_GPU, machine
 from mert_plugin.config.run import RunConfig
 
 
 def fits(run: RunConfig, clips: int) -> bool:
     try:
-        step = ours(run, clips)
+        step = bare(run, clips)
         step()
         step()  # with Adam's state
         return True
@@ -41,7 +41,7 @@ def main() -> None:
     run, (few, many) = configure(arguments.preset, arguments.overrides), (5, 15) if ON_GPU else (2, 4)
     print(f"{arguments.preset} on {machine()}: peak {'allocated' if ON_GPU else 'resident'} memory over two updates")
     per_clip = {}
-    for build in (baseline, ours):
+    for build in (baseline, bare):
         peaks = []
         for clips in (few, many):
             with closing(Contender(build, run, clips)) as contender:
@@ -54,9 +54,9 @@ def main() -> None:
             f"{per_clip[build] / 1e6:.0f} MB a clip",
             flush=True,
         )
-    print(f"ours / baseline: {per_clip[ours] / per_clip[baseline]:.2f}")
+    print(f"ours / baseline: {per_clip[bare] / per_clip[baseline]:.2f}")
     if ON_GPU:
-        clips = largest_batch(run, many + int((torch.cuda.mem_get_info()[0] - peaks[1]) / per_clip[ours]))
+        clips = largest_batch(run, many + int((torch.cuda.mem_get_info()[0] - peaks[1]) / per_clip[bare]))
         print(f"The largest batch that fits: {clips} clips, dataset.max_tokens={clips * SAMPLES}")
 
 

@@ -30,9 +30,9 @@ def seconds(work: Callable[[], object], times: int = 1) -> float:
     return (time.perf_counter() - start) / times
 
 
-def in_turn(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The median of what each timer returns, after one round to warm up. Prints each with its range."""
-    results = [{name: timer() for name, timer in timers.items()} for _ in range(1 + rounds)][1:]
+def in_turn(timers: Mapping[str, Callable[[], float]], rounds: int, warm_up: int = 1) -> dict[str, float]:
+    """The median of what each timer returns, after some rounds to warm up. Prints each with its range."""
+    results = [{name: timer() for name, timer in timers.items()} for _ in range(warm_up + rounds)][warm_up:]
     medians = {}
     for name in timers:
         times = [result[name] for result in results]

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from mert_plugin.downstream.model import MusicEncoder
+    from mert_plugin.downstream.model import Listener
 
 __version__ = "0.1.0"
 
 
-def load(path: str | Path) -> MusicEncoder:
+def load(path: str | Path) -> Listener:
     """An eval-mode encoder from a checkpoint, a run folder, or a Hugging Face folder or hub name."""
     from mert_plugin.downstream.model import load_encoder
 

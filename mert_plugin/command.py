@@ -18,7 +18,7 @@ class _Once(argparse.Action):
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
         given = vars(namespace).setdefault("_given", {})
-        if flag and given.setdefault(self.dest, values) != values:
+        if flag and str(given.setdefault(self.dest, values)) != str(values):
             raise UserError(f"{flag} is given twice, as {given[self.dest]} and as {values}. It takes one value.")
         setattr(namespace, self.dest, values)
 

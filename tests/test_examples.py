@@ -74,6 +74,8 @@ def test_embeddings_come_from_the_subclass_that_was_trained(corpus, tmp_path, wh
     status, printed = mert(*arguments)
     assert status == 2 and "--user-dir" in printed
     assert mert(*arguments, "--user-dir", EXAMPLE)[0] == 0
+    status, printed = mert("export", whole.folder, tmp_path / "export", "--user-dir", EXAMPLE)
+    assert status == 2 and "changes what the encoder computes" in printed
     code = f"""
 import soundfile, torch, numpy, argparse, fairseq
 fairseq.utils.import_user_module(argparse.Namespace(user_dir={str(EXAMPLE)!r}))

@@ -17,6 +17,7 @@ COMMANDS = {
     "check": "check that a corpus can be trained on",
     "presets": "list the presets",
     "launch": "train on this node, alone or with others",
+    "bench": "time the real trainer on this machine",
     "submit": "print a Slurm or SkyPilot job file",
     "export": "write a Hugging Face folder",
     "embed": "write the model's states for audio files",

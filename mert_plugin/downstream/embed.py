@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mert_plugin.downstream.model import MusicEncoder
+from mert_plugin.downstream.model import Listener
 from mert_plugin.errors import UserError
 from mert_plugin.files import whole_file
 from mert_plugin.prepare.decode import Damage, DecodeError, decode, windows
@@ -22,7 +22,7 @@ LONGEST_WINDOW_SECONDS = 120
 class Embedder:
     def __init__(
         self,
-        model: MusicEncoder,
+        model: Listener,
         layers: Sequence[int] | None = None,
         window_seconds: float = WINDOW_SECONDS,
         overlap_seconds: float = OVERLAP_SECONDS,

@@ -11,7 +11,7 @@ from torch import Tensor
 from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.checkpoints.huggingface import write_folder
 from mert_plugin.data.batches import normalised
-from mert_plugin.downstream.model import encoder_of, load_encoder
+from mert_plugin.downstream.model import encoder_of, load_encoder, subclass_name
 from mert_plugin.downstream.model_card import CARD, is_edited, model_card
 from mert_plugin.errors import UserError, listed
 from mert_plugin.files import partial_name, read_json
@@ -33,8 +33,9 @@ def export(checkpoint: Checkpoint, folder: Path) -> float:
     staged.mkdir(parents=True)
     try:
         with torch.no_grad():
-            encoder = encoder_of(checkpoint)
-            expected, is_hubert = encoder(waveform).last_hidden_state, encoder.family.beyond_hubert is None
+            encoder = encoder_of(dataclasses.replace(checkpoint, config={}))  # without any subclass
+            whole = encoder_of(checkpoint) if subclass_name(checkpoint) else encoder
+            expected, is_hubert = whole(waveform).last_hidden_state, encoder.family.beyond_hubert is None
             write_folder(dataclasses.replace(checkpoint, weights=encoder.state_dict()), staged, is_hubert)
             outputs = [load_encoder(staged)(waveform).last_hidden_state]
             if is_hubert:
@@ -42,6 +43,11 @@ def export(checkpoint: Checkpoint, folder: Path) -> float:
                     _through_transformers(staged, normalised(waveform) if checkpoint.task.normalize else waveform)
                 )
         difference = float((torch.stack(outputs) - expected).abs().max() / expected.abs().max())
+        if difference > TOLERANCE and (name := subclass_name(checkpoint)):
+            raise UserError(
+                f"The model {name} changes what the encoder computes, which an export cannot hold. Share "
+                f"{checkpoint.source} with your user_dir; or make the change an encoder family."
+            )
         if not difference <= TOLERANCE:
             raise UserError(
                 f"The export of {checkpoint.source} differs from it by {difference:.1e}, so nothing was written. "

@@ -1,35 +1,33 @@
-"""The encoder for use outside pretraining. Needs neither fairseq nor the corpus."""
+"""The encoder for use outside pretraining. It needs no corpus, and fairseq only for a model of the user's own."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.checkpoints.format import Checkpoint, label_state
 from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.data.batches import normalised
+from mert_plugin.dsp.framing import Framing
+from mert_plugin.encoders import Family
 from mert_plugin.encoders.backbone import Backbone, States
 from mert_plugin.errors import UserError, listed
 
 Audio = Tensor | np.ndarray
 
 
-class MusicEncoder(Backbone):
-    def __init__(self, checkpoint: Checkpoint, trained: bool = True) -> None:
-        """Without `trained`, the same network with its initial weights."""
-        projects = "post_extract_proj.weight" in checkpoint.weights
-        super().__init__(checkpoint.model, checkpoint.task.sample_rate, always_project=projects)
-        self.normalize = checkpoint.task.normalize
-        if trained:
-            own = self.state_dict()
-            stored = {"mask_emb": own["mask_emb"], **checkpoint.weights}  # some exports leave it out
-            if wrong := [name for name in own if name not in stored or stored[name].shape != own[name].shape]:
-                raise UserError(f"The weights in {checkpoint.source} do not fit its config: {listed(wrong)}.")
-            self.load_state_dict({name: stored[name] for name in own})
-        self.eval()
+class Listener(nn.Module):
+    """A backbone's `states`, from audio as users have it."""
+
+    family: Family
+    framing: Framing
+    normalize: bool
+
+    def states(self, waveform: Tensor, lengths: Tensor | None = None) -> States:
+        raise NotImplementedError
 
     @property
     def sample_rate(self) -> int:
@@ -49,21 +47,76 @@ class MusicEncoder(Backbone):
             raise ValueError(f"Each clip must be mono, [samples], with at least {shortest} samples.")
         if not all(clip.is_floating_point() for clip in clips):
             raise ValueError("Give floating-point samples, with full scale at 1.")
-        exact = torch.promote_types(self.mask_emb.dtype, torch.float32)  # half precision is too coarse for audio
-        clips = [clip.to(self.mask_emb.device, exact) for clip in clips]
+        weight = next(self.parameters())
+        exact = torch.promote_types(weight.dtype, torch.float32)  # half precision is too coarse for audio
+        clips = [clip.to(weight.device, exact) for clip in clips]
         batch = pad_sequence([normalised(clip) if self.normalize else clip for clip in clips], batch_first=True)
         counts = torch.tensor([len(clip) for clip in clips])
         return self.states(batch, None if (counts == batch.shape[1]).all() else counts)
 
 
-def encoder_of(checkpoint: Checkpoint, trained: bool = True) -> MusicEncoder:
+class MusicEncoder(Backbone, Listener):
+    def __init__(self, checkpoint: Checkpoint, trained: bool = True) -> None:
+        """Without `trained`, the same network with its initial weights."""
+        projects = "post_extract_proj.weight" in checkpoint.weights
+        super().__init__(checkpoint.model, checkpoint.task.sample_rate, always_project=projects)
+        self.normalize = checkpoint.task.normalize
+        if trained:
+            _load(self, checkpoint)
+        self.eval()
+
+
+class WholeModel(Listener):
+    """Around a pretraining model, whose subclass may compute in its own way."""
+
+    def __init__(self, model: Backbone, normalize: bool) -> None:
+        super().__init__()
+        self.model, self.normalize = model, normalize
+        self.family, self.framing = model.family, model.framing
+
+    def states(self, waveform: Tensor, lengths: Tensor | None = None) -> States:
+        return self.model.states(waveform, lengths)
+
+
+def _load(model: nn.Module, checkpoint: Checkpoint) -> None:
+    own = model.state_dict()
+    stored = {"mask_emb": own["mask_emb"], **checkpoint.weights}  # some exports leave it out
+    if wrong := [name for name in own if name not in stored or stored[name].shape != own[name].shape]:
+        raise UserError(f"The weights in {checkpoint.source} do not fit its config: {listed(wrong)}.")
+    model.load_state_dict({name: stored[name] for name in own})
+
+
+def subclass_name(checkpoint: Checkpoint) -> str | None:
+    name = (checkpoint.config.get("model") or {}).get("_name")
+    return None if name in (None, "mert") else str(name)
+
+
+def _subclass(checkpoint: Checkpoint, trained: bool) -> WholeModel:
+    from fairseq import models, tasks
+    from omegaconf import OmegaConf
+
+    cfg = OmegaConf.create({section: checkpoint.config[section] for section in ("task", "model")})
+    if cfg.model._name not in models.MODEL_REGISTRY or cfg.task._name not in tasks.TASK_REGISTRY:
+        raise UserError(
+            f"{checkpoint.source} holds a model of your own, {cfg.model._name}. Name the folder that registers it in "
+            "--user-dir; in Python, import it first."
+        )
+    task = tasks.setup_task(cfg.task)
+    task.load_state_dict({**checkpoint.task_state, **label_state(checkpoint.label_sets.values())})
+    model = task.build_model(cfg.model, from_checkpoint=True)
+    if trained:
+        _load(model, checkpoint)
+    return WholeModel(model, checkpoint.task.normalize).eval()
+
+
+def encoder_of(checkpoint: Checkpoint, trained: bool = True) -> Listener:
     """Leaves the caller's random state alone, and gives the same untrained weights every time."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return MusicEncoder(checkpoint, trained)
+        return (_subclass if subclass_name(checkpoint) else MusicEncoder)(checkpoint, trained)
 
 
-def load_encoder(path: str | Path) -> MusicEncoder:
+def load_encoder(path: str | Path) -> Listener:
     return encoder_of(read_source(path))
 
 

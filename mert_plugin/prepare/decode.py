@@ -102,14 +102,15 @@ def _read(sound: soundfile.SoundFile) -> Blocks:
 
 def _watching_for_zeros(blocks: Blocks, damage: Damage) -> Blocks:
     """In plain samples, a part that was never downloaded is sound that turns into long, exact silence at once."""
-    loud_until = None
+    loud_until, in_hole = None, False
     for block, rate_hz in blocks:
         if block[-1] or block.any():
-            end = len(block) - int(np.argmax(block[::-1] != 0))
+            damage.holes += [damage.seconds + int(np.argmax(block != 0)) / rate_hz] if in_hole else []
+            end, in_hole = len(block) - int(np.argmax(block[::-1] != 0)), False
             loud_until = damage.seconds + end / rate_hz if block[max(0, end - 64) : end].std() > 0.01 else None
         elif loud_until is not None and len(block) == _BLOCK_FRAMES:
             damage.holes.append(loud_until)
-            loud_until = None
+            loud_until, in_hole = None, True
         yield block, rate_hz
 
 

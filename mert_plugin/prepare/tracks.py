@@ -76,7 +76,7 @@ class Cutter:
         self._by_content = {track.content: track for track in known if track.segments}
         known = [track for track in known if track.cutting == self._settings]
         self._by_stamp = {(track.source, *track.stamp): track for track in known}
-        self._by_file = {track.file: track for track in known if not _is_unreadable(track)}
+        self._by_file = {track.file: track for track in known if track.file and not _is_unreadable(track)}
         # Format 1 has no digest of the file.
         self._unhashed = {(track.source, *track.stamp): track for track in known if track.segments and not track.file}
 
@@ -128,7 +128,7 @@ class Cutter:
             bare = replace(bare, file=file_digest(path) if path.is_file() else "")
         except OSError as error:
             return replace(bare, left_out=f"unreadable: {error.strerror}")
-        same = self._unhashed.get((bare.source, *bare.stamp[:2])) or (bare.file and self._by_file.get(bare.file))
+        same = self._unhashed.get((bare.source, *bare.stamp[:2])) or self._by_file.get(bare.file)
         if same and same.is_whole(self._audio):
             return replace(same, source=bare.source, stamp=bare.stamp, file=bare.file)
         try:
@@ -147,7 +147,8 @@ class Cutter:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         length, content = self._cutting.segment_seconds, hashlib.sha256()
-        size, segments, silent, total = round(length * SAMPLE_RATE_HZ), {}, 0, 0
+        size, silent, total = round(length * SAMPLE_RATE_HZ), 0, 0
+        segments: dict[int, list[Any]] = {}
         for number, (segment, _) in enumerate(windows(blocks, size, size)):
             total += len(segment)
             if len(segment) < self._cutting.min_seconds * SAMPLE_RATE_HZ:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mert_plugin.data.batches import Batch
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def as_vector(values: Sequence[Any], device: torch.device) -> Tensor:
@@ -32,7 +32,7 @@ class Step(nn.Module):
     def __init__(self, model: Any, criterion: Any, precision: str, device: torch.device) -> None:
         super().__init__()
         self.model, self.criterion, self.device = model, criterion, device
-        self._dtype = _DTYPES[precision]
+        self._dtype = DTYPES[precision]
         self._captured: Callable[..., Any] | None = None
 
     def _compute(self, batch: Batch) -> tuple[Tensor, tuple[str, ...], Tensor]:

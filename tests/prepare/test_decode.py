@@ -22,7 +22,7 @@ def write_with_av(path, codec, audio, rate_hz=44100, **options):
         if codec == "libmp3lame":
             stream.options = {"abr": "1"}
         frame = av.AudioFrame.from_ndarray(audio[None], format="fltp", layout="mono")
-        frame.sample_rate = rate_hz
+        frame.sample_rate, frame.pts = rate_hz, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
 
 

@@ -1,0 +1,40 @@
+"""The trainer against that of an earlier commit, in turn, both through the launcher."""
+
+import argparse
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from benchmarks.timing import in_turn, machine
+from mert_plugin.bench.run import time_run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commit")
+    parser.add_argument("preset")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=5, help="for which each run is timed")
+    arguments = parser.parse_args()
+    root, preset = Path(__file__).parents[1], arguments.preset
+    preset = os.path.abspath(preset) if os.path.isfile(preset) else preset
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", arguments.commit], cwd=root)
+        subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
+
+        def seconds(code: str | Path) -> float:
+            os.chdir(code)
+            environ = {**os.environ, "PYTHONPATH": str(code)}
+            timing = time_run(preset, arguments.overrides, arguments.seconds, processes=1, environ=environ)
+            return timing.median("seconds_per_update")
+
+        print(f"An update of {arguments.preset} on {machine()}")
+        timers = {arguments.commit: lambda: seconds(folder), "now": lambda: seconds(root)}
+        times = in_turn(timers, arguments.rounds, warm_up=0)
+    print(f"{times[arguments.commit] / times['now']:.2f} × as fast as {arguments.commit}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Timing the real trainer on this machine."""

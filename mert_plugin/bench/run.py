@@ -1,0 +1,90 @@
+"""A real run through the launcher, which is stopped once its log has told enough."""
+
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mert_plugin.bench.corpus import write_corpus
+from mert_plugin.config.overrides import override_key
+from mert_plugin.errors import UserError
+from mert_plugin.launch.plan import Plan, Request, make_plan
+from mert_plugin.launch.topology import Placement
+
+WARM_UP_LINES, LEAST_LINES = 2, 3  # of the log
+_AUDIO_SECONDS_A_LINE = 2400  # on a GPU, where each line waits for the device
+_QUIET = (
+    *("common.log_format=json", "common.tensorboard_logdir=null", "common.wandb_project=null"),
+    *("dataset.disable_validation=true", "checkpoint.no_save=true", "optimization.max_update=100000000"),
+)
+
+
+@dataclass(frozen=True)
+class Timing:
+    plan: Plan
+    lines: list[dict[str, float]]  # of the log, after the warm-up
+
+    def median(self, name: str) -> float:
+        return statistics.median(line[f"speed/{name}"] for line in self.lines)
+
+
+def _plan(preset: str, overrides: Sequence[str], processes: int | None) -> Plan:
+    return make_plan(Request(preset, Placement(1, processes, 0), overrides), os.environ, for_this_machine=True)
+
+
+def time_run(
+    preset: str,
+    overrides: Sequence[str],
+    seconds: float,
+    data: Path | None = None,
+    processes: int | None = None,
+    environ: Mapping[str, str] = os.environ,
+) -> Timing:
+    """Without `data`, on synthetic music. On a CPU, a preset that is meant for GPUs gets two clips an update."""
+    plan, given = _plan(preset, overrides, processes), set(map(override_key, overrides))
+    task, crop = plan.run.task, plan.run.task.max_sample_size or 5 * plan.run.task.sample_rate
+    ours = list(_QUIET)
+    if not plan.gpus and plan.run.distributed.distributed_world_size > 1:
+        ours += [f"dataset.max_tokens={2 * crop}", "optimization.update_freq=[1]", "dataset.num_workers=1"]
+    overrides = [*(each for each in ours if override_key(each) not in given), *overrides]
+    plan = _plan(preset, overrides, processes)
+    clips = plan.run.dataset.limits.clips(crop) * plan.update_freq
+    interval = math.ceil(_AUDIO_SECONDS_A_LINE * task.sample_rate / (clips * crop)) if plan.gpus else 1
+    overrides += [] if "common.log_interval" in given else [f"common.log_interval={interval}"]
+    clips *= plan.topology.world_size
+    with tempfile.TemporaryDirectory(prefix="mert-bench-") as name:
+        if data is None and "task.data" not in given:
+            data, length = Path(name), 1 + math.ceil(crop / task.sample_rate)
+            rows = clips * math.ceil(1024 / clips)  # so that every update is whole
+            write_corpus(data, rows, length, task.file_labels, task.label_rate, task.sample_rate)
+            overrides += ["task.sharding_data=-1", "task.label_dir=null", "task.numpy_memmap_label=false"]
+        command = [sys.executable, "-m", "mert_plugin.launch", preset, "0", "--nnodes=1"]
+        command += [f"--nproc-per-node={plan.topology.nproc_per_node}", f"--run-dir={name}/run"]
+        command += [f"--data={data}"] * (data is not None) + overrides
+        return Timing(plan, _lines(command, seconds, environ))
+
+
+def _lines(command: list[str], seconds: float, environ: Mapping[str, str]) -> list[dict[str, float]]:
+    lines, output, measured = [], [], 0.0
+    with subprocess.Popen(command, env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
+        try:
+            for text in run.stdout or ():
+                if '{"split"' not in text:
+                    output.append(text)
+                    if "Each pass merges" in text or "captured" in text or "Out of memory" in text:
+                        print(text.partition("| ")[2], end="", file=sys.stderr)
+                    continue
+                lines.append(line := json.loads(text[text.index("{") :]))
+                if len(lines) > WARM_UP_LINES:
+                    measured += (line["num_updates"] - lines[-2]["num_updates"]) * line["speed/seconds_per_update"]
+                if measured >= seconds and len(lines) >= WARM_UP_LINES + LEAST_LINES:
+                    return lines[WARM_UP_LINES:]
+        finally:
+            run.kill()  # its workers die with it
+    raise UserError("The run ended before it was timed:\n" + "".join(output[-15:]).rstrip())
