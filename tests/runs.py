@@ -1,5 +1,6 @@
 """Real training runs. `train` forks fairseq's command from a process that has done the imports, to save their time."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -77,6 +78,7 @@ def assert_same_weights(one, other, tolerance=0.0):
 
 
 def _rank(argv, environ, log, before_update, cwd):
+    gc.freeze()  # a collection would copy every page of the parent
     os.environ.update(environ)
     os.chdir(cwd)
     torch.set_num_threads(1)

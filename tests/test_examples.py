@@ -63,10 +63,10 @@ def test_the_launcher_runs_it(corpus, tmp_path, whole):
 def test_the_same_teacher_labels_a_corpus(own_corpus, tmp_path):
     status, printed = mert("prepare", own_corpus, "--teacher", "level", "--user-dir", EXAMPLE)
     assert status == 0 and "level_db" in printed, printed
-    arguments = (f"common.user_dir={EXAMPLE}", "task.labels=[level_db]")
+    arguments = (f"common.user_dir={EXAMPLE}", "task.labels=[level_db]", "task.random_crop=false")
     from_files = train(own_corpus, tmp_path / "files", *arguments).ok()
     online = train(own_corpus, tmp_path / "online", *arguments, "task.online_teachers=[level]").ok()
-    assert from_files.logged()[0]["loss/level_db"] == pytest.approx(online.logged()[0]["loss/level_db"], rel=0.05)
+    assert from_files.logged()[0]["loss/level_db"] == pytest.approx(online.logged()[0]["loss/level_db"], rel=1e-5)
 
 
 def test_embeddings_come_from_the_subclass_that_was_trained(corpus, tmp_path, whole):

@@ -23,7 +23,7 @@ FORMAT_1 = ROOT / "tests" / "format_1"
 LAYERS = [
     *(
         "hooks",
-        "cli",
+        "cli", "bench",
         "launch",
         "training",
         "tasks",

@@ -1,7 +1,9 @@
 """Registers the plugin with fairseq, and meets its commands. Other tasks run as before."""
 
+import argparse
 import importlib
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -92,7 +94,19 @@ def validate_command(module: Any) -> Iterator[None]:
     the crops and masks are those of training's validation.
     """
     yield
-    stock_main = module.main
+    stock_main, stock_cli = module.main, module.cli_main
+
+    def cli_main() -> Any:
+        """Without --task it does not know that the first argument is the data."""
+        from mert_plugin.config.options import TASK_NAME
+
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--task")
+        parser.add_argument("--path")
+        given, _ = parser.parse_known_args()
+        if given.task is None and given.path:
+            sys.argv += ["--task", TASK_NAME]
+        return stock_cli()
 
     def main(cfg: Any, override_args: Any = None) -> Any:
         from mert_plugin.status import reported_exit
@@ -103,7 +117,7 @@ def validate_command(module: Any) -> Iterator[None]:
         return stock_main(cfg, override_args)
 
     main.__module__, main.__qualname__ = module.__name__, "main"  # so that spawned workers find it
-    module.main = main
+    module.main, module.cli_main = main, cli_main
 
 
 def _takes_stored_batches(cfg: Any, given: Any) -> bool:

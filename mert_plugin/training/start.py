@@ -1,5 +1,6 @@
 """One rank's run from start to end: checks, building, restoring, and then the loop."""
 
+import gc
 import logging
 import sys
 from contextlib import ExitStack, closing
@@ -80,6 +81,7 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
         saver, trainer = cleanup.enter_context(closing(Saver(store, fresh, world))), Trainer(run, state, feed)
         agenda = Agenda(trainer, start, saver, next(iter(reporters), None))
         del start, stored  # and their tensors
+        gc.freeze()  # or each full collection walks all that the imports made, while the device waits
         trainer.train(agenda)
 
 

@@ -54,7 +54,8 @@ class Replicated:
             gradient_as_bucket_view=True,
         )
         if run.task.gradient_exchange == "bf16":
-            wrapped.register_comm_hook(None, bf16_compress_hook)
+            # Under another name, since torch allows its own only with NCCL, though gloo can do it too.
+            wrapped.register_comm_hook(None, lambda group, bucket: bf16_compress_hook(group, bucket))
         return wrapped
 
     @property

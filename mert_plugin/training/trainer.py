@@ -183,7 +183,7 @@ class Trainer:
             self.health.clips_read(int(result.counts["clips"]), int(result.counts["failed_clips"]))
             if not self._account(result):
                 self.state.take_back(result.entry)
-                self._halted, is_sound = torch.zeros_like(self._halted), result.entry is entries[-1]
+                self._halted, is_sound = torch.zeros_like(self._halted), False
                 break
         self.health.check_clips()
         return is_sound

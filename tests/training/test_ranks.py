@@ -44,7 +44,7 @@ def test_ranks_with_loader_workers_hold_equal_weights_and_draw_different_masks(c
     result = train(corpus, tmp_path, *overrides, UNMERGED, ranks=2, before_update=(record, tmp_path)).ok()
     torch.testing.assert_close(torch.load(tmp_path / "weights0"), torch.load(tmp_path / "weights1"), rtol=0, atol=0)
     masks = [line for line in result.output.splitlines() if line.startswith("mask")]
-    assert len(set(masks)) == len(masks) == 8 * 4
+    assert len(set(masks)) == len(masks) == 4 * 7  # the batches of four epochs
 
 
 def watch_exchange(trainer):
@@ -130,5 +130,5 @@ def test_gradients_are_exchanged_once_an_update_in_bf16_if_asked(corpus, tmp_pat
     half = train(
         corpus, tmp_path / "bf16", *overrides, "task.gradient_exchange=bf16", ranks=2, before_update=(count_exchanges,)
     )
-    assert half.ok().output.count("exchange") == half.output.count("exchange torch.bfloat16") == 8
+    assert half.ok().output.count("exchange torch") == half.output.count("exchange torch.bfloat16") == 8
     assert half.logged()[-1]["loss"] == pytest.approx(exact.logged()[-1]["loss"], rel=1e-3)

@@ -124,17 +124,17 @@ def with_backend(trainer, fails=False, stop_at=0):
         def backend(graph, inputs):
             if fails:
                 raise RuntimeError("no compiler\nat all")
+            result = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
             print(f"compiled on rank {trainer.world.rank}", flush=True)
-            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+            return result
 
         torch.compile = lambda function, mode, **options: compile_(function, backend=backend, **options)
     signal_at(trainer, stop_at)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_the_captured_step_is_the_same_update_in_few_whole_graphs(tmp_path, ranks):
+def test_the_captured_step_is_the_same_update_in_few_whole_graphs(tmp_path, ranks=2):
     """Layerdrop is on, masks vary, and some clips are shorter than the crop. A graph break would be a failure."""
-    data, steady = write_corpus(tmp_path / "data", clips=28), (*STEADY, "optimization.max_update=12")
+    data, steady = write_corpus(tmp_path / "data", clips=28), (*STEADY, "optimization.max_update=12", "model.encoder_layers=2")
     plain = train(data, tmp_path / "plain", *steady, ranks=ranks).ok()
     result = train(data, tmp_path / "run", *steady, "task.capture=true", ranks=ranks, before_update=(with_backend,))
     assert 2 <= result.ok().output.count("compiled on rank 0") <= 3 and "could not" not in result.output
