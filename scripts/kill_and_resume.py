@@ -12,6 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from tests import runs
 from tests.helpers import write_corpus
 from tests.runs import Launcher, assert_all_gone, assert_same_weights, family, train
 
@@ -42,6 +43,7 @@ def main() -> None:
         *(f"optimization.max_update={updates}", "optimization.update_freq=[2]", "task.sharding_data=2"),
         *("checkpoint.save_interval_updates=25", "model.encoder_ffn_embed_dim=8192"),
     ]
+    runs.TIMEOUT_SECONDS += updates
     os.environ["OMP_NUM_THREADS"] = "1"  # as in the undisturbed run: the thread count changes the rounding
     with tempfile.TemporaryDirectory() as scratch:
         data, folder = write_corpus(Path(scratch, "data")), Path(scratch, "run")
