@@ -7,6 +7,7 @@ import itertools
 import json
 import logging
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -108,7 +109,8 @@ def read_sheet(path: Path) -> str:
 
 def as_cell(text: str) -> str:
     """For a CSV file: a spreadsheet would take some text for a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+    is_formula = text.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"[-+0-9.e ]+", text)
+    return f"'{text}" if is_formula else text
 
 
 @contextmanager

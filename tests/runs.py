@@ -93,9 +93,9 @@ def _rank(argv, environ, log, before_update, cwd):
     if before_update:
         step, (function, *arguments) = Trainer.update, before_update
 
-        def update(trainer, portion):
+        def update(trainer, batches):
             function(trainer, *arguments)
-            return step(trainer, portion)
+            return step(trainer, batches)
 
         Trainer.update = update
     sys.argv = ["fairseq-hydra-train", *argv]

@@ -23,7 +23,8 @@ FORMAT_1 = ROOT / "tests" / "format_1"
 LAYERS = [
     *(
         "hooks",
-        "cli", "bench",
+        "cli",
+        "bench",
         "launch",
         "training",
         "tasks",
@@ -35,7 +36,7 @@ LAYERS = [
         "evaluation",
     ),
     *("downstream", "prepare", "encoders", "teachers", "checkpoints", "data", "dsp", "compat", "config", "user_code"),
-    *("command", "devices", "status", "processes", "files", "errors"),
+    *("command", "devices", "groups", "status", "processes", "files", "errors"),
 ]
 
 

@@ -21,11 +21,13 @@ COMMANDS = {
     "submit": "print a Slurm or SkyPilot job file",
     "export": "write a Hugging Face folder",
     "embed": "write the model's states for audio files",
-    "probe": "measure what each layer knows, with a linear probe",
+    "evaluate": "score models on a suite of tasks, beside baselines",
+    "probe": "the same for one column of one table",
+    "suite": "write the suite for a public data set, or for synthetic music",
 }
 
 
-_WITH_USER_CODE = ("prepare", "export", "embed", "probe")
+_WITH_USER_CODE = ("prepare", "export", "embed", "evaluate", "probe")
 
 
 def _after_user_code(run: Callable[[argparse.Namespace], int | None], arguments: argparse.Namespace) -> int | None:

@@ -38,6 +38,7 @@ class TaskOptions(Options):
     strategy: str = option("ddp", "`ddp`, `zero` or `fsdp`", choices=STRATEGIES)
     gradient_exchange: str = option("fp32", "the type in which ranks exchange gradients", choices=("fp32", "bf16"))
     capture: bool = option(False, "compile the whole step, and on a GPU replay it as CUDA graphs")
+    evaluate: Any = option(None, "a suite file, whose tasks are scored at each validation")
     save_interval_minutes: float = option(30.0, "save by the clock this often; 0 turns it off", least=0)
     keep_recent_checkpoints: int = option(2, "how many earlier copies of `checkpoint_last.pt` to keep", least=0)
     max_skipped_updates: int = option(10, "stop after this many non-finite updates in a row", least=1)

@@ -18,7 +18,7 @@ _LOCAL_OPTIONS = (
     *("checkpoint.save_dir", "checkpoint.finetune_from_model", "checkpoint.continue_once", "checkpoint.restore_file"),
     *("distributed_training.distributed_rank", "distributed_training.distributed_init_method"),
     *("distributed_training.distributed_num_procs", "distributed_training.nprocs_per_node"),
-    *("dataset.num_workers", "dataset.data_buffer_size"),
+    *("dataset.num_workers", "dataset.data_buffer_size", "task.evaluate"),
 )
 
 
@@ -95,6 +95,10 @@ class RunConfig:
         """The user's own code."""
         folder = own_user_dir(self.config)
         return absolute(decode_path(folder)) if folder else None
+
+    @property
+    def suite(self) -> Path | None:
+        return absolute(decode_path(self.task.evaluate)) if self.task.evaluate else None
 
     @property
     def init_from(self) -> str | None:

@@ -56,6 +56,7 @@ class Batch:
     choices: UpdateChoices = field(default_factory=UpdateChoices)
     # For the host alone:
     names: tuple[str, ...] = ()
+    epoch: int = 1
     failures: tuple[str, ...] = ()  # of clips that were replaced
     filler: bool = False  # keeps a rank in step at the end of an epoch, and counts for nothing
 
@@ -64,19 +65,20 @@ class Batch:
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         """With `function` of each tensor."""
-        source = function(self.source)
-
-        def mapped(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return source if value is self.source else function(value)
-            if isinstance(value, Mapping):
-                return {name: mapped(item) for name, item in value.items()}
-            return type(value)(*map(mapped, value)) if isinstance(value, Mask | Picks | UpdateChoices) else value
-
-        return self.replace(**{name: mapped(value) for name, value in vars(self).items()})
+        source = function(self.source)  # once, where it is also what is heard
+        fields = vars(self).items()
+        return self.replace(**{name: source if v is self.source else _mapped(function, v) for name, v in fields})
 
     def to(self, device: torch.device | str) -> "Batch":
         return self.map(lambda tensor: tensor.to(device))
+
+
+def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _mapped(function, item) for name, item in value.items()}
+    if isinstance(value, Mask | Picks | UpdateChoices):
+        return type(value)(*(_mapped(function, item) for item in value))
+    return function(value) if isinstance(value, Tensor) else value
 
 
 def normalised(waveform: Tensor) -> Tensor:

@@ -69,4 +69,6 @@ def collate(crops: Sequence[Crop], normalize: bool, corruption: Corruption | Non
         if first.training and (mixed := corruption.mix(rng, clean)) is not clean:
             heard = torch.from_numpy(mixed)
     failures = tuple(failure for crop in crops for failure in crop.failures)
-    return Batch(source, heard, labels, mask, names=tuple(crop.name for crop in crops), failures=failures)
+    return Batch(
+        source, heard, labels, mask, names=tuple(crop.name for crop in crops), epoch=first.epoch, failures=failures
+    )

@@ -1,5 +1,6 @@
 """Packs the micro-batches of an update into passes. Every clip keeps its mask, its mixup and its weight in the loss."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,8 +13,8 @@ from mert_plugin.data.batches import Batch, Mask, Picks
 from mert_plugin.dsp.corruption import Corruption
 
 
-class Pass(NamedTuple):
-    """The plan of one. It takes no memory until it is packed."""
+class PassPlan(NamedTuple):
+    """It takes no memory until it is packed."""
 
     parts: list[tuple[Batch, slice]]  # the clips that it takes from each micro-batch
     clips: int  # with padding
@@ -42,17 +43,17 @@ class Packer:
     static: bool  # pad every pass to one of a few shapes
     pinned: bool = False  # pack into page-locked memory, which torch's allocator reuses
 
-    def plan(self, batches: Sequence[Batch], merged: int) -> list[Pass]:
+    def plan(self, batches: Sequence[Batch], merged: int) -> list[PassPlan]:
         """Passes that each hold at most as much audio as `merged` full micro-batches."""
         if not self.static and (merged == 1 or len(batches) == 1):
             return [self.whole(batch) for batch in batches]
         return list(self._chunks(sorted(batches, key=lambda batch: -batch.source.shape[1]), merged))
 
     @staticmethod
-    def whole(batch: Batch) -> Pass:
-        return Pass([(batch, slice(0, len(batch.source)))], *batch.source.shape)
+    def whole(batch: Batch) -> PassPlan:
+        return PassPlan([(batch, slice(0, len(batch.source)))], *batch.source.shape)
 
-    def _chunks(self, batches: list[Batch], merged: int) -> Iterator[Pass]:
+    def _chunks(self, batches: list[Batch], merged: int) -> Iterator[PassPlan]:
         first = 0  # the next clip of batches[0]
         while batches:
             samples = batches[0].source.shape[1]
@@ -65,18 +66,19 @@ class Packer:
                 clips, first = clips + end - first, end
                 if end == len(batches[0].source):
                     batches, first = batches[1:], 0
-            yield Pass(parts, _halved(most, clips) if self.static else clips, samples)
+            yield PassPlan(parts, _halved(most, clips) if self.static else clips, samples)
 
-    def is_full(self, plan: Pass, merged: int) -> bool:
+    def is_full(self, plan: PassPlan, merged: int) -> bool:
         return (plan.clips, plan.samples) == (merged * self.batch_clips, self.crop_samples)
 
-    def pack(self, plan: Pass) -> Batch:
+    def pack(self, plan: PassPlan) -> Batch:
         (first, rows), *others = plan.parts
         if first.filler or (not self.static and not others and rows == slice(0, len(first.source))):
             return first
         real = sum(rows.stop - rows.start for _, rows in plan.parts)
-        # Padding repeats a real clip, so that a layer with batch statistics sees no silence.
-        parts = [*plan.parts, *[(first, slice(rows.start, rows.start + 1))] * (plan.clips - real)]
+        # Padding repeats the real clips in turn, which leaves batch statistics nearly as they are.
+        each = ((batch, slice(row, row + 1)) for batch, rows in plan.parts for row in range(rows.start, rows.stop))
+        parts = [*plan.parts, *itertools.islice(itertools.cycle(each), plan.clips - real)]
         lengths = _each_clip([(batch.source.shape[1], rows) for batch, rows in parts])
         frames = _each_clip([(_hidden(batch).shape[1], rows) for batch, rows in parts])
         most_frames = self.corruption.framing.frames(plan.samples) if self.static else int(frames.max())

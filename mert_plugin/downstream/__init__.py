@@ -1,1 +1,1 @@
-"""Using a trained model: load, export, embed, probe."""
+"""Using a trained model: load, export, embed."""

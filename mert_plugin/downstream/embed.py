@@ -37,7 +37,7 @@ class Embedder:
         self._frames = round(window_seconds * frames_per_second)
         self._margin = int(overlap_seconds * frames_per_second / 2)
 
-    def _states(self, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    def states(self, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         """Pieces [layers, frames, width] that join without gap or overlap. Each window gives its middle."""
         hop, reach = self.model.framing.hop_samples, self.model.framing.window_samples
         size, step = (self._frames - 1) * hop + reach, (self._frames - 2 * self._margin) * hop
@@ -57,7 +57,7 @@ class Embedder:
 
         def mean(blocks: Iterator[np.ndarray]) -> np.ndarray:
             total, frames = np.zeros(()), 0
-            for piece in self._states(blocks):
+            for piece in self.states(blocks):
                 total, frames = total + piece.sum(axis=1, dtype=np.float64), frames + piece.shape[1]
             return (total / frames).astype(np.float32)
 
@@ -78,7 +78,7 @@ class Embedder:
         """The number of frames is known only at the end, so each layer waits in a file of its own."""
         with ExitStack() as stack:
             spools, frames = [stack.enter_context(tempfile.TemporaryFile(dir=out.parent)) for _ in self.layers], 0
-            for piece in self._states(blocks):
+            for piece in self.states(blocks):
                 frames += piece.shape[1]
                 for spool, layer in zip(spools, piece):
                     spool.write(layer.astype("<f4").tobytes())

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from mert_plugin.errors import UserError
+
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a sharded tensor; any other tensor as it is."""
@@ -36,6 +38,11 @@ class FusedAdam(torch.optim.Optimizer):
         self.halted: Tensor | None = None  # 1 leaves weights and moments as they are
         for group in self.param_groups:
             for parameter in group["params"]:
+                if not parameter.is_contiguous():  # the kernel walks all four tensors in the order of memory
+                    raise UserError(
+                        f"mert_adam needs contiguous parameters, and one of the shape {list(parameter.shape)} is not. "
+                        "Change its memory format in `forward` instead."
+                    )
                 moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
                 self.state[parameter] = {"step": 0, **moments}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from mert_plugin.data.manifest import Manifest
 from mert_plugin.data.versions import RECORD
 from mert_plugin.errors import UserError
 from mert_plugin.files import read_json
@@ -58,21 +59,23 @@ def read_record(data: Path) -> Record | None:
         record = Record(**{**stored, **lists, "cutting": Cutting(**stored["cutting"])})
     except (AttributeError, KeyError, TypeError):
         raise UserError(f"{data / RECORD} is not as `mert prepare` wrote it. Restore it from a copy.") from None
-    return _from_format_1(record, data / AUDIO_FOLDER) if version == 1 else record
+    return _from_format_1(record, data) if version == 1 else record
 
 
-def _from_format_1(record: Record, audio: Path) -> Record:
-    """It kept each track's record beside its segments, and a side for each source name."""
+def _from_format_1(record: Record, data: Path) -> Record:
+    """It kept each track's record beside its segments, and a side for each name that a source ever had."""
     tracks = []
     for source in record.splits:
         with suppress(UserError, KeyError, TypeError):
-            stored = read_json(audio / track_folder(source) / "track.json")
+            stored = read_json(data / AUDIO_FOLDER / track_folder(source) / "track.json")
             tracks.append(Track(**{**stored, "stamp": stored["stamp"][:2], "cutting": stored["stamp"][2:]}))
-    first = {track.content: track for track in reversed(tracks) if track.segments}
-    sides = {track.content: record.splits[track.source] for track in first.values()}
-    sides |= {track.content: "train" for track in tracks if track.segments and record.splits[track.source] == "train"}
-    copies = [track for track in tracks if track.segments and first[track.content] is not track]
-    return replace(record, tracks=list(first.values()), replaced=copies, sides=sides)
+    manifests = [Manifest(file) for split in ("train", "valid") if (file := data / f"{split}.tsv").is_file()]
+    listed = {manifest.name(row) for manifest in manifests for row in range(len(manifest))}
+    tracks = [track for track in tracks if track.segments]
+    used = {track.content: track for track in reversed(tracks) if track.segments[0][0] in listed}
+    sides = {track.content: record.splits[track.source] for track in (*tracks, *used.values())}
+    others = [track for track in tracks if used.get(track.content) is not track]
+    return replace(record, tracks=list(used.values()), replaced=others, sides=sides)
 
 
 @dataclass

@@ -18,17 +18,10 @@ def _name(track: Track) -> str:
 
 def _groups(tracks: Sequence[Track]) -> list[list[Track]]:
     """Tracks that are the same music: the same name but for the suffix, or the same samples."""
-    from scipy.sparse import coo_array, csgraph
+    from mert_plugin.groups import joined  # scipy takes long to import
 
-    first_with: dict[tuple[str, str], int] = {}
-    pairs = [
-        (index, first_with.setdefault(key, index))
-        for index, track in enumerate(tracks)
-        for key in (("name", _name(track)), ("content", track.content))
-    ]
-    graph = coo_array(([True] * len(pairs), tuple(zip(*pairs))), shape=(len(tracks), len(tracks)))
     groups: dict[int, list[Track]] = {}
-    for number, track in zip(csgraph.connected_components(graph, directed=False)[1], tracks):
+    for number, track in zip(joined(list(map(_name, tracks)), [track.content for track in tracks]), tracks):
         groups.setdefault(number, []).append(track)
     return list(groups.values())
 

@@ -1,6 +1,7 @@
 """A little synthetic music for the demo: chords, a bass, a melody and drums, in several timbres, keys and tempos."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import soundfile
@@ -38,8 +39,19 @@ def _drum(rng: np.random.Generator, low: bool) -> np.ndarray:
     )
 
 
+class Piece(NamedTuple):
+    audio: np.ndarray  # [samples] at 24 kHz
+    tonic: int  # a MIDI note
+    is_minor: bool
+    beats: np.ndarray  # seconds
+    chords: list[tuple[float, list[int]]]  # when each begins, and its notes
+
+
 def synthesise(rng: np.random.Generator, seconds: float) -> np.ndarray:
-    """One piece, [samples] at 24 kHz."""
+    return compose(rng, seconds).audio
+
+
+def compose(rng: np.random.Generator, seconds: float) -> Piece:
     key, eighth = int(rng.integers(48, 60)), 30 / rng.uniform(70, 150)
     scale, chords, rhythm = rng.choice(_SCALES), rng.choice(_PROGRESSIONS), str(rng.choice(_RHYTHMS))
     pad, bass, lead = rng.choice(len(_TIMBRES), 3, replace=False)
@@ -59,7 +71,11 @@ def synthesise(rng: np.random.Generator, seconds: float) -> np.ndarray:
         for sound in sounds:
             place = piece[int(step * eighth * SAMPLE_RATE_HZ) :][: len(sound)]
             place += sound[: len(place)]
-    return np.asarray(0.7 * piece / np.abs(piece).max(), np.float32)
+    steps = np.arange(int(seconds / eighth))
+    triads = [(step * eighth, [pitch(chords[step // 8 % 4] + third) for third in (0, 2, 4)]) for step in steps[::8]]
+    return Piece(
+        np.asarray(0.7 * piece / np.abs(piece).max(), np.float32), key, scale[2] == 3, steps[::2] * eighth, triads
+    )
 
 
 def write_music(folder: Path, tracks: int = 20, seconds: float = 15) -> None:

@@ -53,6 +53,7 @@ class Transaction:
             old = data / VERSIONS / f"old-{uuid.uuid4().hex}"
             old.mkdir()
             try:
+                os.link(lock_file(data, "corpus"), old / ".links-work")
                 for name in (name for name in names if (data / name).is_file()):
                     os.link((data / name).resolve(), old / name)
                 _link(data / _CURRENT, old.relative_to(data))

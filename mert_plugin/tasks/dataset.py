@@ -11,6 +11,7 @@ from mert_plugin.data import crops
 from mert_plugin.data.batches import Batch
 from mert_plugin.data.corpus import Split
 from mert_plugin.data.schedule import AUGMENT_STREAM, CropRequest, generator
+from mert_plugin.errors import UserError
 
 
 class MertDataset(FairseqDataset):
@@ -43,7 +44,12 @@ class MertDataset(FairseqDataset):
         batch, first = crops.collate(samples, self.task.options.normalize, self.task.corruption), samples[0].request
         if not first.training:
             return batch
-        return self.task.augment(batch, generator(first.seed, AUGMENT_STREAM, first.epoch, first.row))
+        if self.task.augments and batch.heard is batch.source:  # so that a change in place spares the targets
+            batch = batch.replace(heard=batch.source.clone())
+        batch = self.task.augment(batch, generator(first.seed, AUGMENT_STREAM, first.epoch, first.row))
+        if batch.lengths is not None or batch.heard.shape != batch.source.shape:
+            raise UserError("`augment` must keep the length of the clips, and leave `lengths` to the trainer.")
+        return batch
 
     def size(self, index: int) -> int:
         return int(self.sizes[index])

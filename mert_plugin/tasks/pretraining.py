@@ -71,6 +71,10 @@ class MertPretrainingTask(FairseqTask):
         self.corpus.split(split)  # which checks it
         self.datasets[split] = MertDataset(self, split)
 
+    @property
+    def augments(self) -> bool:
+        return type(self).augment is not MertPretrainingTask.augment
+
     def augment(self, batch: Batch, rng: np.random.Generator) -> Batch:
         """For a subclass: change a training batch, in a loader worker. `rng` follows from the batch's place."""
         return batch

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fairseq.logging import metrics
@@ -14,10 +15,13 @@ from mert_plugin.errors import UserError, listed
 from mert_plugin.status import Stopped, stop_requested
 from mert_plugin.training.reporter import Reporter
 from mert_plugin.training.saver import Saver
-from mert_plugin.training.trainer import METERS, Trainer
-from mert_plugin.training.validation import validate
+from mert_plugin.training.state import TrainingState
+from mert_plugin.training.throughput import METERS
+from mert_plugin.training.validation import SCORE_PREFIX, validate
 
 logger = logging.getLogger(__name__)
+
+Scores = Callable[[TrainingState], dict[str, float] | None]
 
 
 @dataclass
@@ -50,10 +54,15 @@ def is_finished(run: RunConfig, updates: int, next_epoch: int, seconds: float) -
 class Agenda:
     """All ranks keep one, and find the same things due."""
 
-    def __init__(self, trainer: Trainer, start: Checkpoint, saver: Saver, reporter: Reporter | None) -> None:
-        self._trainer, self._state, self._run, self._world = trainer, trainer.state, trainer.run, trainer.world
-        self._saver, self._reporter = saver, reporter
-        self._best: float | None = start.extra.get("best")
+    def __init__(
+        self, state: TrainingState, start: Checkpoint, saver: Saver, reporter: Reporter | None, scores: Scores | None
+    ) -> None:
+        self._state, self._run, self._world = state, state.run, state.world
+        self._saver, self._reporter, self._scores = saver, reporter, scores
+        metrics_then_and_now = {
+            (c.get("checkpoint") or {}).get("best_checkpoint_metric") for c in (start.config, self._run.config)
+        }
+        self._best: float | None = start.extra.get("best") if len(metrics_then_and_now) == 1 else None
         self._began = time.monotonic() - start.extra.get("previous_training_time", 0.0)
         self._saved_at = time.monotonic()
         self._handled = self._logged = self._saved = start.updates  # the last update of each kind
@@ -66,7 +75,7 @@ class Agenda:
         finish = is_finished(run, state.updates, state.position.epoch, now - self._began)
         by_clock = 0 < 60 * run.task.save_interval_minutes <= now - self._saved_at
         stop, finish, by_clock, any_fault = map(
-            bool, self._world.most([stop_requested(), finish, by_clock, bool(fault)])
+            bool, self._world.max([stop_requested(), finish, by_clock, bool(fault)])
         )
         due = Due(fault=next(filter(None, self._world.gather(fault))) if any_fault else None)
         if not state.epoch:  # before the first update
@@ -83,7 +92,7 @@ class Agenda:
         )
         validates |= ends_epoch and _every(epoch, run.dataset.validate_interval)
         is_late_enough = updates > max(self._validated, run.dataset.validate_after_updates - 1)
-        due.validate = validates and is_late_enough and bool(run.dataset.valid_splits) and not stop
+        due.validate = validates and is_late_enough and bool(run.dataset.valid_splits or self._scores) and not stop
         due.save = due.finish or bool(due.also_as) or by_clock
         if ends_epoch and _every(epoch, run.checkpoint.save_interval):
             due.save = True
@@ -127,7 +136,7 @@ class Agenda:
         state, last = self._state, self._run.optimization.max_update
         scalars = {name: value for name, value in metrics.get_smoothed_values(METERS).items() if value is not None}
         metrics.reset_meters(METERS)
-        scalars |= {"lr": state.rates.current, **self._trainer.throughput.take(last - state.updates if last else None)}
+        scalars |= {"lr": state.rates.current, **state.throughput.take(last - state.updates if last else None)}
         if state.precision.name == "fp16":
             scalars["loss_scale"] = state.precision.loss_scale
         if self._reporter is not None:
@@ -135,21 +144,31 @@ class Agenda:
         self._logged = state.updates
 
     def _is_best(self, score: float) -> bool:
-        sign = -1 if self._run.checkpoint.maximize_best_checkpoint_metric else 1
+        options = self._run.checkpoint
+        sign = (
+            -1
+            if options.maximize_best_checkpoint_metric or options.best_checkpoint_metric.startswith(SCORE_PREFIX)
+            else 1
+        )
         return math.isfinite(score) and (self._best is None or sign * score < sign * self._best)
 
     def _validate(self) -> float | None:
-        """The first split's score, or None if a stop cut validation short."""
-        scores, metric = [], self._run.checkpoint.best_checkpoint_metric
-        self._validated = self._state.updates
+        """The value of `best_checkpoint_metric`, on the first split. None if a stop cut validation short."""
+        state, metric = self._state, self._run.checkpoint.best_checkpoint_metric
+        self._validated = state.updates
+        values: dict[str, float] = {}
         for split in self._run.dataset.valid_splits:
-            if (result := validate(self._state, split)) is None:
+            if (result := validate(state, split)) is None:
                 return None
             if self._reporter is not None:
-                self._reporter.validation(split, self._state.updates, result)
-            if metric not in result.scalars and self._world.rank == 0:
-                logger.warning(
-                    "checkpoint.best_checkpoint_metric=%s is none of %s.", metric, listed(result.scalars, 40)
-                )
-            scores.append(result.scalars.get(metric, math.nan))
-        return scores[0]
+                self._reporter.validation(split, state.updates, result)
+            values = values or result.scalars
+        if self._scores is not None:
+            if (scores := self._scores(state)) is None:
+                return None
+            if self._reporter is not None:
+                self._reporter.scores(state.updates, scores)
+            values = values | scores
+        if metric not in values and metric != "loss" and self._world.rank == 0:
+            logger.warning("checkpoint.best_checkpoint_metric=%s is none of %s.", metric, listed(values, 40))
+        return values.get(metric, math.nan)

@@ -13,7 +13,7 @@ from mert_plugin.errors import UserError
 from mert_plugin.training.world import World
 
 
-class Portion(NamedTuple):
+class UpdateBatches(NamedTuple):
     """One rank's micro-batches for one update."""
 
     batches: list[Batch]
@@ -57,7 +57,7 @@ class Feed:
             for step in range(plan.steps(self._world.size)):
                 yield plan.order(step, self._world.rank, self._world.size)
 
-    def take(self) -> Portion:
+    def take(self) -> UpdateBatches:
         """An update ends with its epoch, and may then be smaller."""
         epoch, size, start = self._position.epoch, self._world.size, time.perf_counter()
         try:
@@ -65,14 +65,14 @@ class Feed:
             steps = min(self._run.optimization.micro_batches(epoch), -(-self._lengths[epoch] // size))
             batches += itertools.islice(self._loader, steps - 1)
         except UserError as error:
-            return Portion([], epoch, self._position, 0.0, str(error))
+            return UpdateBatches([], epoch, self._position, 0.0, str(error))
         self._lengths[epoch] -= steps * size
         if self._lengths[epoch] > 0:
             self._position = self._position.after(steps * size)
         else:
             self._position = Position(epoch + 1).under(self._limits)
             del self._lengths[epoch]
-        return Portion(batches, epoch, self._position, time.perf_counter() - start)
+        return UpdateBatches(batches, epoch, self._position, time.perf_counter() - start)
 
     def close(self) -> None:
         self._loader.close()

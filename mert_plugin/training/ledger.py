@@ -14,12 +14,13 @@ from mert_plugin.training.world import World
 
 class PassLog(NamedTuple):
     keys: tuple[str, ...]  # of the logging output
-    values: Tensor  # the loss, the sample size, and then one for each key
+    loss_and_size: Tensor
+    values: Tensor  # one for each key
     clips: tuple[str, ...]
 
 
 @dataclass
-class Entry:
+class PendingUpdate:
     update: int
     epoch: int
     after: Position
@@ -30,11 +31,16 @@ class Entry:
     rates: Any = None
     step_counts: list[int] = field(default_factory=list)
 
+    def tensors(self) -> list[Tensor]:
+        """The norm; then for each pass its loss and its values."""
+        assert self.norm is not None
+        return [self.norm, *(tensor for log in self.passes for tensor in (log.loss_and_size[0], log.values))]
+
 
 class Result(NamedTuple):
     """Over all ranks."""
 
-    entry: Entry
+    entry: PendingUpdate
     loss: float
     norm: float
     log: dict[str, float]
@@ -42,33 +48,35 @@ class Result(NamedTuple):
     suspects: list[str]  # the clips of the passes whose loss is not finite
 
 
-def read(entries: list[Entry], world: World) -> list[Result]:
+def read(entries: list[PendingUpdate], world: World) -> list[Result]:
     """Waits for the device, once. All ranks must ask together."""
-    tensors = [tensor for entry in entries for tensor in (entry.norm, *(log.values for log in entry.passes))]
-    flat = torch.cat([tensor.double().reshape(-1) for tensor in tensors if tensor is not None])
+    tensors = [tensor for entry in entries for tensor in entry.tensors()]
+    flat = torch.cat([tensor.double().reshape(-1) for tensor in tensors])
     numbers, norms, mine = np.array(flat.tolist()), [], []
     for entry in entries:
         norms.append(float(numbers[0]))
         numbers, passes = numbers[1:], []
-        for keys, values, clips in entry.passes:
-            passes.append((keys, numbers[: len(values)], () if np.isfinite(numbers[0]) else clips))
-            numbers = numbers[len(values) :]
+        for log in entry.passes:
+            (loss,), values, numbers = np.split(numbers, [1, 1 + len(log.keys)])
+            passes.append((log.keys, loss, values, () if np.isfinite(loss) else log.clips))
         mine.append((entry.counts, passes))
     return [_summed(entry, norm, ranks) for entry, norm, *ranks in zip(entries, norms, *world.gather(mine))]
 
 
-def _summed(entry: Entry, norm: float, ranks: list[Any]) -> Result:
+def _summed(entry: PendingUpdate, norm: float, ranks: list[Any]) -> Result:
     counts: dict[str, float] = defaultdict(float)
     by_keys: dict[tuple[str, ...], Any] = defaultdict(float)
     suspects: list[str] = []
+    total = 0.0
     for their_counts, passes in ranks:
         for key, count in their_counts.items():
             counts[key] += count
-        for keys, values, clips in passes:
+        for keys, loss, values, clips in passes:
+            total += loss
             by_keys[keys] = by_keys[keys] + values
             suspects += clips
     log: dict[str, float] = defaultdict(float)
     for keys, values in by_keys.items():
-        for key, value in zip(keys, values[2:].tolist()):
+        for key, value in zip(keys, values.tolist()):
             log[key] += value
-    return Result(entry, float(sum(values[0] for values in by_keys.values())), norm, dict(log), counts, suspects)
+    return Result(entry, float(total), norm, dict(log), counts, suspects)

@@ -1,6 +1,7 @@
 """How many micro-batches run in one pass."""
 
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,20 +18,28 @@ CPU_FLOPS, CPU_SAMPLES = 2e10, 4_000_000
 GPU_MEMORY_SHARE = 0.85
 
 
-def evened(most: int, micro_batches: int) -> int:
+def balanced(most: int, micro_batches: int) -> int:
     """The fewest in a pass that need no more passes than `most` do."""
     return -(-micro_batches // -(-micro_batches // max(1, most)))
 
 
-def fitting(peak_bytes: Callable[[int], int], free_bytes: float) -> int:
-    """By the peaks of a pass of one micro-batch and of two."""
-    try:
-        one, two = peak_bytes(1), peak_bytes(2)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
+def fitting(peak_bytes: Callable[[int], int], free_bytes: float, most: int) -> int:
+    """How many fit, up to `most`. The peaks of passes of one and of two give a guess, which is then tried."""
+
+    def peak(count: int) -> float:
+        try:
+            return peak_bytes(count)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        return math.inf
+
+    if (one := peak(1)) > free_bytes or (two := peak(2)) > free_bytes:
         return 1
-    return max(1, 1 + int((free_bytes - one) // max(1, two - one)))
+    count = balanced(min(most, 1 + int((free_bytes - one) // max(1, two - one))), most)
+    while count > 2 and peak(count) > free_bytes:
+        count = balanced(3 * count // 4, most)
+    return count
 
 
 class Merging:
@@ -55,17 +64,17 @@ class Merging:
 
         if device.type == "cuda":
             usable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-            most = fitting(peak_bytes, GPU_MEMORY_SHARE * usable - reserved_bytes)
+            most = fitting(peak_bytes, GPU_MEMORY_SHARE * usable - reserved_bytes, self._most)
         else:
             most = int(min(CPU_FLOPS / flops, CPU_SAMPLES / samples))
-        self.count = evened(min(self._most, *self._world.gather(most)), self._most)
+        self.count = balanced(min(self._most, *self._world.gather(most)), self._most)
         logger.info("Each pass merges %d of an update's %d micro-batches.", self.count, self._most)
 
     def lower(self) -> bool:
         """After a lack of memory. False if there is nothing left to lower."""
         if not self.count or self.count == 1:
             return False
-        self.count = evened(3 * self.count // 4, self._most)
+        self.count = balanced(3 * self.count // 4, self._most)
         return True
 
     def state_dict(self) -> dict[str, Any] | None:

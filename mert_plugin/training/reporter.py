@@ -18,7 +18,7 @@ from mert_plugin.config.run import RunConfig
 from mert_plugin.errors import UserError
 from mert_plugin.files import append, write_text
 from mert_plugin.training.events import EventWriter
-from mert_plugin.training.validation import Validation
+from mert_plugin.training.validation import SCORE_PREFIX, Validation
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Reporter:
         self._run = run
         self._writers: dict[str, EventWriter] = {}
         if (folder := run.folders().tensorboard) is not None:
-            for name in ("train", *run.dataset.valid_splits):
+            for name in ("train", *run.dataset.valid_splits, *["eval"] * bool(run.suite)):
                 self._writers[name] = EventWriter(folder / name, updates)
         self._wandb = _wandb(run) if run.common.wandb_project else None
 
@@ -61,6 +61,10 @@ class Reporter:
         if "speed/hours_left" in scalars:
             parts.append(f"{timedelta(seconds=round(3600 * scalars['speed/hours_left']))} left")
         self._report("train", update, {**scalars, "epoch": epoch}, parts)
+
+    def scores(self, update: int, scores: Mapping[str, float]) -> None:
+        parts = [f"{name.removeprefix(SCORE_PREFIX)} {score:.1%}" for name, score in scores.items()]
+        self._report("eval", update, scores, [f"scores at update {update}", *parts])
 
     def validation(self, split: str, update: int, result: Validation) -> None:
         scalars = result.scalars

@@ -5,7 +5,7 @@ import logging
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -26,7 +26,11 @@ from mert_plugin.training.restore import stored_run, warm_start
 from mert_plugin.training.saver import Saver
 from mert_plugin.training.state import TrainingState
 from mert_plugin.training.trainer import Trainer
+from mert_plugin.training.validation import check_best_metric
 from mert_plugin.training.world import World
+
+if TYPE_CHECKING:
+    from mert_plugin.training.scores import Scores
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +57,8 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
 
         label_sets = {label_set.name: label_set for label_set in model.label_sets}
         fresh = Checkpoint("this run", run.model, run.task, model.state_dict(), label_sets, run.config)
+        scores = _scores(run, world, fresh)
+        check_best_metric(run, scores.names if scores else [])
         keep = run.task.keep_recent_checkpoints, run.checkpoint.keep_interval_updates
         store = CheckpointStore(folders.checkpoints, *keep)
         if (stored := stored_run(store, run, world, fresh)) is not None:
@@ -79,10 +85,18 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
         )
         fresh.weights = {}  # which may be on another device by now
         saver, trainer = cleanup.enter_context(closing(Saver(store, fresh, world))), Trainer(run, state, feed)
-        agenda = Agenda(trainer, start, saver, next(iter(reporters), None))
+        agenda = Agenda(state, start, saver, next(iter(reporters), None), scores)
         del start, stored  # and their tensors
         gc.freeze()  # or each full collection walks all that the imports made, while the device waits
         trainer.train(agenda)
+
+
+def _scores(run: RunConfig, world: World, fresh: Checkpoint) -> "Scores | None":
+    if run.suite is None:
+        return None
+    from mert_plugin.training.scores import Scores  # scikit-learn and mir_eval take a second to import
+
+    return Scores(run.suite, world, fresh)
 
 
 def _load(stored: Checkpoint, task: Any, model: Any, criterion: Any) -> None:

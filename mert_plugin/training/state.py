@@ -2,10 +2,9 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,20 +13,40 @@ from mert_plugin.config.run import RunConfig
 from mert_plugin.data.layout import shard_names
 from mert_plugin.data.passes import Packer
 from mert_plugin.data.schedule import Position, crop_limit
-from mert_plugin.optim.captured_adam import CapturedAdam
-from mert_plugin.optim.clipping import Verdict
+from mert_plugin.errors import UserError
 from mert_plugin.optim.fused_adam import FusedAdam, local
-from mert_plugin.training.health import is_out_of_memory
-from mert_plugin.training.ledger import Entry
+from mert_plugin.training.capture import Capture
+from mert_plugin.training.ledger import PendingUpdate
 from mert_plugin.training.merging import Merging
 from mert_plugin.training.parts import Parts
 from mert_plugin.training.precision import Precision
 from mert_plugin.training.rates import Rates
-from mert_plugin.training.step import Step, compiled
-from mert_plugin.training.strategies import STRATEGY_CLASSES, Buffers
+from mert_plugin.training.step import Step
+from mert_plugin.training.strategies import STRATEGY_CLASSES, Buffers, on_host
+from mert_plugin.training.throughput import Throughput
 from mert_plugin.training.world import World
 
 logger = logging.getLogger(__name__)
+
+
+def _storable(owner: str, state: dict[str, Any]) -> dict[str, Any]:
+    """A copy that a restart can load. NumPy's numbers become Python's."""
+
+    def plain(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: plain(key, item) for name, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(plain(key, item) for item in value)
+        if isinstance(value, np.generic):
+            return value.item()
+        if value is not None and type(value) not in (bool, int, float, str, bytes) and not isinstance(value, Tensor):
+            raise UserError(
+                f"The {owner}'s state has a {type(value).__name__} under {key!r}, which a checkpoint cannot hold. "
+                "Use tensors, numbers, text, lists and dicts."
+            )
+        return on_host(value)
+
+    return {key: plain(key, value) for key, value in state.items()}
 
 
 class TrainingState:
@@ -39,22 +58,26 @@ class TrainingState:
         self.precision = Precision(run, world.device, world.size * run.optimization.micro_batches(1))
         self.precision.load_state_dict(start.extra.get("loss_scaler", {}))
         self.step = Step(model, criterion, self.precision.name, world.device).to(world.device)
-        self.captures = run.task.capture and self._can_capture()
-        if run.model.compile and not self.captures:
+        self.capture = Capture(run, world)
+        if run.model.compile and not self.capture.is_on:
             model.compile_layers()
         self.strategy = STRATEGY_CLASSES[run.task.strategy](self.step, world, run)
+        self.throughput = Throughput(world, run.task.sample_rate)
         self.buffers = Buffers(self.step, world)
 
         self.optimizer = parts.optimizer(self.strategy.parameters)
         self._local = self.strategy.share(self.optimizer)
         self.adam = self._local if isinstance(self._local, FusedAdam) else None
+        self._first_groups = [{k: repr(v) for k, v in g.items() if k != "params"} for g in self._local.param_groups]
         self._load_optimizer(start)
-        self._captured_adam: tuple[CapturedAdam, Callable[..., Verdict]] | None = None
+        self.capture.take_over(self.optimizer.optimizer, self.task)
         self.rates = Rates(parts.scheduler(self.optimizer), self.optimizer)
         self.rates.after(0)
         if start.scheduler and start.config["lr_scheduler"]["_name"] == run.config["lr_scheduler"]["_name"]:
             self.rates.load_state_dict(start.scheduler)
         self.rates.after(start.updates)
+        _storable("scheduler", self.rates.state_dict())  # now, rather than at the first save
+        _storable("task", self.task.state_dict())
 
         # On a CPU, a run from before merging existed goes on as it began, and so stays exact.
         unmerged = {"count": 1} if start.updates and world.device.type == "cpu" else None
@@ -62,7 +85,9 @@ class TrainingState:
         split = self.task.corpus.split(shard_names(run.dataset.train_subset, run.task.sharding_data)[0])
         crop = min(crop_limit(split, run.dataset.limits), int(split.usable_samples(split.rows).max()))
         on_gpu = world.device.type == "cuda"
-        self.packer = Packer(model.corruption, crop, run.dataset.limits.clips(crop), on_gpu or self.captures, on_gpu)
+        self.packer = Packer(
+            model.corruption, crop, run.dataset.limits.clips(crop), on_gpu or self.capture.is_on, on_gpu
+        )
 
     def _load_optimizer(self, start: Checkpoint) -> None:
         name = type(self.optimizer).__name__
@@ -72,8 +97,9 @@ class TrainingState:
             )
         elif start.optimizer is not None:
             self.strategy.load_optimizer_state(self._local, start.optimizer)
-            for group, stored in zip(self._local.param_groups, start.extra.get("optimizer_groups", ())):
-                group.update(stored)
+            for optimizer in (self.optimizer.optimizer, self._local):  # under `zero` they are two
+                for group, stored in zip(optimizer.param_groups, start.extra.get("optimizer_groups", ())):
+                    group.update(stored)
 
     def begin(self, epoch: int) -> None:
         """Before each update."""
@@ -84,8 +110,9 @@ class TrainingState:
         if not self.model.training:
             self.step.train()
         self.model.set_num_updates(self.updates)
+        self.buffers.mark()
 
-    def take_back(self, entry: Entry) -> None:
+    def take_back(self, entry: PendingUpdate) -> None:
         """To just after the batches of an update that, like all since, has not reached the weights."""
         self.updates, self.epoch, self.position = entry.update - 1, entry.epoch, entry.after
         self.rates.go_back(entry.rates)
@@ -94,55 +121,19 @@ class TrainingState:
 
     def zero_gradients(self) -> None:
         for parameter in self.strategy.parameters:
-            if not self.captures:
+            if not self.capture.is_on:
                 parameter.grad = None
             elif parameter.grad is None:  # or it would become a graph's own output, which the next replay overwrites
                 parameter.grad = torch.zeros_like(parameter)
-        if self.captures:
+        if self.capture.is_on:
             self.optimizer.optimizer.zero_grad(set_to_none=False)
 
     @property
     def unallocated_bytes(self) -> int:
         """What the first pass does not show: the state of an optimiser that makes it late, and a graph's own pool."""
         weights = sum(local(parameter).nbytes for parameter in self.strategy.parameters)
-        graphs = torch.cuda.mem_get_info()[1] // 2 if self.captures and self.world.device.type == "cuda" else 0
+        graphs = torch.cuda.mem_get_info()[1] // 2 if self.capture.is_on and self.world.device.type == "cuda" else 0
         return weights * (1 if self.adam else 3) + graphs
-
-    def _can_capture(self) -> bool:
-        hindrances = {"task.strategy=fsdp": self.run.task.strategy == "fsdp"}
-        hindrances["model.random_codebook"] = self.run.model.random_codebook > 0
-        for option in (option for option, is_set in hindrances.items() if is_set):
-            logger.warning("The step is not captured, since %s changes its graph as it runs.", option)
-        return not any(hindrances.values())
-
-    @contextmanager
-    def falling_back(self) -> Iterator[None]:
-        """Around compiling."""
-        try:
-            yield
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            self.captures = False
-            cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-            logger.warning("The step could not be captured, and runs as it is: %s", cause[:300])
-
-    @torch.no_grad()
-    def captured_step(
-        self, idle: Sequence[Tensor], upload: Callable[[Tensor], Tensor], *sums: Tensor
-    ) -> Verdict | None:
-        """Clipping and Adam as one graph. None where there is no such graph."""
-        if not self.captures or self.adam is not self.optimizer.optimizer or self.adam is None:
-            return None
-        if self._captured_adam is None:
-            module = CapturedAdam(self.adam, self.run.optimization.clip_norm)
-            self._captured_adam = module, compiled(module.forward, self.world.device)
-        (module, graph), counts = self._captured_adam, self.adam.step_counts()
-        with self.falling_back():
-            grads, table = module.inputs({id(parameter) for parameter in idle})
-            return graph(grads, upload(table), *sums)
-        self.adam.set_step_counts(counts)
-        return None
 
     def checkpoint(self, fresh: Checkpoint, extra: dict[str, Any]) -> Checkpoint:
         """Whole on rank 0, and a copy. All ranks must ask together."""
@@ -150,7 +141,10 @@ class TrainingState:
         if not self.run.checkpoint.no_save_optimizer_state:
             optimizer = self.strategy.optimizer_state(self._local)
             optimizer = {name: state for name, state in optimizer.items() if not self.adam or state["step"]}
-        fixed = {"params", "param_names", *self._local.defaults}
+        groups = [  # some optimisers keep running values there; options come from the config
+            {k: v for k, v in group.items() if k not in ("params", "lr") and (k not in first or repr(v) != first[k])}
+            for group, first in zip(self._local.param_groups, self._first_groups)
+        ]
         return dataclasses.replace(
             fresh,
             weights={name: tensor for name, tensor in tensors.items() if not name.startswith(CRITERION_PREFIX)},
@@ -159,14 +153,14 @@ class TrainingState:
             },
             updates=self.updates,
             optimizer=optimizer,
-            scheduler=self.rates.state_dict(),
-            task_state={key: value for key, value in self.task.state_dict().items() if key not in LABEL_KEYS},
+            scheduler=_storable("scheduler", self.rates.state_dict()),
+            task_state=_storable("task", {k: v for k, v in self.task.state_dict().items() if k not in LABEL_KEYS}),
             class_names=(type(self.criterion).__name__, type(self.optimizer).__name__),
             extra={
                 **extra,
                 "train_iterator": self.position.state_dict(),
                 "loss_scaler": self.precision.state_dict(),
                 "merging": self.merging.state_dict(),
-                "optimizer_groups": [{k: v for k, v in g.items() if k not in fixed} for g in self._local.param_groups],
+                "optimizer_groups": _storable("optimiser", {"groups": groups})["groups"],
             },
         )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mert_plugin.data.batches import Batch
+from mert_plugin.errors import UserError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -50,7 +51,15 @@ class Step(nn.Module):
         if captured:
             self._captured = self._captured or compiled(self._compute, self.device)
             torch.compiler.cudagraph_mark_step_begin()
-            loss, keys, values = self._captured(batch)
+            try:
+                loss, keys, values = self._captured(batch)
+            except Exception as error:
+                if "Recompile" not in type(error).__name__:
+                    raise
+                raise UserError(
+                    "The captured step is compiled anew again and again, so it reads a Python value that keeps "
+                    "changing, such as the update's number. Keep that value in a buffer, or set task.capture=false."
+                ) from None
             return loss, keys, values.clone()  # the next replay overwrites it
         loss, keys, values = self._compute(batch)
         return loss + 0 * torch.stack([p.flatten()[0] for p in idle]).sum() if idle else loss, keys, values
@@ -60,9 +69,12 @@ class CriterionCall(NamedTuple):
     """What the task's `train_step` and `valid_step` get as their criterion: it runs the real one inside `Step`."""
 
     criterion: Any
+    model: Any
     step: Callable[[Batch], tuple[Tensor, tuple[str, ...], Tensor]]
 
     def __call__(self, model: Any, sample: Batch, reduce: bool = True) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        if model is not self.model:
+            raise UserError("The criterion that `train_step` gets runs only the run's own model. Call others directly.")
         loss, keys, values = self.step(sample)
         sample_size, *logged = values.unbind()
         return loss, sample_size, dict(zip(keys, logged))

@@ -1,6 +1,8 @@
 """How the ranks share a model: `ddp`, `zero` or `fsdp`. State goes in and out whole, by parameter name."""
 
+import functools
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -22,17 +24,23 @@ def stored_name(name: str) -> str:
     return name if name.startswith(CRITERION_PREFIX) else name.removeprefix("model.")
 
 
-def _on_host(value: Any) -> Any:
-    """A copy, which training may go on beside."""
+def _each_tensor(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _on_host(item) for key, item in value.items()}
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+        return {key: _each_tensor(function, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_each_tensor(function, item) for item in value)
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def on_host(value: Any) -> Any:
+    """A copy, which training may go on beside."""
+    return _each_tensor(lambda tensor: tensor.detach().to("cpu", copy=True), value)
 
 
 class Replicated:
     """Every rank holds everything. Gradients are exchanged once an update, during its last backward pass."""
 
-    passes_meet = False  # whether every pass needs the other ranks
+    every_pass_communicates = False  # whether every pass needs the other ranks
 
     def __init__(self, step: Step, world: World, run: RunConfig) -> None:
         self.step, self.world = step, world
@@ -74,12 +82,12 @@ class Replicated:
 
     def weights(self) -> dict[str, Tensor]:
         """Parameters and buffers, on the host of rank 0. All ranks must ask together."""
-        state = _on_host(dict(self.step.state_dict())) if self.world.rank == 0 else {}
+        state = on_host(dict(self.step.state_dict())) if self.world.rank == 0 else {}
         return {stored_name(name): tensor for name, tensor in state.items()}
 
     def _own_state(self, optimizer: torch.optim.Optimizer) -> State:
         named = self.step.named_parameters()
-        return {stored_name(name): _on_host(state) for name, p in named if (state := optimizer.state.get(p))}
+        return {stored_name(name): on_host(state) for name, p in named if (state := optimizer.state.get(p))}
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> State:
         """As `weights`."""
@@ -89,12 +97,10 @@ class Replicated:
         own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         for name, parameter in self.step.named_parameters():
             if stored_name(name) in stored and id(parameter) in own:
-                entry = stored[stored_name(name)]
-                optimizer.state[parameter] = {key: self._beside(parameter, value) for key, value in entry.items()}
+                beside = functools.partial(self._beside, parameter)
+                optimizer.state[parameter] = _each_tensor(beside, stored[stored_name(name)])
 
-    def _beside(self, parameter: Tensor, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
+    def _beside(self, parameter: Tensor, value: Tensor) -> Tensor:
         device = parameter.device if value.ndim or not parameter.ndim else "cpu"  # torch counts steps on the host
         dtype = torch.float32 if value.dtype == torch.float16 else value.dtype
         return value.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
@@ -106,8 +112,8 @@ class ShardedOptimizer(Replicated):
     def share(self, optimizer: Any) -> torch.optim.Optimizer:
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
-        kind = type(optimizer.optimizer)
-        optimizer.optimizer = ZeroRedundancyOptimizer(self.parameters, kind, **optimizer.optimizer_config)
+        kind, groups = type(optimizer.optimizer), optimizer.optimizer.param_groups
+        optimizer.optimizer = ZeroRedundancyOptimizer(groups, kind, **optimizer.optimizer_config)
         return optimizer.optimizer.optim
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> State:
@@ -119,7 +125,7 @@ class ShardedOptimizer(Replicated):
 class FullySharded(Replicated):
     """Weights, gradients and optimiser state are all split. A layer's weights are gathered only while it runs."""
 
-    passes_meet = True
+    every_pass_communicates = True
 
     def _wrap(self, run: RunConfig) -> nn.Module:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -137,13 +143,13 @@ class FullySharded(Replicated):
         from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
         state = get_model_state_dict(self.step, options=self._whole())
-        return {stored_name(name): _on_host(tensor) for name, tensor in state.items()}
+        return {stored_name(name): on_host(tensor) for name, tensor in state.items()}
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> State:
         from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
         state: Any = get_optimizer_state_dict(self.step, optimizer, options=self._whole()) if optimizer.state else {}
-        return {stored_name(name): _on_host(entry) for name, entry in state.get("state", {}).items()}
+        return {stored_name(name): on_host(entry) for name, entry in state.get("state", {}).items()}
 
     @staticmethod
     def _whole() -> Any:
@@ -155,7 +161,7 @@ class FullySharded(Replicated):
         from torch.distributed.tensor import distribute_tensor
 
         value = super()._beside(parameter, value)
-        if not isinstance(value, Tensor) or value.shape != parameter.shape:
+        if value.shape != parameter.shape:
             return value
         return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
 
@@ -170,6 +176,12 @@ class Buffers:
         self._step, self._world, saved = step, world, step.state_dict().keys()
         names = [name for name, _ in step.named_buffers() if name in saved and not name.startswith("model.teachers.")]
         self._good = {name: step.get_buffer(name).clone() for name in names}
+
+    @torch.no_grad()
+    def mark(self) -> None:
+        """What `restore` goes back to."""
+        for name, good in self._good.items():
+            good.copy_(self._step.get_buffer(name))
 
     @torch.no_grad()
     def keep(self, halted: Tensor) -> None:

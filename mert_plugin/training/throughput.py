@@ -10,6 +10,8 @@ import torch
 
 from mert_plugin.training.world import World
 
+METERS = "train_inner"  # fairseq's name for the means since the last line of the log
+
 
 def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":

@@ -6,7 +6,7 @@ stands still. The host learns of it when it next reads the results, and goes bac
 
 import logging
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from fairseq.logging import metrics
@@ -14,69 +14,65 @@ from torch import Tensor
 
 from mert_plugin.config.run import RunConfig
 from mert_plugin.data.batches import Batch, UpdateChoices
-from mert_plugin.data.passes import Pass
+from mert_plugin.data.passes import PassPlan
 from mert_plugin.data.schedule import DROPOUT_STREAM, UPDATE_STREAM, generator, seed_globals
 from mert_plugin.errors import UserError
 from mert_plugin.optim.clipping import judge
 from mert_plugin.training import ledger
-from mert_plugin.training.feed import Feed, Portion
+from mert_plugin.training.agenda import Agenda
+from mert_plugin.training.feed import Feed, UpdateBatches
 from mert_plugin.training.health import Fault, Health, is_out_of_memory
-from mert_plugin.training.ledger import Entry, PassLog
+from mert_plugin.training.ledger import PassLog, PendingUpdate
 from mert_plugin.training.state import TrainingState
 from mert_plugin.training.step import CriterionCall, ScaledBackward, as_vector
-from mert_plugin.training.throughput import Throughput
+from mert_plugin.training.throughput import METERS
 from mert_plugin.training.upload import Uploader
-
-if TYPE_CHECKING:
-    from mert_plugin.training.agenda import Agenda
 
 logger = logging.getLogger(__name__)
 
-METERS = "train_inner"  # fairseq's name for the means since the last line of the log
-WARY_UPDATES = 100  # after one that was not finite, so many are read at once
+CLOSELY_READ_UPDATES = 100  # after one that was not finite, the host waits for each of so many
 
 
 class Trainer:
     def __init__(self, run: RunConfig, state: TrainingState, feed: Feed) -> None:
         self.run, self.state, self.feed, self.world = run, state, feed, state.world
         self.health = Health(run.task, run.dataset.max_tokens, speaks=self.world.rank == 0)
-        self.throughput = Throughput(self.world, run.task.sample_rate)
         self._upload = Uploader(self.world.device)
         self._halted = torch.zeros((), device=self.world.device)
-        self._unread: list[Entry] = []
-        self._wary_until = 0
+        self._unread: list[PendingUpdate] = []
+        self._read_each_until = 0
         self._is_exchanging = False
-        self._rehearsed: set[bool] = set()
         metrics.reset_meters(METERS)
 
-    def train(self, agenda: "Agenda") -> None:
+    def train(self, agenda: Agenda) -> None:
         """Until the run is finished. Raises `Stopped` after a stop."""
-        portion = self.feed.take()
-        due = agenda.due(portion.error)
+        self.state.throughput.restart()
+        taken = self.feed.take()
+        due = agenda.due(taken.error)
         while not agenda.carry_out(due):
             try:
-                self.update(portion)
-                portion = self.feed.take()  # while the device works
-                due = agenda.due(portion.error)
+                self.update(taken)
+                taken = self.feed.take()  # while the device works
+                due = agenda.due(taken.error)
                 if (due or self._reads_at_once) and not self.read_results():
                     self.feed.go_back(self.state.position)
-                    portion = self.feed.take()
-                    due = agenda.due(portion.error)
+                    taken = self.feed.take()
+                    due = agenda.due(taken.error)
             except Fault as fault:
                 due = agenda.due(str(fault))
 
-    def update(self, portion: Portion) -> None:
+    def update(self, taken: UpdateBatches) -> None:
         state, update = self.state, self.state.updates + 1
-        state.begin(portion.epoch)
+        state.begin(taken.epoch)
         choices = state.model.choose(generator(self.run.common.seed, UPDATE_STREAM, update))
-        batches = [batch for batch in portion.batches if not batch.filler]
-        entry = Entry(update, portion.epoch, portion.after, self._counts(batches, choices, portion.waited_seconds))
+        batches = [batch for batch in taken.batches if not batch.filler]
+        entry = PendingUpdate(update, taken.epoch, taken.after, self._counts(batches, choices, taken.waited_seconds))
         entry.rates, entry.step_counts = state.rates.mark(), state.adam.step_counts() if state.adam else []
 
         if state.merging.count is None:
-            self._choose_merging(portion.batches[0])
-        passes = self._gradients(batches or portion.batches[:1], update, choices)
-        state.position = portion.after
+            self._choose_merging(taken.batches[0])
+        passes = self._gradients(batches or taken.batches[:1], update, choices)
+        state.position = taken.after
         if passes is None:
             return
         entry.passes, entry.norm = passes, self._apply(passes, update, choices)
@@ -101,16 +97,16 @@ class Trainer:
         state, world = self.state, self.world
         merged = min(state.merging.count or 1, self.run.optimization.micro_batches(state.epoch))
         plans = state.packer.plan(batches, merged)
-        if state.strategy.passes_meet:
-            (most,) = world.most([len(plans)])
+        if state.strategy.every_pass_communicates:
+            (most,) = world.max([len(plans)])
             plans += [state.packer.whole(batches[0].replace(filler=True))] * (most - len(plans))
-        captured = [self._is_captured(plan, merged) for plan in plans]
+        captured = [self._compile_for(plan, merged) for plan in plans]
         state.zero_gradients()
         logs = []
         for index, plan in enumerate(plans):
             self._seed(update, index * world.size + world.rank)
             is_last = index == len(plans) - 1
-            logs.append(self._pass(state.packer.pack(plan), choices, captured[index] and state.captures, is_last))
+            logs.append(self._pass(state.packer.pack(plan), choices, captured[index] and state.capture.is_on, is_last))
         return logs
 
     def _pass(self, batch: Batch, choices: UpdateChoices, captured: bool, exchanges: bool) -> PassLog:
@@ -130,14 +126,15 @@ class Trainer:
             loss, sample_size, log = state.task.train_step(
                 self._upload.batch(batch.replace(choices=choices)),
                 state.model,
-                CriterionCall(state.criterion, step),
+                CriterionCall(state.criterion, state.model, step),
                 ScaledBackward(state.optimizer, state.precision.loss_scale),
                 state.updates,
                 ignore_grad=batch.filler,
             )
         self._is_exchanging = False
         values = as_vector([loss, sample_size, *log.values()], self.world.device)
-        return PassLog(tuple(log), values * 0 if batch.filler else values, batch.names)
+        loss_and_size, logged = (values * 0 if batch.filler else values).split([2, len(log)])
+        return PassLog(tuple(log), loss_and_size, logged, batch.names)
 
     def _seed(self, update: int, *place: int) -> None:
         seed = int(generator(self.run.common.seed, DROPOUT_STREAM, update, *place).integers(2**62))
@@ -150,9 +147,9 @@ class Trainer:
     def _apply(self, passes: list[PassLog], update: int, choices: UpdateChoices) -> Tensor:
         """Clips and steps. Returns the norm of the gradient."""
         state, idle = self.state, self.state.model.idle_parameters(choices)
-        loss, frames = self.world.sum(torch.stack([log.values[:2] for log in passes]).double().sum(dim=0))
+        loss, frames = self.world.sum(torch.stack([log.loss_and_size for log in passes]).double().sum(dim=0))
         scale = frames * state.precision.loss_scale / self.world.size  # the ranks' sums over frames were averaged
-        verdict = state.captured_step(idle, self._upload.tensor, loss, scale, self._halted)
+        verdict = state.capture.optimizer_step(idle, self._upload.tensor, loss, scale, self._halted)
         if verdict is None:
             for parameter in idle:
                 parameter.grad = None
@@ -174,7 +171,11 @@ class Trainer:
 
     @property
     def _reads_at_once(self) -> bool:
-        return self.state.precision.name == "fp16" or self.state.adam is None or self.state.updates <= self._wary_until
+        return (
+            self.state.precision.name == "fp16"
+            or self.state.adam is None
+            or self.state.updates <= self._read_each_until
+        )
 
     def read_results(self) -> bool:
         """Waits for the device, and adds the updates since the last call to the meters. False if it went back."""
@@ -199,10 +200,10 @@ class Trainer:
             self.health.not_finite(
                 update, result.suspects or [clip for clips in self.world.gather(own) for clip in clips]
             )
-            self._wary_until = update + WARY_UPDATES
+            self._read_each_until = update + CLOSELY_READ_UPDATES
             return False
         self.health.updated(update, norm, result.log)
-        self.throughput.add(result.counts)
+        state.throughput.add(result.counts)
         with metrics.aggregate(METERS, new_root=True):
             state.task.reduce_metrics([result.log], state.criterion)
             metrics.log_scalar("gnorm", norm)
@@ -223,7 +224,7 @@ class Trainer:
 
     # The size of a pass, and its capture.
 
-    def _rehearse(self, plan: Pass, captured: bool = False) -> None:
+    def _rehearse(self, plan: PassPlan, captured: bool = False) -> None:
         """A pass that leaves no trace."""
         try:
             self.state.zero_gradients()
@@ -241,21 +242,21 @@ class Trainer:
 
         state.merging.choose(flops, samples, rehearse, state.unallocated_bytes)
 
-    def _is_captured(self, plan: Pass, merged: int) -> bool:
-        """Passes of the full size are. Each graph is compiled in a rehearsal, where a failure harms no other rank."""
-        if not self.state.captures or not self.state.packer.is_full(plan, merged) or plan.parts[0][0].filler:
+    def _compile_for(self, plan: PassPlan, merged: int) -> bool:
+        """Whether the pass has a graph: those of the full size do. A rehearsal compiles it, and may safely fail."""
+        if not self.state.capture.is_on or not self.state.packer.is_full(plan, merged) or plan.parts[0][0].filler:
             return False
         is_padded = any(batch.source.shape[1] < plan.samples for batch, _ in plan.parts)
-        if is_padded not in self._rehearsed:
-            with self.state.falling_back():
+        if is_padded not in self.state.capture.compiled_for:
+            with self.state.capture.falling_back():
                 self._rehearse(plan, captured=True)
-                self._rehearsed.add(is_padded)
+                self.state.capture.compiled_for.add(is_padded)
         return True
 
     def _make_room(self, update: int) -> bool:
         """After a lack of memory: True to try again with smaller passes, False to skip the update."""
         state, merged = self.state, self.state.merging.count or 1
-        if self.world.size > 1 and (self._is_exchanging or state.strategy.passes_meet):
+        if self.world.size > 1 and (self._is_exchanging or state.strategy.every_pass_communicates):
             mend = f"set optimization.merge_batches={3 * merged // 4}" if merged > 1 else "lower dataset.max_tokens"
             raise UserError(
                 f"Out of memory at update {update}, while the ranks exchanged gradients. Start again; {mend}."
@@ -263,8 +264,8 @@ class Trainer:
         state.optimizer.zero_grad()
         state.buffers.restore()
         torch.cuda.empty_cache()
-        self._rehearsed.clear()
-        can_retry = not self._is_exchanging and not state.strategy.passes_meet
+        self.state.capture.compiled_for.clear()
+        can_retry = not self._is_exchanging and not state.strategy.every_pass_communicates
         if can_retry and state.merging.lower():
             logger.warning(
                 "Out of memory at update %d. Passes now merge %d micro-batches.", update, state.merging.count

@@ -1,6 +1,7 @@
 """Validation, on crops and masks that are the same every time."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -9,17 +10,37 @@ import torch
 from fairseq.logging import metrics
 from torch import Tensor
 
+from mert_plugin.config.run import RunConfig
+from mert_plugin.config.support import open_sections
 from mert_plugin.criterions.totals import histogram
 from mert_plugin.data.loader import Loader
 from mert_plugin.data.schedule import Epoch, Position
 from mert_plugin.dsp.statistics import perplexity
-from mert_plugin.errors import UserError
+from mert_plugin.errors import UserError, listed, suggestion
 from mert_plugin.models.pretrainer import Terms
 from mert_plugin.status import stop_requested
 from mert_plugin.training.state import TrainingState
 from mert_plugin.training.step import CriterionCall
 
 logger = logging.getLogger(__name__)
+
+SCORE_PREFIX = "eval/"  # of the scores of `task.evaluate`
+
+
+def check_best_metric(run: RunConfig, scores: Sequence[str]) -> None:
+    """Refuse a name that no validation will give."""
+    metric, names = run.checkpoint.best_checkpoint_metric, ["loss", *scores]
+    if run.dataset.valid_splits:
+        kinds = [] if run.model.skip_masked else ["loss", "accuracy", "commonest", "labels_true", "labels_predicted"]
+        kinds += [] if run.model.skip_nomask else ["loss_unmasked", "accuracy_unmasked"]
+        names += ["effective_rank", "loss/feature_penalty", *["loss/cqt"] * run.model.audio_cqt_loss_m]
+        names += [f"{kind}/{label}" for kind in kinds for label in run.task.label_names]
+    may_be_the_users = {"task", "criterion"} & set(open_sections(run.config)) and not metric.startswith(SCORE_PREFIX)
+    if metric not in names and not may_be_the_users:
+        raise UserError(
+            f"checkpoint.best_checkpoint_metric={metric} does not exist.{suggestion(metric, names)} "
+            f"There are {listed(names, 24)}."
+        )
 
 
 @dataclass(frozen=True)
@@ -91,12 +112,12 @@ def validate(state: TrainingState, split: str) -> Validation | None:
                 batch, fault = next(loader), None
             except UserError as error:
                 fault = str(error)
-            stop, any_fault = world.most([stop_requested(), bool(fault)])
+            stop, any_fault = world.max([stop_requested(), bool(fault)])
             if any_fault:
                 raise UserError(next(filter(None, world.gather(fault))))
             if stop:
                 return None
-            loss, _, log = task.valid_step(batch, state.model, CriterionCall(state.criterion, state.step))
+            loss, _, log = task.valid_step(batch, state.model, CriterionCall(state.criterion, state.model, state.step))
             for failure in () if batch.filler else batch.failures:
                 logger.warning("Replaced the validation clip %s.", failure)
             if not batch.filler and not loss.isfinite():

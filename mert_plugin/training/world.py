@@ -29,7 +29,7 @@ class World:
     device: torch.device = torch.device("cpu")
     hosts: Any = None  # a process group that leaves the devices alone
 
-    def most(self, numbers: Sequence[int]) -> list[int]:
+    def max(self, numbers: Sequence[int]) -> list[int]:
         """The largest of each over all ranks. Only the hosts meet, so no device is waited for."""
         if self.size == 1:
             return list(numbers)

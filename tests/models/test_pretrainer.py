@@ -203,7 +203,11 @@ def test_the_label_loss_in_stretches_is_the_same_and_keeps_no_logits(monkeypatch
         model, kept = build(rq_codebook_size=500, **NO_DROPOUT), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
             loss = step(model, batch_for(model))
-        return loss, gradient(model), [shape for shape in kept if len(shape) == 2 and shape[1] == 504 and shape[0] > 3]  # not the padding
+        return (
+            loss,
+            gradient(model),
+            [shape for shape in kept if len(shape) == 2 and shape[1] == 504 and shape[0] > 3],
+        )  # not the padding
 
     whole = run()
     monkeypatch.setitem(label_loss.MOST_LOGITS, "cpu", 10 * 3 * 504)

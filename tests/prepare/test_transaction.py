@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import random
 import shutil
@@ -159,7 +160,7 @@ def killed_prepare(at, *arguments, has_links=True):
         changes = itertools.count()
 
         def watch(event, given):
-            if event in ("os.link", "os.symlink") and not has_links:
+            if event == "os.link" and not has_links:
                 raise OSError(errno.EPERM, "Operation not permitted")
             if event in ("os.rename", "os.remove", "os.link", "os.symlink", "os.rmdir") and next(changes) == at:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -197,6 +198,32 @@ def test_a_kill_at_every_point_leaves_the_old_corpus_or_the_new(tmp_path, capsys
         assert contents(copy) == new and len(segments(copy)) == 4, at
         assert not [path for path in copy.iterdir() if path.is_symlink()]
     assert seen == {"old", "new"} | (set() if has_links else {"refused"})
+
+
+def test_a_first_prepare_without_hard_links_leaves_a_corpus_that_can_change(music, tmp_path):
+    for count in (10, 11):
+        write_piece(music / f"{count}.wav", count)
+        killed_prepare(-1, music, tmp_path / "data", *OPTIONS, has_links=False)
+        assert len(contents(tmp_path / "data")) == count
+
+
+def test_format_1_remembered_tracks_that_had_left_and_they_stay_out(music, data, capsys):
+    record, before = json.loads((data / "corpus.json").read_text()), contents(data)
+    for track in record["tracks"]:
+        old = {key: track[key] for key in ("source", "segments", "content")} | {
+            "stamp": [*track["stamp"][:2], 0.5, 0.5]
+        }
+        (data / "audio" / track["segments"][0][0]).with_name("track.json").write_text(json.dumps(old))
+    kept = {key: record[key] for key in ("cutting", "music", "shards", "splits")}
+    (data / "corpus.json").write_text(json.dumps({**kept, "format": 1}))
+    gone, moved, *_ = sorted(before, key=before.get)
+    rows = (data / "train.tsv").read_text().splitlines(keepends=True)
+    (data / "train.tsv").write_text("".join(row for row in rows if f"/{gone}-" not in row))
+    (music / f"{gone}.wav").unlink()
+    (music / f"{moved}.wav").rename(music / "other.wav")
+    audio = segments(data)
+    assert "0 added, 1 moved, 0 changed, 0 missing" in prepare(capsys, music, data) and segments(data) == audio
+    assert contents(data) == {number: side for number, side in before.items() if number != gone}
 
 
 @pytest.mark.parametrize("seed", range(4))

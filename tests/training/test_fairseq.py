@@ -89,3 +89,13 @@ def test_fairseqs_half_precision_switches_choose_fp16_on_a_gpu(option):
         "bf16",
         "fp16",
     ]
+
+
+def test_running_values_of_a_task_and_of_an_optimisers_groups_survive_a_stop_and_sharding(corpus, tmp_path):
+    own = (f"common.user_dir={Path(__file__).with_name('awkward')}", "task._name=counting", "optimizer._name=growing")
+    whole = train(corpus, tmp_path / "whole", *own, ranks=2).ok()
+    train(corpus, tmp_path / "parts", *own, ranks=2, stop_at=3).ok(75)
+    assert_same_weights(train(corpus, tmp_path / "parts", *own, ranks=2).ok(), whole)
+    assert whole.state()["task_state"]["steps"] == 8
+    train(corpus, tmp_path / "zero", *own, "task.strategy=zero", ranks=2, stop_at=3).ok(75)
+    assert_same_weights(train(corpus, tmp_path / "zero", *own, "task.strategy=zero", ranks=2).ok(), whole, 1e-6)

@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from mert_plugin.training import saver
-from mert_plugin.training.merging import evened, fitting
+from mert_plugin.training.merging import balanced, fitting
 from tests.helpers import write_corpus
 from tests.runs import UNMERGED, assert_same_weights, signal_at, train
 
@@ -58,9 +58,10 @@ def test_a_lack_of_memory_lowers_the_merging_loses_nothing_and_is_remembered(cor
 
 
 def test_the_count_that_fits_a_gpu():
-    assert fitting(lambda count: 1000 + 300 * count, 2600) == 5
-    assert fitting(lambda count: torch.empty(2**58), 10**9) == 1
-    assert [evened(most, 64) for most in (0, 1, 40, 63, 64)] == [1, 1, 32, 32, 64]
+    assert fitting(lambda count: 1000 + 300 * count, 2600, most=20) == 5
+    assert fitting(lambda count: 1000 + 300 * count if count < 5 else torch.empty(2**58), 2600, most=20) == 3
+    assert fitting(lambda count: torch.empty(2**58), 10**9, most=20) == 1
+    assert [balanced(most, 64) for most in (0, 1, 40, 63, 64)] == [1, 1, 32, 32, 64]
 
 
 class Waits(TorchFunctionMode):
@@ -134,7 +135,10 @@ def with_backend(trainer, fails=False, stop_at=0):
 
 def test_the_captured_step_is_the_same_update_in_few_whole_graphs(tmp_path, ranks=2):
     """Layerdrop is on, masks vary, and some clips are shorter than the crop. A graph break would be a failure."""
-    data, steady = write_corpus(tmp_path / "data", clips=28), (*STEADY, "optimization.max_update=12", "model.encoder_layers=2")
+    data, steady = (
+        write_corpus(tmp_path / "data", clips=28),
+        (*STEADY, "optimization.max_update=12", "model.encoder_layers=2"),
+    )
     plain = train(data, tmp_path / "plain", *steady, ranks=ranks).ok()
     result = train(data, tmp_path / "run", *steady, "task.capture=true", ranks=ranks, before_update=(with_backend,))
     assert 2 <= result.ok().output.count("compiled on rank 0") <= 3 and "could not" not in result.output

@@ -1,0 +1,45 @@
+"""`mert evaluate`."""
+
+import argparse
+import dataclasses
+import json
+
+from mert_plugin.checkpoints.sources import read_source
+from mert_plugin.cli.table import table
+from mert_plugin.config.paths import absolute
+from mert_plugin.downstream.model import best_device
+from mert_plugin.evaluation import report
+from mert_plugin.evaluation.run import Evaluation, Outcome, models_and_baselines
+from mert_plugin.evaluation.suite import PROBES, Task, read_suite
+from mert_plugin.evaluation.table import read_table
+from mert_plugin.processes import keep_freed_memory
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("suite", metavar="SUITE.yaml", help="the tasks; `mert suite` writes one for a public set")
+    add("checkpoints", nargs="+", metavar="CKPT", help="checkpoints, run folders, or Hugging Face folders or hub names")
+    add("--out", metavar="DIR", help="for tables, predictions and a plot (default: evaluation; none with --json)")
+    add("--probe", choices=PROBES, help="for all tasks (default: each task's own, or linear)")
+    add("--json", action="store_true", help="print the results as JSON")
+
+
+def evaluate(tasks: list[Task], checkpoints: list[str]) -> list[Outcome]:
+    keep_freed_memory()
+    evaluation, device = Evaluation([read_table(task) for task in tasks]), best_device()
+    return evaluation.run(*models_and_baselines({name: read_source(name) for name in checkpoints}, device), device)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    tasks = [dataclasses.replace(t, probe=arguments.probe or t.probe) for t in read_suite(absolute(arguments.suite))]
+    folder = arguments.out or (None if arguments.json else "evaluation")
+    if folder and arguments.out:
+        absolute(folder).mkdir(parents=True, exist_ok=True)  # before the work, in case it cannot be made
+    outcomes = evaluate(tasks, arguments.checkpoints)
+    if arguments.json:
+        print(json.dumps(report.as_json(outcomes), indent=1))
+    else:
+        print(f"{table(report.score_rows(outcomes))}\n\n{table(report.difference_rows(outcomes))}\n")
+        print(f"In percent, with 95% intervals over groups. Tables, predictions and a plot are in {folder}.")
+    if folder:
+        report.save(outcomes, absolute(folder))

@@ -1,0 +1,25 @@
+"""`mert suite`."""
+
+import argparse
+import shlex
+
+from mert_plugin.config.paths import absolute
+from mert_plugin.errors import UserError
+from mert_plugin.evaluation.builders import BUILDERS, write_suite
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("name", choices=tuple(BUILDERS))
+    add("folder", metavar="DIR", help="the unpacked download; for synthetic, where to put the music")
+    add("--out", metavar="SUITE.yaml", help="the suite, with its table beside it (default: NAME.yaml)")
+    add("--splits", metavar="FILE.csv", help="the columns `id` and `split`, in place of the set's own split")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    suite, splits = arguments.out or f"{arguments.name}.yaml", arguments.splits and absolute(arguments.splits)
+    if not suite.endswith((".yaml", ".yml")):
+        raise UserError(f"--out {suite} must end in .yaml.")
+    built = write_suite(arguments.name, absolute(arguments.folder), absolute(suite), splits)
+    print(f"{len(built.rows)} clips, for {', '.join(built.tasks)}. {built.remark}".strip())
+    print(f"To score a model:\n  {shlex.join(['mert', 'evaluate', suite, 'CKPT'])}")

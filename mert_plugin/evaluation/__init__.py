@@ -1,0 +1,1 @@
+"""Scoring encoders on labelled music. `run` has an evaluation from top to bottom."""

@@ -1,0 +1,192 @@
+"""One pass over the audio: each file is decoded once, and each source runs over it once, in padded batches."""
+
+import hashlib
+import logging
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+import soxr
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from mert_plugin.errors import UserError
+from mert_plugin.evaluation.sheet import Cell
+from mert_plugin.evaluation.sources import Source
+from mert_plugin.evaluation.store import Store
+from mert_plugin.files import partial_name, whole_file
+from mert_plugin.prepare.decode import Damage, DecodeError, decode, windows
+from mert_plugin.prepare.workers import in_threads
+
+logger = logging.getLogger(__name__)
+
+WINDOW_SECONDS, MARGIN_SECONDS = 10, 1  # neighbours share two margins, and each keeps its own half
+BATCH_SECONDS = {"cpu": 20, "cuda": 320}
+WAITING_BATCHES = 8  # their windows are sorted by length, so that there is little padding
+
+
+@dataclass
+class Job:
+    """One file of audio."""
+
+    cell: Cell
+    path: Path
+    digest: str
+    rates: set[int] = field(default_factory=set)  # that some task wants
+
+
+class Window(NamedTuple):
+    job: Job
+    audio: np.ndarray
+    is_first: bool
+    is_last: bool
+
+
+class _Pooled:
+    """The mean and the deviation over time."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._sums = path, np.zeros(())
+
+    def add(self, sums: np.ndarray) -> None:
+        self._sums = self._sums + sums
+
+    def close(self) -> None:
+        count, total, squares = self._sums
+        deviation = np.sqrt((squares / count - (total / count) ** 2).clip(0))
+        (frames := _Frames(self._path)).add(np.concatenate([total / count, deviation], axis=1)[None])
+        frames.close()
+
+
+class _Frames:
+    def __init__(self, path: Path) -> None:
+        self._path, self._partial = path, partial_name(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+    def add(self, values: np.ndarray) -> None:
+        with open(self._partial, "ab") as file:
+            file.write(b"" if file.tell() else np.array(values.shape[1:], np.int32).tobytes())
+            file.write(values.astype(np.float32).tobytes())
+
+    def close(self) -> None:
+        os.replace(self._partial, self._path)
+
+
+def _reduced(frames: Tensor, source: Source, window: Window, rate_hz: int, decoded_hz: int) -> np.ndarray:
+    """A window's own part of `frames` [frames, layers, width]: sums for the rate 0, else means at that rate."""
+    framing, seconds = source.framing, len(window.audio) / decoded_hz
+    times = (np.arange(len(frames)) * framing.hop_samples + framing.window_samples / 2) / framing.sample_rate_hz
+    start, end = 0 if window.is_first else MARGIN_SECONDS, np.inf if window.is_last else seconds - MARGIN_SECONDS
+    if not rate_hz:
+        own = frames[slice(*np.searchsorted(times, [start, end]))].double()
+        total = own.sum(dim=0)
+        return torch.stack([torch.full_like(total, len(own)), total, own.square().sum(dim=0)]).cpu().numpy()
+    steps = np.arange(start * rate_hz, np.ceil(min(end, seconds) * rate_hz - 1e-9))
+    weights = np.floor(times * rate_hz) == steps[:, None]
+    weights[np.arange(len(steps)), np.abs(times * rate_hz - steps[:, None] - 0.5).argmin(axis=1)] = True
+    shares = torch.from_numpy(weights / weights.sum(axis=1, keepdims=True)).to(frames)
+    return torch.tensordot(shares, frames, dims=1).cpu().numpy()
+
+
+class Extraction:
+    def __init__(self, sources: Sequence[Source], store: Store, device: torch.device, tick: Callable[[], None]) -> None:
+        self._sources, self._store, self._tick = {source.key: source for source in sources}.values(), store, tick
+        self._rate_hz = self._store.decoded_hz
+        self._batch_samples = BATCH_SECONDS[device.type] * self._rate_hz
+        self._open: dict[tuple[Source, int, str], _Pooled | _Frames] = {}
+
+    def _lacking(self, source: Source, job: Job) -> list[int]:
+        return [r for r in job.rates if not self._store.features(source.key, r, job.digest).is_file()]
+
+    def run(self, jobs: Sequence[Job], threads: int) -> None:
+        def is_done(job: Job) -> bool:
+            return self._store.sound(job.digest).is_file() and not any(self._lacking(s, job) for s in self._sources)
+
+        jobs = [job for job in jobs if not is_done(job)]
+        waiting: list[Window] = []
+        samples, decoded = 0, in_threads(self._decoded, jobs, threads, ahead=4)
+        for job, spool in tqdm(zip(jobs, decoded), "Listening", len(jobs), unit="file", delay=2, disable=None):
+            with spool:
+                for window in self._windows(job, spool):
+                    waiting.append(window)
+                    if (samples := samples + len(window.audio)) >= WAITING_BATCHES * self._batch_samples:
+                        self._work(waiting)
+                        waiting, samples = [], 0
+        self._work(waiting)
+
+    def _decoded(self, job: Job) -> IO[bytes]:
+        """A long track waits on disk."""
+        spool, damage = tempfile.SpooledTemporaryFile(4 << 20), Damage()  # noqa: SIM115
+
+        def keep(blocks: Iterator[np.ndarray]) -> str:
+            spool.truncate(spool.seek(0))
+            sound = hashlib.sha256()
+            for block in blocks:
+                spool.write(block.tobytes())
+                sound.update(np.rint(block.clip(-1, 1) * 32767).astype(np.int16).tobytes())
+            return sound.hexdigest()
+
+        try:
+            sound = decode(job.path, self._rate_hz, keep, damage)
+            if not spool.tell():
+                raise DecodeError("too short: it has no samples")
+        except DecodeError as error:
+            raise job.cell.error(f"{job.path} is {error}. Mend the file, or remove its row.") from None
+        if str(damage):
+            logger.warning("%s is %s. What can be read is used.", job.path, damage)
+        self._store.sound(job.digest).parent.mkdir(parents=True, exist_ok=True)
+        with whole_file(self._store.sound(job.digest), sync=False) as file:
+            file.write(sound.encode())
+        return spool
+
+    def _windows(self, job: Job, spool: IO[bytes]) -> Iterator[Window]:
+        spool.seek(0)
+        blocks = (np.frombuffer(content, np.float32) for content in iter(lambda: spool.read(1 << 20), b""))
+        size, step = WINDOW_SECONDS * self._rate_hz, (WINDOW_SECONDS - 2 * MARGIN_SECONDS) * self._rate_hz
+        for index, (audio, is_last) in enumerate(windows(blocks, size, step)):
+            yield Window(job, audio.copy(), index == 0, is_last)
+
+    def _batches(self, some: list[Window]) -> Iterator[list[Window]]:
+        some = sorted(some, key=lambda window: -len(window.audio))
+        while some:
+            count = max(1, self._batch_samples // len(some[0].audio))
+            yield some[:count]
+            some = some[count:]
+
+    def _heard(self, source: Source, window: Window) -> Tensor:
+        framing, audio = source.framing, window.audio
+        if framing.sample_rate_hz != self._rate_hz:
+            audio = soxr.resample(audio, self._rate_hz, framing.sample_rate_hz)
+        return torch.from_numpy(np.pad(audio, (0, max(0, framing.window_samples - len(audio)))))
+
+    @torch.no_grad()
+    def _work(self, waiting: list[Window]) -> None:
+        for source in self._sources:
+            lacking = {id(window): self._lacking(source, window.job) for window in waiting}
+            results: dict[int, dict[int, np.ndarray]] = defaultdict(dict)
+            for batch in self._batches([window for window in waiting if lacking[id(window)]]):
+                self._tick()
+                states, counts = source([self._heard(source, window) for window in batch])
+                for window, frames, count in zip(batch, states, counts):
+                    for rate_hz in lacking[id(window)]:
+                        results[id(window)][rate_hz] = _reduced(frames[:count], source, window, rate_hz, self._rate_hz)
+            for window in waiting:
+                for rate_hz, values in results[id(window)].items():
+                    if not np.isfinite(values).all():
+                        raise UserError(
+                            f"{source.name} gives NaN or infinite states for {window.job.path}. "
+                            "Try an earlier checkpoint."
+                        )
+                    key = source, rate_hz, window.job.digest
+                    if window.is_first:
+                        self._open[key] = (_Frames if rate_hz else _Pooled)(self._store.features(source.key, *key[1:]))
+                    if key in self._open:  # else another process had these features, and they have been deleted since
+                        self._open[key].add(values)
+                        if window.is_last:
+                            self._open.pop(key).close()

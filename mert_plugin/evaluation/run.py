@@ -1,0 +1,102 @@
+"""An evaluation from top to bottom: tables, features, folds, probes."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.data.index_cache import digest
+from mert_plugin.downstream.model import encoder_of
+from mert_plugin.errors import UserError
+from mert_plugin.evaluation.features import Extraction, Job
+from mert_plugin.evaluation.folds import Folds
+from mert_plugin.evaluation.scoring import Result, Scorer
+from mert_plugin.evaluation.sources import ModelSource, Source, hand_made
+from mert_plugin.evaluation.store import Store
+from mert_plugin.evaluation.table import Table
+from mert_plugin.files import file_digest, read_json, write_json
+from mert_plugin.processes import cache_folder, usable_cores
+
+UNTRAINED = "untrained"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one task."""
+
+    table: Table
+    folds: Folds
+    models: dict[str, Result]
+    baselines: dict[str, Result]
+
+
+def models_and_baselines(checkpoints: dict[str, Checkpoint], device: torch.device) -> tuple[list[Source], list[Source]]:
+    """There is one untrained baseline for each architecture."""
+    untrained: dict[str, Source] = {}
+    for name, checkpoint in checkpoints.items():
+        source = ModelSource(f"{UNTRAINED} {name}" if untrained else UNTRAINED, encoder_of(checkpoint, False), device)
+        untrained.setdefault(source.key, source)
+    models: list[Source] = [ModelSource(name, encoder_of(each), device) for name, each in checkpoints.items()]
+    return models, [*hand_made(device), *untrained.values()]
+
+
+class Evaluation:
+    def __init__(self, tables: Sequence[Table]) -> None:
+        """Refuses all that the files' bytes show to be wrong."""
+        self._tables = tables
+        self._jobs: dict[str, Job] = {}
+        self._digests = {path: file_digest(path) for path in {path for table in tables for path in table.audio}}
+        for table in tables:
+            files = self._files(table)
+            table.refuse_leaks(files, "a copy of it")
+            Folds(table, files)
+            for cell, path, file in zip(table.cells, table.audio, files):
+                self._jobs.setdefault(file, Job(cell, path, file)).rates.add(table.kind.rate_hz)
+
+    def _files(self, table: Table) -> list[str]:
+        return [self._digests[path] for path in table.audio]
+
+    def run(
+        self,
+        models: Sequence[Source],
+        baselines: Sequence[Source],
+        device: torch.device,
+        cache: Path | None = None,
+        tick: Callable[[], None] = lambda: None,
+    ) -> list[Outcome]:
+        sources = [*models, *baselines]
+        store = Store(cache or cache_folder() / "features", max(source.framing.sample_rate_hz for source in sources))
+        Extraction(sources, store, device, tick).run(list(self._jobs.values()), min(8, usable_cores()))
+        sounds = {file: store.sound(file).read_text() for file in self._jobs}
+        for table in self._tables:
+            table.refuse_leaks([sounds[file] for file in self._files(table)], "the same samples")
+        outcomes = []
+        for table in self._tables:
+            folds = Folds(table, [sounds[file] for file in self._files(table)])
+            results = self._results(table, folds, sources, store, tick)
+            by_name = [{source.name: results[source.key] for source in some} for some in (models, baselines)]
+            outcomes.append(Outcome(table, folds, *by_name))
+        return outcomes
+
+    def _results(
+        self, table: Table, folds: Folds, sources: Sequence[Source], store: Store, tick: Callable[[], None]
+    ) -> dict[str, Result]:
+        """By the key of each source."""
+        kind, files, results = table.kind, self._files(table), {}
+        counts = store.counts(sources[0].key, kind.rate_hz, files)
+        scorer, resamples = Scorer(table, folds, counts, tick), folds.resamples(kind.resamples)
+        task = digest(kind.name, kind.truth, table.task.probe, files, table.splits, folds.groups.tolist())
+        for source in sources:
+            file = store.folder / source.key / f"{task}.json"
+            with suppress(UserError, TypeError):
+                results[source.key] = Result(**read_json(file))
+                continue
+            with threadpool_limits(1 if sum(counts) < 5000 else None, "blas"):  # on small matrices threads contend
+                result = scorer.result(store.layers(source.key, kind.rate_hz, files, counts), resamples)
+            write_json(file, vars(result))
+            results[source.key] = result
+        return results

@@ -1,0 +1,101 @@
+"""The cells of a CSV file, as a spreadsheet saves it."""
+
+import csv
+import io
+import itertools
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mert_plugin.errors import UserError, listed, suggestion
+from mert_plugin.files import read_sheet
+
+PATH_COLUMNS = ("path", "file", "filename", "file_name", "filepath", "file_path", "audio")
+_HEADER_WITHIN_ROWS = 20
+
+
+def tidy(cell: str) -> str:
+    """Spacing, and `3.0` for `3`, mean nothing."""
+    text = " ".join(unicodedata.normalize("NFKC", cell).split())
+    return str(int(match[1])) if (match := re.fullmatch(r"([+-]?[0-9]{1,18})([.,]0{1,2})?", text)) else text
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[ -]", "_", tidy(cell).casefold())
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    file: Path
+    line: int
+
+    def error(self, complaint: str) -> UserError:
+        return UserError(f"{self.file}, line {self.line}: {complaint}")
+
+    def path(self) -> Path:
+        """The file that it names."""
+        spellings = [self.text, self.text.replace("\\", "/")]
+        for spelling in (*spellings, *(unicodedata.normalize(form, s) for s in spellings for form in ("NFC", "NFD"))):
+            if os.path.isfile(path := self.file.parent / spelling):
+                return path
+        raise self.error(f"there is no file {self.text[:200]!r}. Give paths relative to the table, or absolute.")
+
+
+class Sheet:
+    def __init__(self, path: Path, wanted: Sequence[str], keys: Sequence[str] = PATH_COLUMNS) -> None:
+        """The header is the first row with one of the columns `keys` and all that are `wanted`."""
+        self.path, text = path, read_sheet(path)
+        headers = [
+            (-len(set(map(_column_name, wanted)) & set(names)), line, -len(names), delimiter)
+            for delimiter in ",;\t|"
+            for line, row in itertools.islice(self._read(text, delimiter, lenient=True), _HEADER_WITHIN_ROWS)
+            if len(names := list(filter(None, map(_column_name, row)))) > 1 and set(names) & set(keys)
+        ]
+        if not headers:
+            raise UserError(
+                f"{path} has no header with a `{keys[0]}` column. Save it as CSV, with a first row like "
+                f"`{keys[0]},{wanted[0]}`."
+            )
+        _, first, _, delimiter = min(headers)
+        (_, self._header), *rows = (entry for entry in self._read(text, delimiter) if entry[0] >= first)
+        self._names = [_column_name(cell) for cell in self._header]
+        self._rows = [(line, row) for line, row in rows if row != self._header]  # files that were joined repeat it
+        self.key = next(name for name in keys if name in self._names)
+        width = max(index for index, name in enumerate(self._names) if name) + 1
+        for line, row in self._rows:
+            later_lines = [part for cell in row for part in cell.strip().splitlines()[1:]]
+            if any(part.count(delimiter) >= width - 1 for part in later_lines):
+                raise self._unclosed(line)
+            if any(cell.strip() for cell in row[len(self._names) :]):
+                raise Cell("", path, line).error("more cells than the header has. Quote cells that hold the delimiter.")
+
+    def _unclosed(self, line: int) -> UserError:
+        return Cell("", self.path, line).error('a quote (") opens and swallows the rows below. Close or remove it.')
+
+    def _read(self, text: str, delimiter: str, lenient: bool = False) -> Iterator[tuple[int, list[str]]]:
+        """Rows that are not empty, each with its first line."""
+        reader, line = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True), 1
+        try:
+            for row in reader:
+                if any(cell.strip() for cell in row):
+                    yield line, row
+                line = reader.line_num + 1
+        except csv.Error:  # a cell beyond its limit
+            if not lenient:
+                raise self._unclosed(line) from None
+
+    def has(self, name: str) -> bool:
+        return _column_name(name) in self._names
+
+    def column(self, name: str) -> list[Cell]:
+        if not self.has(name):
+            others = [cell for cell in self._header if cell]
+            raise UserError(f"{self.path} has no column {name}, only {listed(others, 20)}.{suggestion(name, others)}")
+        if self._names.count(_column_name(name)) > 1:
+            raise UserError(f"{self.path} has two columns named {name}. Rename one.")
+        at = self._names.index(_column_name(name))
+        return [Cell("".join(row[at : at + 1]).strip(), self.path, line) for line, row in self._rows]

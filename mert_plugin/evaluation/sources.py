@@ -1,0 +1,68 @@
+"""What gives features: a model, or a hand-made baseline. All are then pooled and probed alike."""
+
+import hashlib
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from mert_plugin.config.options import SAMPLE_RATE_HZ
+from mert_plugin.data.index_cache import digest
+from mert_plugin.downstream.model import Listener
+from mert_plugin.dsp.cqt import OCTAVES, ConstantQ
+from mert_plugin.dsp.framing import Framing
+from mert_plugin.dsp.mel import LogMel
+from mert_plugin.files import file_digest
+
+BASELINE_HOP_SAMPLES = 320
+
+
+class Source(ABC):
+    name: str
+    key: str  # changes whenever its features would
+    framing: Framing
+
+    @abstractmethod
+    def __call__(self, clips: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
+        """[clips, frames, layers, width], and each clip's number of frames."""
+
+
+class ModelSource(Source):
+    def __init__(self, name: str, model: Listener, device: torch.device) -> None:
+        self.name, self.framing, weights = name, model.framing, hashlib.sha256()
+        for tensor in model.state_dict().values():
+            weights.update(np.ascontiguousarray(tensor.cpu().numpy()).data)
+        classes = {type(part) for part in (model.family, *model.modules())}
+        files = {inspect.getfile(c) for c in classes if c.__module__.split(".")[0] not in ("torch", "mert_plugin")}
+        own_code = sorted(file_digest(Path(file)) for file in files)
+        self.key = digest(weights.hexdigest(), model.family.options, self.framing, model.normalize, own_code)
+        self._model = model.to(device)
+
+    def __call__(self, clips: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
+        states = self._model(clips)
+        return torch.stack([*states.hidden_states[:-1], states.last_hidden_state], dim=2), states.frames.tolist()
+
+
+class Spectrum(Source):
+    framing = Framing(SAMPLE_RATE_HZ, BASELINE_HOP_SAMPLES, 0)  # centred frames
+
+    def __init__(self, name: str, transform: nn.Module, floor: float | None, device: torch.device) -> None:
+        self.name = self.key = name
+        self._transform, self._floor, self._device = transform.to(device), floor, device
+
+    def __call__(self, clips: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
+        values = self._transform(pad_sequence(list(clips), batch_first=True).to(self._device))
+        logs = values if self._floor is None else torch.log(values + self._floor)
+        return logs[:, :, None], [self.framing.frames(len(clip)) for clip in clips]
+
+
+def hand_made(device: torch.device) -> list[Source]:
+    return [
+        Spectrum("logmel", LogMel(SAMPLE_RATE_HZ, BASELINE_HOP_SAMPLES), None, device),
+        Spectrum("cqt", ConstantQ(12 * OCTAVES, SAMPLE_RATE_HZ, BASELINE_HOP_SAMPLES), 1e-3, device),
+    ]

@@ -1,0 +1,51 @@
+"""A suite file: the tasks to score."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mert_plugin.config.presets import read_yaml
+from mert_plugin.errors import UserError, suggestion
+
+KINDS = ("class", "tags", "regression", "key", "beats", "segments")
+PROBES = ("linear", "mlp")
+MEAN = "mean"  # over the tasks
+_KEYS = ("table", "target", "kind", "group", "probe")
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    table: Path
+    targets: tuple[str, ...]  # columns
+    kind: str | None = None  # None: as the cells look
+    group: str | None = None  # None: the column `group`, if there is one
+    probe: str = "linear"
+
+
+def read_suite(path: Path) -> list[Task]:
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        raise UserError(f"{path} is no suite file. Give SUITE.yaml first, then the models.")
+    content = read_yaml(path)
+    if not isinstance(content, dict) or not isinstance(content.get("tasks"), dict) or not content["tasks"]:
+        raise UserError(f"{path} needs `tasks:`, and below it lines like `genre: {{table: a.csv, target: genre}}`.")
+    return [_task(path, str(name), entry) for name, entry in content["tasks"].items()]
+
+
+def _task(suite: Path, name: str, entry: Any) -> Task:
+    where = f"{suite}, task {name}"
+    if not isinstance(entry, dict) or entry.get("table") in (None, "") or entry.get("target") in (None, "", []):
+        raise UserError(f"{where}: give a `table` and a `target`.")
+    if name == MEAN:
+        raise UserError(f"{where}: that name is taken by the mean over all tasks. Choose another.")
+    for key in entry.keys() - set(_KEYS):
+        raise UserError(f"{where}: {key} is none of {', '.join(_KEYS)}.{suggestion(str(key), _KEYS)}")
+    kind, probe, group = entry.get("kind"), entry.get("probe", "linear"), entry.get("group")
+    for key, value, choices in (("kind", kind or "class", KINDS), ("probe", probe, PROBES)):
+        if value not in choices:
+            raise UserError(f"{where}: {key} {value} is none of {', '.join(choices)}.{suggestion(str(value), choices)}")
+    targets = tuple(map(str, entry["target"] if isinstance(entry["target"], list) else [entry["target"]]))
+    if len(targets) > 1 and kind not in ("tags", "regression"):
+        raise UserError(f"{where}: only the kinds tags and regression take several columns. Make a task for each.")
+    table = suite.parent / Path(str(entry["table"])).expanduser()
+    return Task(name, table, targets, kind, None if group is None else str(group), probe)

@@ -1,0 +1,64 @@
+"""Encoders for MARBLE and X-ARES. `hear` has the HEAR API."""
+
+import os
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mert_plugin.downstream.embed import WINDOW_SECONDS, Embedder
+from mert_plugin.downstream.model import load_encoder
+from mert_plugin.errors import UserError
+
+CHECKPOINT_VARIABLE = "MERT_CHECKPOINT"  # for a harness that gives the class no arguments
+
+
+class _Encoder(nn.Module):
+    def __init__(self, checkpoint: str | None = None) -> None:
+        super().__init__()
+        if not (checkpoint := checkpoint or os.environ.get(CHECKPOINT_VARIABLE)):
+            raise UserError(f"Give a checkpoint, or name one in the variable {CHECKPOINT_VARIABLE}.")
+        self.model = load_encoder(checkpoint)
+        self.sampling_rate, self.output_dim = self.model.sample_rate, self.model.family.width
+        self.hop_size_in_ms = 1000 / self.model.framing.rate_hz
+
+
+class MarbleEncoder(_Encoder):
+    def __init__(self, checkpoint: str | None = None, frozen: bool = True) -> None:
+        super().__init__(checkpoint)
+        self.frozen = frozen
+        self.requires_grad_(not frozen)
+
+    def train(self, mode: bool = True) -> "MarbleEncoder":
+        return super().train(mode and not self.frozen)
+
+    def forward(self, waveform: Tensor) -> tuple[Tensor, ...]:
+        """[batch, samples] or [batch, channels, samples], to one [batch, frames, width] for each layer."""
+        states = self.model(waveform.mean(dim=1) if waveform.ndim == 3 else waveform)
+        return (*states.hidden_states[:-1], states.last_hidden_state)
+
+
+class XaresEncoder(_Encoder):
+    def __init__(self, checkpoint: str | None = None, layer: int | None = None) -> None:
+        """Without `layer`, the mean of all layers, each normalised."""
+        super().__init__(checkpoint)
+        self._embedder = Embedder(self.model, None if layer is None else [layer])
+
+    def train(self, mode: bool = True) -> "XaresEncoder":
+        return super().train(False)
+
+    def _joined(self, layers: Tensor) -> Tensor:
+        return layers[0] if len(layers) == 1 else nn.functional.layer_norm(layers, layers.shape[-1:]).mean(dim=0)
+
+    @torch.no_grad()
+    def forward(self, waveform: Tensor) -> Tensor:
+        """[batch, samples] to [batch, frames, width]. Long audio runs in windows, as in `mert embed`."""
+        waveform = torch.atleast_2d(waveform)
+        waveform = nn.functional.pad(waveform, (0, max(0, self.model.framing.window_samples - waveform.shape[1])))
+        if waveform.shape[1] <= WINDOW_SECONDS * self.sampling_rate:
+            states = self.model(waveform)
+            layers = [*states.hidden_states[:-1], states.last_hidden_state]
+            return self._joined(torch.stack([layers[layer] for layer in self._embedder.layers]))
+        clips: np.ndarray = waveform.cpu().numpy()
+        pieces = ([self._joined(torch.from_numpy(p)) for p in self._embedder.states(iter([clip]))] for clip in clips)
+        return torch.stack([torch.cat(each) for each in pieces]).to(next(self.parameters()).device)

@@ -1,0 +1,34 @@
+"""The HEAR API. HEAR does not allow 24 kHz, so audio comes at 48 kHz and is resampled here."""
+
+import soxr
+import torch
+from torch import Tensor
+
+from mert_plugin.downstream.model import best_device
+from mert_plugin.harnesses import XaresEncoder
+
+
+class HearModel(XaresEncoder):
+    sample_rate = 48_000
+
+    def __init__(self, checkpoint: str | None = None, layer: int | None = None) -> None:
+        super().__init__(checkpoint, layer)
+        self.scene_embedding_size = self.timestamp_embedding_size = self.output_dim
+
+
+def load_model(model_file_path: str = "", layer: int | None = None) -> HearModel:
+    return HearModel(model_file_path, layer).to(best_device())
+
+
+def get_timestamp_embeddings(audio: Tensor, model: HearModel) -> tuple[Tensor, Tensor]:
+    """[sounds, samples] to [sounds, frames, width], and the middle of each frame in ms, [sounds, frames]."""
+    clips = [soxr.resample(clip, model.sample_rate, model.sampling_rate) for clip in audio.float().cpu().numpy()]
+    embeddings, framing = model(torch.stack(list(map(torch.from_numpy, clips)))), model.model.framing
+    middles = torch.arange(embeddings.shape[1], dtype=torch.float64) * framing.hop_samples + framing.window_samples / 2
+    times_ms = (1000 * middles / framing.sample_rate_hz).float().repeat(len(audio), 1)
+    return embeddings.to(audio.device), times_ms.to(audio.device)
+
+
+def get_scene_embeddings(audio: Tensor, model: HearModel) -> Tensor:
+    """[sounds, samples] to [sounds, width]."""
+    return get_timestamp_embeddings(audio, model)[0].mean(dim=1)

@@ -1,0 +1,52 @@
+import json
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+
+from tests.helpers import mert
+from tests.runs import assert_same_weights, train
+
+
+def test_scores_reach_the_log_and_choose_the_best_but_leave_the_weights(corpus, notes, finished_run, tmp_path, capsys):
+    overrides = (f"task.evaluate={notes}/suite.yaml", "checkpoint.best_checkpoint_metric=eval/odd")
+    result = train(corpus, tmp_path, *overrides, "checkpoint.save_interval_updates=2").ok()
+    assert_same_weights(result, finished_run)
+    assert result.events("eval") == {f"eval/{name}": [2, 4, 6, 8] for name in ("register", "odd", "mean")}
+    scores = {entry["num_updates"]: entry["eval/odd"] for entry in result.logged("eval")}
+    best = torch.load(result.last.with_name("checkpoint_best.pt"))["optimizer_history"][-1]["num_updates"]
+    assert best == max(scores, key=scores.get) and len(set(scores.values())) > 1
+    afterwards = json.loads(mert(capsys, "evaluate", notes / "suite.yaml", tmp_path, "--json")[1])
+    assert afterwards["tasks"]["odd"]["models"][str(tmp_path)]["score"] == pytest.approx(scores[8])
+
+
+@pytest.mark.parametrize(("name", "hint"), [("eval/regster", "eval/register"), ("accuracy/rq0", "accuracy/rq_0")])
+def test_a_name_that_does_not_exist_is_refused_at_the_start(corpus, notes, tmp_path, name, hint):
+    result = train(corpus, tmp_path, f"task.evaluate={notes}/suite.yaml", f"checkpoint.best_checkpoint_metric={name}")
+    assert not result.refused(f"Did you mean {hint}?").logged()
+
+
+def test_every_name_that_validation_gives_is_accepted(finished_run):
+    from mert_plugin.training.validation import check_best_metric
+    from tests.config.test_presets import configure
+    from tests.helpers import MICRO
+
+    for name in finished_run.logged("valid")[0].keys() - {"split", "num_updates"}:
+        check_best_metric(configure(MICRO, f"checkpoint.best_checkpoint_metric={name}"), [])
+
+
+def slow_scores(trainer, seconds):
+    """Evaluation outlasts the time for which ranks wait for each other."""
+    from mert_plugin.evaluation.run import Evaluation
+
+    if trainer.state.updates == 7:
+        trainer.world.hosts.set_timeout(timedelta(seconds=seconds))
+        run = Evaluation.run
+        Evaluation.run = lambda *arguments: time.sleep(seconds + 1) or run(*arguments)
+
+
+def test_other_ranks_do_not_time_out_and_sharded_weights_are_scored(corpus, notes, tmp_path):
+    overrides = (f"task.evaluate={notes}/suite.yaml", "task.strategy=fsdp", "dataset.disable_validation=true")
+    result = train(corpus, tmp_path, *overrides, ranks=2, before_update=(slow_scores, 6)).ok()
+    assert result.logged("eval")[0]["eval/register"] > 0.8
