@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import logging
+import math
 import os
 import re
 import uuid
@@ -19,7 +20,7 @@ from mert_plugin.errors import UserError
 logger = logging.getLogger(__name__)
 
 PARTIAL_SUFFIX = ".partial"
-_SPREADSHEET_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932"]
+_SHEET_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251"]
 
 
 def partial_name(path: Path) -> Path:
@@ -96,11 +97,12 @@ def read_sheet(path: Path) -> str:
     """The text of a table, which a spreadsheet may have saved in its country's code page."""
     import charset_normalizer
 
-    with _reading(path):
-        text = charset_normalizer.from_path(path, cp_isolation=_SPREADSHEET_ENCODINGS).best()
-        if text is None:
+    with _reading(path):  # the library takes rows of numbers for noise, unless its threshold is out of reach
+        readings = charset_normalizer.from_path(path, cp_isolation=_SHEET_ENCODINGS, threshold=math.inf)
+        if not readings:
             raise UnicodeError
-    if text.encoding.startswith("cp"):
+    text = max(readings, key=lambda reading: reading.encoding.startswith("utf"))  # valid Unicode is no accident
+    if not text.encoding.startswith("utf") and not text.raw.isascii():
         logger.warning(
             "%s is read as %s, which is a guess. If names look wrong, save it as UTF-8.", path, text.encoding
         )

@@ -22,6 +22,7 @@ def notes(tmp_path_factory):
     with open(folder / "labels.csv", "w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([("path", "register", "odd"), *ROWS])
     (folder / "suite.yaml").write_text(
-        "tasks:\n  register: {table: labels.csv, target: register, kind: class}\n  odd: {table: labels.csv, target: odd}"
+        "tasks:\n  register: {table: labels.csv, target: register, kind: class}\n"
+        "  odd: {table: labels.csv, target: odd}"
     )
     return folder

@@ -126,7 +126,7 @@ def test_shuffled_labels_score_at_chance_however_many_layers_there_are(tmp_path)
     layers = rng.normal(size=(25, 200, 4))
     results = [result(table_of(tmp_path, "class", rng.permutation(200) % 2), layers) for _ in range(3)]
     assert np.mean([each.score for each in results]) == pytest.approx(0.5, abs=0.05)
-    assert all(each.score < max(each.layers) for each in results)  # which choosing on the scored rows would give
+    assert np.mean([max(each.layers) - each.score for each in results]) > 0.02  # the gain of choosing on scored rows
 
 
 def test_groups_stay_together(tmp_path):
