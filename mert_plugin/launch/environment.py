@@ -1,5 +1,6 @@
 """The workers' environment: the user's own variables, over those of `--env-file`, over our defaults."""
 
+import io
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -21,13 +22,16 @@ def read_env_file(path: Path) -> dict[str, str]:
     """`NAME=value` lines. Nothing is expanded or run, and no error shows a line: it may hold a key."""
     variables = {}
     with open_text(path) as file:
-        for entry in parse_stream(file):
+        content = file.read()
+    if "\0" in content:
+        raise UserError(f"{path} is not text. Write one NAME=value on each line.")
+    for entry in parse_stream(io.StringIO(content.replace("\\", "\0"))):  # a backslash in a key is no escape
+        if entry.error or (entry.key is not None and entry.value is None):
             text = entry.original.string
-            if entry.error or "\0" in text or (entry.key is not None and entry.value is None):
-                line = entry.original.line + text[: len(text) - len(text.lstrip())].count("\n")
-                raise UserError(f"{path}, line {line}: expected NAME=value, with any quotes closed.")
-            if entry.key is not None and entry.value is not None:
-                variables[entry.key] = entry.value
+            line = entry.original.line + text[: len(text) - len(text.lstrip())].count("\n")
+            raise UserError(f"{path}, line {line}: expected NAME=value, with any quotes closed.")
+        if entry.key is not None and entry.value is not None:
+            variables[entry.key.replace("\0", "\\")] = entry.value.replace("\0", "\\")
     return variables
 
 

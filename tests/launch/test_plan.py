@@ -45,6 +45,11 @@ def test_every_preset(capsys, prefix, name, nodes, processes, max_tokens, labels
     assert f"MERT_{name} " in mert(capsys, "presets")[1]
 
 
+def test_a_flag_that_is_repeated_keeps_the_last_and_says_so(capsys, caplog):
+    assert dry_run(capsys, "MERT_tiny", "--run-dir=/a", "--run-dir=/b")["run_dir"] == "/b"
+    assert caplog.text.count("--run-dir is given twice, as /a and as /b") == 1
+
+
 def test_the_batch_beside_the_papers(capsys):
     facts = dry_run(capsys, "MERT_95M")
     assert (facts["clips_per_batch"], facts["paper_update_freq"]) == (15, 9)
@@ -138,7 +143,8 @@ def test_the_gpus_that_there_are(monkeypatch):
 )
 def test_preflight(capsys, corpus, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
-    status, printed = mert(capsys, "launch", "--data", corpus, *arguments, "common.cpu=true")
+    data = [] if "nowhere" in arguments else ["--data", corpus]
+    status, printed = mert(capsys, "launch", *data, *arguments, "common.cpu=true")
     assert status == 2 and message in printed, printed
     assert not list(tmp_path.iterdir())
 
