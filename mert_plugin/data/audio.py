@@ -17,6 +17,12 @@ class ClipError(Exception):
     """A clip cannot be trained on. The message says why, without naming it."""
 
 
+class _Clip(soundfile.SoundFile):
+    def seekable(self) -> bool:
+        """Or soundfile would seek again after each read, which costs a FLAC file a search. `seek` still works."""
+        return False
+
+
 def file_of(path: str) -> str:
     """The file that holds a clip: itself, or the archive of a slice."""
     match = _ZIP_SLICE.fullmatch(path)
@@ -34,7 +40,7 @@ def open_clip(path: str, rate_hz: int) -> Iterator[soundfile.SoundFile]:
                 source = io.BytesIO(file.read(min(int(match[3]), os.fstat(file.fileno()).st_size)))
             else:
                 source = os.dup(file.fileno())  # libsndfile closes a descriptor that it fails to open
-            with soundfile.SoundFile(source) as clip:
+            with _Clip(source) as clip:
                 if clip.samplerate != rate_hz:
                     raise ClipError(f"its sample rate is {clip.samplerate} Hz, not {rate_hz} Hz")
                 yield clip

@@ -34,5 +34,5 @@ class LogMel(nn.Module):
         exact = torch.promote_types(waveform.dtype, torch.float32)  # there is no FFT in half precision
         padded = nn.functional.pad(waveform.to(exact), (FFT_SAMPLES // 2, FFT_SAMPLES // 2))
         spectrum = torch.fft.rfft(padded.unfold(1, FFT_SAMPLES, self.hop_samples) * self.window)
-        power = spectrum.real.square() + spectrum.imag.square()
-        return torch.log(power @ self.filters.to(exact) + POWER_FLOOR)
+        real, imaginary = torch.view_as_real(spectrum).square().unbind(-1)
+        return torch.log((real + imaginary) @ self.filters.to(exact) + POWER_FLOOR)

@@ -11,7 +11,7 @@ from mert_plugin.encoders.precision import autocast_dtype
 
 def strided_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     """`weight` is that of a `Conv1d`: [outputs, inputs, kernel]."""
-    if x.is_cpu:
+    if x.is_cpu and (len(x) <= 8 or x.shape[2] > 32):  # the products go clip by clip, too slowly for many narrow ones
         dtype = autocast_dtype(x)
         y = _Products.apply(x.to(dtype), weight.to(dtype).permute(2, 1, 0).contiguous(), stride)
         return y if bias is None else y + bias.to(dtype)

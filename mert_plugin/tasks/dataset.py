@@ -42,9 +42,9 @@ class MertDataset(FairseqDataset):
         if not samples:  # fairseq pads a shard with empty batches
             return None
         batch, first = crops.collate(samples, self.task.options.normalize, self.task.corruption), samples[0].request
-        if not first.training:
+        if not first.training or not self.task.augments:
             return batch
-        if self.task.augments and batch.heard is batch.source:  # so that a change in place spares the targets
+        if batch.heard is batch.source:  # so that a change in place spares the targets
             batch = batch.replace(heard=batch.source.clone())
         batch = self.task.augment(batch, generator(first.seed, AUGMENT_STREAM, first.epoch, first.row))
         if batch.lengths is not None or batch.heard.shape != batch.source.shape:

@@ -73,7 +73,7 @@ class MertPretrainingTask(FairseqTask):
 
     @property
     def augments(self) -> bool:
-        return type(self).augment is not MertPretrainingTask.augment
+        return getattr(self.augment, "__func__", None) is not MertPretrainingTask.augment
 
     def augment(self, batch: Batch, rng: np.random.Generator) -> Batch:
         """For a subclass: change a training batch, in a loader worker. `rng` follows from the batch's place."""
