@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.helpers import write_corpus
-from tests.runs import train
+from tests.runs import WITH_PICTURES, train
 
 _TOPOLOGY = ("NNODES", "NPROC", "NODE_RANK", "MASTER_", "SLURM_", "SKYPILOT_", "RANK", "WORLD_SIZE", "LOCAL_")
 for name in [name for name in os.environ if name.startswith(_TOPOLOGY)]:
@@ -36,4 +36,6 @@ def own_corpus(tmp_path):
 @pytest.fixture(scope="session")
 def finished_run(corpus, tmp_path_factory):
     """Eight undisturbed updates, with milestones at 3 and 6. Shared by all tests: do not change it."""
-    return train(corpus, tmp_path_factory.mktemp("finished"), "checkpoint.save_interval_updates=3").ok()
+    return train(
+        corpus, tmp_path_factory.mktemp("finished"), "checkpoint.save_interval_updates=3", environ=WITH_PICTURES
+    ).ok()

@@ -30,6 +30,7 @@ _CONTEXT.set_forkserver_preload(
     ]
 )
 TIMEOUT_SECONDS = 240
+WITH_PICTURES = {"TEST_PICTURES": "1"}
 UNMERGED = "optimization.merge_batches=1"  # then accumulation draws the dropout that ranks do
 
 
@@ -78,7 +79,7 @@ def assert_same_weights(one, other, tolerance=0.0):
 
 
 def _rank(argv, environ, log, before_update, cwd):
-    gc.freeze()  # a collection would copy every page of the parent
+    gc.disable()  # a collection would copy every page of the parent
     os.environ.update(environ)
     os.chdir(cwd)
     torch.set_num_threads(1)
@@ -88,8 +89,11 @@ def _rank(argv, environ, log, before_update, cwd):
     multiprocessing.current_process().daemon = False
     from fairseq_cli.hydra_train import cli_main
 
+    from mert_plugin.training import pictures
     from mert_plugin.training.trainer import Trainer
 
+    if "TEST_PICTURES" not in environ:  # they take longer than the rest of a small run
+        pictures.pictures = lambda validation: {}
     if before_update:
         step, (function, *arguments) = Trainer.update, before_update
 

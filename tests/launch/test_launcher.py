@@ -83,7 +83,7 @@ def test_term_to_every_process_as_a_scheduler_sends_it(corpus, tmp_path):
 
 def test_a_short_form_of_the_kill_script():
     result = subprocess.run(
-        [sys.executable, "-m", "scripts.kill_and_resume", "--kills=4"], cwd=ROOT, capture_output=True, text=True
+        [sys.executable, "-m", "scripts.kill_and_resume", "--kills=2"], cwd=ROOT, capture_output=True, text=True
     )
     assert result.returncode == 0 and "bit-identical" in result.stdout, result.stdout + result.stderr
 

@@ -1,6 +1,7 @@
 """A library that moves, and a `prepare` that is cut short."""
 
 import errno
+import gc
 import itertools
 import json
 import os
@@ -157,6 +158,7 @@ def test_a_run_keeps_reading_the_corpus_that_it_began_with(music, data, capsys, 
 def killed_prepare(at, *arguments, has_links=True):
     """In a child that dies just before its change number `at` to any folder. Whether it got that far."""
     if (child := os.fork()) == 0:
+        gc.disable()  # a collection would copy every page of the parent
         changes = itertools.count()
 
         def watch(event, given):
@@ -188,12 +190,12 @@ def test_a_kill_at_every_point_leaves_the_old_corpus_or_the_new(tmp_path, capsys
         copy = shutil.copytree(data, tmp_path / f"copy{at}")
         if not killed_prepare(at, music, copy, "--prune", "--shards=2", has_links=has_links):
             break
-        _, printed = mert(capsys, "check", copy, "--min-samples=1")
-        if not has_links and "has not finished changing" in printed:
+        if (copy / ".unfinished").exists():
+            assert "has not finished changing" in mert(capsys, "check", copy)[1]
             seen.add("refused")
         else:
-            assert contents(copy) in (old, new), at
-            seen.add("old" if contents(copy) == old else "new")
+            assert (found := contents(copy)) in (old, new), at
+            seen.add("old" if found == old else "new")
         killed_prepare(-1, music, copy, "--prune", "--shards=2")
         assert contents(copy) == new and len(segments(copy)) == 4, at
         assert not [path for path in copy.iterdir() if path.is_symlink()]

@@ -4,7 +4,7 @@ import signal
 import pytest
 import torch
 
-from tests.runs import assert_same_weights, signal_at, train
+from tests.runs import WITH_PICTURES, assert_same_weights, signal_at, train
 
 
 @pytest.mark.parametrize(
@@ -37,9 +37,11 @@ def test_a_stopped_run_ends_bit_identical_whatever_the_workers(corpus, tmp_path,
 
 def test_tensorboard_has_every_step_once_after_a_kill(corpus, tmp_path, finished_run):
     often = ("checkpoint.save_interval_updates=3", "dataset.validate_interval_updates=2")
-    killed = train(corpus, tmp_path, *often, before_update=(signal_at, 6, signal.SIGKILL)).ok(-signal.SIGKILL)
+    killed = train(corpus, tmp_path, *often, before_update=(signal_at, 6, signal.SIGKILL), environ=WITH_PICTURES).ok(
+        -signal.SIGKILL
+    )
     assert killed.updates() == 3 and killed.events("valid")["loss"] == [2, 3, 4]
-    resumed = train(corpus, tmp_path, *often).ok()
+    resumed = train(corpus, tmp_path, *often, environ=WITH_PICTURES).ok()
     assert_same_weights(resumed, finished_run)  # so validation leaves training alone, too
     assert all(steps == list(range(1, 9)) for steps in resumed.events("train").values())
     assert all(steps == [2, 3, 4, 6, 8] for steps in resumed.events("valid").values())
