@@ -194,7 +194,8 @@ def test_a_kill_at_every_point_leaves_the_old_corpus_or_the_new(tmp_path, capsys
             assert "has not finished changing" in mert(capsys, "check", copy)[1]
             seen.add("refused")
         else:
-            assert (found := contents(copy)) in (old, new), at
+            found = contents(copy)
+            assert found in (old, new), at
             seen.add("old" if found == old else "new")
         killed_prepare(-1, music, copy, "--prune", "--shards=2")
         assert contents(copy) == new and len(segments(copy)) == 4, at
