@@ -35,7 +35,7 @@ class MarbleEncoder(_Encoder):
     def forward(self, waveform: Tensor) -> tuple[Tensor, ...]:
         """[batch, samples] or [batch, channels, samples], to one [batch, frames, width] for each layer."""
         states = self.model(waveform.mean(dim=1) if waveform.ndim == 3 else waveform)
-        return (*states.hidden_states[:-1], states.last_hidden_state)
+        return states.layers
 
 
 class XaresEncoder(_Encoder):
@@ -57,7 +57,7 @@ class XaresEncoder(_Encoder):
         waveform = nn.functional.pad(waveform, (0, max(0, self.model.framing.window_samples - waveform.shape[1])))
         if waveform.shape[1] <= WINDOW_SECONDS * self.sampling_rate:
             states = self.model(waveform)
-            layers = [*states.hidden_states[:-1], states.last_hidden_state]
+            layers = states.layers
             return self._joined(torch.stack([layers[layer] for layer in self._embedder.layers]))
         clips: np.ndarray = waveform.cpu().numpy()
         pieces = ([self._joined(torch.from_numpy(p)) for p in self._embedder.states(iter([clip]))] for clip in clips)

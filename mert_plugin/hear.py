@@ -24,7 +24,7 @@ def get_timestamp_embeddings(audio: Tensor, model: HearModel) -> tuple[Tensor, T
     """[sounds, samples] to [sounds, frames, width], and the middle of each frame in ms, [sounds, frames]."""
     clips = [soxr.resample(clip, model.sample_rate, model.sampling_rate) for clip in audio.float().cpu().numpy()]
     embeddings, framing = model(torch.stack(list(map(torch.from_numpy, clips)))), model.model.framing
-    middles = torch.arange(embeddings.shape[1], dtype=torch.float64) * framing.hop_samples + framing.window_samples / 2
+    middles = torch.arange(embeddings.shape[1], dtype=torch.float64) * framing.hop_samples + framing.first_middle
     times_ms = (1000 * middles / framing.sample_rate_hz).float().repeat(len(audio), 1)
     return embeddings.to(audio.device), times_ms.to(audio.device)
 

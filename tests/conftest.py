@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from tests.helpers import write_corpus
+from tests.helpers import FAST, write_corpus
 from tests.runs import WITH_PICTURES, train
 
 _TOPOLOGY = ("NNODES", "NPROC", "NODE_RANK", "MASTER_", "SLURM_", "SKYPILOT_", "RANK", "WORLD_SIZE", "LOCAL_")
@@ -39,3 +39,9 @@ def finished_run(corpus, tmp_path_factory):
     return train(
         corpus, tmp_path_factory.mktemp("finished"), "checkpoint.save_interval_updates=3", environ=WITH_PICTURES
     ).ok()
+
+
+@pytest.fixture(scope="session")
+def fast_run(corpus, tmp_path_factory):
+    """The same for `fast.yaml`."""
+    return train(corpus, tmp_path_factory.mktemp("fast"), preset=FAST).ok()

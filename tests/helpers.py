@@ -18,6 +18,7 @@ from mert_plugin.prepare.synthesis import synthesise
 
 ROOT = Path(__file__).resolve().parents[1]
 MICRO = ROOT / "tests" / "micro.yaml"
+FAST = ROOT / "tests" / "fast.yaml"
 
 
 def shared(name):
@@ -55,8 +56,8 @@ def tone(seconds, rate_hz=24000, frequency_hz=440.0):
     return (0.5 * np.sin(2 * np.pi * frequency_hz * np.arange(round(seconds * rate_hz)) / rate_hz)).astype(np.float32)
 
 
-def micro_options(**changes):
-    run = make_plan(Request(str(MICRO)), {}, for_this_machine=False).run
+def micro_options(preset=MICRO, **changes):
+    run = make_plan(Request(str(preset)), {}, for_this_machine=False).run
     return ModelOptions.of({**run.config["model"], **changes})
 
 

@@ -26,6 +26,7 @@ _CONTEXT.set_forkserver_preload(
         "mert_plugin.training.entry",
         "mert_plugin.training.pictures",
         "torch._dynamo",
+        "sklearn.cluster",
         "pytest",
     ]
 )
@@ -138,8 +139,8 @@ def hydra_train(argv, folder, ranks=1, before_update=None, cwd=None, environ=Non
         return Run(folder, statuses.pop(), log.read_text())
 
 
-def train(data, folder, *overrides, ranks=1, stop_at=None, before_update=None, gpu=False, **options):
-    argv = ["--config-dir", MICRO.parent, "--config-name", MICRO.stem, f"common.cpu={not gpu}"]
+def train(data, folder, *overrides, ranks=1, stop_at=None, before_update=None, gpu=False, preset=MICRO, **options):
+    argv = ["--config-dir", preset.parent, "--config-name", preset.stem, f"common.cpu={not gpu}"]
     argv += [path_override("task.data", data), path_override("task.run_dir", folder), *overrides]
     return hydra_train(argv, folder, ranks, (signal_at, stop_at) if stop_at else before_update, **options)
 

@@ -1,5 +1,6 @@
 """The checkpoint file: fairseq's layout, holding only tensors and plain values. The original MERT's also load."""
 
+import dataclasses
 import pickle
 import re
 import warnings
@@ -23,7 +24,7 @@ CRITERION_PREFIX = "criterion."  # of its parameters in `Checkpoint.optimizer`
 
 # Options of the original that change what the encoder computes. Weights trained with them do not load here.
 _ENCODER_CHANGES = (
-    *("activation_fn", "layer_type", "pos_conv_depth", "feature_extractor_cqt", "subln"),
+    *("activation_fn", "layer_type", "pos_conv_depth", "subln"),
     *("do_cnn_feat_stable_layernorm", "wav_normalize"),
 )
 
@@ -58,6 +59,15 @@ class Checkpoint:
     def symbols(self) -> dict[str, list[str]]:
         """Of the label sets from files."""
         return label_state(self.label_sets.values())["symbols"]
+
+    def for_sharing(self) -> "Checkpoint":
+        """Weights, labels and the options behind them: no optimiser, and no path of this machine."""
+        task = dataclasses.replace(self.task, labels=self.task.label_names or ["rq_0"])  # some exports name none
+        sections = {"task": {"_name": TASK_NAME, **vars(task)}, "model": {"_name": "mert", **vars(self.model)}}
+        config = {name: {**own, **self.config.get(name, {})} for name, own in sections.items()}
+        config["task"] |= {"data": TaskOptions.data, **dict.fromkeys(("label_dir", "run_dir", "evaluate"))}
+        facts = self.source, self.model, self.task, self.weights, self.label_sets, config, self.updates
+        return Checkpoint(*facts, task_state=self.task_state)
 
 
 def without_kernels(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -160,6 +170,8 @@ def read_checkpoint(source: Path | IO[bytes], name: str | None = None) -> Checkp
     try:
         refuse_unsupported(config, only={"model": _ENCODER_CHANGES})
         model, task = ModelOptions.of(config["model"]), TaskOptions.of(config["task"])
+        if model.feature_extractor_cqt and not is_ours:  # the original's has other frames
+            raise UserError("model.feature_extractor_cqt=True is not supported in the original's checkpoints.")
     except UserError as error:
         raise UserError(f"{name} was trained with options that do not work here: {error}") from None
     weights = {

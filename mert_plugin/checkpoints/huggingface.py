@@ -1,4 +1,4 @@
-"""Hugging Face folders in HuBERT's layout, which the published MERT weights have. Needs no transformers."""
+"""Hugging Face folders, and HuBERT's layout, which the published MERT weights have. Needs no transformers."""
 
 import re
 from pathlib import Path
@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from mert_plugin.checkpoints import lasr
 from mert_plugin.checkpoints.format import FORMAT_VERSION, Checkpoint, safe_load
 from mert_plugin.config.options import SAMPLE_RATE_HZ, ModelOptions, TaskOptions
 from mert_plugin.errors import UserError
@@ -57,6 +58,7 @@ _FIXED = {
     "conv_pos_batch_norm": False,
     "feature_extractor_cqt": False,
 }
+_OWN_OPTIONS = ("mel_bins", "depthwise_conv_kernel_size", "feature_extractor_cqt", "feature_extractor_cqt_bins")
 _CONV_KEYS = ("conv_dim", "conv_kernel", "conv_stride")
 
 
@@ -73,19 +75,29 @@ def _renamed(weights: dict[str, Tensor], options: ModelOptions, to_hubert: bool)
     return renamed
 
 
-def write_folder(checkpoint: Checkpoint, folder: Path, is_hubert: bool) -> None:
-    """`checkpoint` holds the weights of the encoder alone."""
+def write_folder(checkpoint: Checkpoint, folder: Path, stock_model: str | None) -> None:
+    """`checkpoint` holds the weights of the encoder alone. `stock_model` is its class in transformers."""
+    layout = lasr.as_lasr(checkpoint) if stock_model == "LasrEncoder" else as_hubert(checkpoint, bool(stock_model))
+    write_layout(folder, *layout)
+
+
+def write_layout(folder: Path, weights: dict[str, Tensor], config: dict[str, Any], extractor: dict[str, Any]) -> None:
+    tensors = {name: tensor.contiguous().clone() for name, tensor in weights.items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    write_json(folder / "config.json", {**config, "mert_plugin_format": FORMAT_VERSION})
+    write_json(folder / "preprocessor_config.json", extractor)
+
+
+def as_hubert(checkpoint: Checkpoint, is_hubert: bool) -> tuple[dict[str, Tensor], dict[str, Any], dict[str, Any]]:
+    """The weights, the config and the extractor's config."""
     options = checkpoint.model
     weights = dict(checkpoint.weights)
     if "post_extract_proj.weight" not in weights:  # fairseq leaves it out between equal widths
         width = options.encoder_embed_dim
         weights |= {"post_extract_proj.weight": torch.eye(width), "post_extract_proj.bias": torch.zeros(width)}
-    tensors = {name: tensor.contiguous().clone() for name, tensor in _renamed(weights, options, to_hubert=True).items()}
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     config: dict[str, Any] = {
         "model_type": "hubert",
         "architectures": ["HubertModel"],
-        "mert_plugin_format": FORMAT_VERSION,
         **{theirs: getattr(options, ours) for ours, theirs in _OPTIONS.items()},
         **dict(zip(_CONV_KEYS, zip(*options.conv_layers))),
         **_FIXED,
@@ -95,28 +107,33 @@ def write_folder(checkpoint: Checkpoint, folder: Path, is_hubert: bool) -> None:
     if not is_hubert:
         del config["architectures"]
         config |= {"model_type": OWN_MODEL_TYPE, "audio_extract_type": options.audio_extract_type}
-    write_json(folder / "config.json", config)
-    write_json(
-        folder / "preprocessor_config.json",
-        {
-            "feature_extractor_type": "Wav2Vec2FeatureExtractor",
-            "feature_size": 1,
-            "sampling_rate": checkpoint.task.sample_rate,
-            "do_normalize": checkpoint.task.normalize,
-            "padding_side": "right",
-            "padding_value": 0.0,
-            "return_attention_mask": options.extractor_mode == "layer_norm",
-        },
-    )
+        config[OWN_MODEL_TYPE] = {name: getattr(options, name) for name in _OWN_OPTIONS}
+    extractor = {
+        "feature_extractor_type": "Wav2Vec2FeatureExtractor",
+        "feature_size": 1,
+        "sampling_rate": checkpoint.task.sample_rate,
+        "do_normalize": checkpoint.task.normalize,
+        "padding_side": "right",
+        "padding_value": 0.0,
+        "return_attention_mask": options.extractor_mode == "layer_norm",
+    }
+    return _renamed(weights, options, to_hubert=True), config, extractor
 
 
 def read_folder(folder: Path) -> Checkpoint:
-    file = folder / "config.json"
-    config = read_json(file)
-    if not isinstance(config, dict) or config.get("model_type") not in ("hubert", "mert_model", OWN_MODEL_TYPE):
+    file, extractor = folder / "config.json", folder / "preprocessor_config.json"
+    config, types = read_json(file), ("hubert", "mert_model", lasr.MODEL_TYPE, OWN_MODEL_TYPE)
+    if not isinstance(config, dict) or config.get("model_type") not in types:
         raise UserError(f"{file} describes neither a HuBERT nor a MERT model. Give the folder of one that does.")
     if config.get("mert_plugin_format", 0) > FORMAT_VERSION:
         raise UserError(f"{file} has a format newer than this release's. Upgrade mert_plugin.")
+    audio: dict[str, Any] = read_json(extractor) if extractor.is_file() else {"do_normalize": False}
+    weights = {name: t.float() if t.is_floating_point() else t for name, t in _read_weights(folder).items()}
+    return (lasr.from_lasr if config["model_type"] == lasr.MODEL_TYPE else _from_hubert)(folder, weights, config, audio)
+
+
+def _from_hubert(folder: Path, stored: dict[str, Tensor], config: dict[str, Any], audio: dict[str, Any]) -> Checkpoint:
+    file = folder / "config.json"
     for key, wanted in _FIXED.items():
         if config.get(key, wanted) != wanted:
             raise UserError(f"{file} has {key}={config[key]}; only models with {key}={wanted} load here.")
@@ -124,16 +141,11 @@ def read_folder(folder: Path) -> Checkpoint:
     if all(key in config for key in _CONV_KEYS):
         given["conv_feature_layers"] = list(zip(*(config[key] for key in _CONV_KEYS)))
     given["extractor_mode"] = "layer_norm" if config.get("feat_extract_norm") == "layer" else "default"
+    given |= config.get(OWN_MODEL_TYPE, {})
     options = ModelOptions.of({**given, "audio_extract_type": config.get("audio_extract_type", "w2v_conv")})
-
-    extractor = folder / "preprocessor_config.json"
-    audio: dict[str, Any] = read_json(extractor) if extractor.is_file() else {"do_normalize": False}
     rate_hz = audio.get("sampling_rate") or config.get("sample_rate") or SAMPLE_RATE_HZ
     task = TaskOptions(labels=[], sample_rate=rate_hz, normalize=audio.get("do_normalize", True))
-    stored = {
-        re.sub(r"^(hubert|mert_model|mert)\.", "", name): tensor.float() if tensor.is_floating_point() else tensor
-        for name, tensor in _read_weights(folder).items()
-    }
+    stored = {re.sub(r"^(hubert|mert_model|mert)\.", "", name): tensor for name, tensor in stored.items()}
     weights = _renamed(stored, options, to_hubert=False)
     return Checkpoint(str(folder), options, task, weights)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.config.label_sets import FITTED_BY_RUN
 from mert_plugin.config.options import ENCODER_OPTIONS, HEAD_OPTIONS, differences, overrides_back
 from mert_plugin.errors import UserError, listed
 
@@ -63,8 +64,12 @@ def fit_for_resume(stored: Checkpoint, run: Checkpoint) -> Checkpoint:
 def fit_for_warm_start(stored: Checkpoint, run: Checkpoint) -> tuple[dict[str, Tensor], list[str]]:
     """The stored weights that fit the run's model, and remarks on all that does not."""
     offered, notes = _projections_as_in(run.weights, stored.weights), []
-    offered = {name: tensor for name, tensor in offered.items() if not name.startswith("teachers.")}
-    if stored.task.label_names != run.task.label_names:  # equal shapes would not make the heads mean the same
+    fitted = _fitted_teachers(stored, run)
+    offered = {name: t for name, t in offered.items() if name in fitted or not name.startswith("teachers.")}
+    is_refitted = not fitted and any(each.identity == FITTED_BY_RUN for each in run.label_sets.values())
+    if (
+        stored.task.label_names != run.task.label_names or is_refitted
+    ):  # equal shapes would not make heads mean the same
         offered = {name: t for name, t in offered.items() if not name.startswith((_EMBEDDINGS, "final_proj"))}
     elif _EMBEDDINGS in offered and offered[_EMBEDDINGS].shape[1] == run.weights[_EMBEDDINGS].shape[1]:
         rows = _row_sources(stored, run)
@@ -93,6 +98,13 @@ def fit_for_warm_start(stored: Checkpoint, run: Checkpoint) -> tuple[dict[str, T
     if unused := [name for name in offered if name not in run.weights]:
         notes.append(f"Stored, but without a place in this model: {listed(unused, 12)}.")
     return fitting, notes
+
+
+def _fitted_teachers(stored: Checkpoint, run: Checkpoint) -> set[str]:
+    """The tensors of the teachers that the stored run has fitted, if the run can take them all."""
+    prefixes = tuple({f"teachers.{s.online_teacher}." for s in run.label_sets.values() if s.identity == FITTED_BY_RUN})
+    then, now = ({n: t.shape for n, t in side.weights.items() if n.startswith(prefixes)} for side in (stored, run))
+    return set(now) if then == now else set()
 
 
 def _row_sources(stored: Checkpoint, run: Checkpoint) -> Tensor:

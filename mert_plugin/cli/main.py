@@ -12,7 +12,7 @@ from mert_plugin.errors import UserError, suggestion
 from mert_plugin.user_code import import_user_dir
 
 COMMANDS = {
-    "demo": "synthesise or take some music, and pretrain MERT_tiny on it",
+    "demo": "synthesise or take some music, and pretrain MERT_fast_tiny on it, and test it",
     "prepare": "turn a folder of music into a corpus, and label it",
     "check": "check that a corpus can be trained on",
     "presets": "list the presets",

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mert_plugin.cli.table import table
+from mert_plugin.config.label_sets import teacher_name
 from mert_plugin.config.options import SAMPLE_RATE_HZ
 from mert_plugin.config.paths import absolute
 from mert_plugin.data.layout import Layout, labels_override
@@ -17,7 +18,7 @@ from mert_plugin.prepare.corpus import REPORT, build_corpus, label_corpus
 from mert_plugin.prepare.draft import Draft, Settings
 from mert_plugin.prepare.tracks import Cutting
 from mert_plugin.prepare.workers import Share
-from mert_plugin.teachers import CORPUS_TEACHERS, is_known, teacher_class
+from mert_plugin.teachers import CORPUS_TEACHERS, TeacherModel, is_known, teacher_class
 
 _MOST_SHOWN = 10
 
@@ -28,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("folders", nargs="+", metavar="[AUDIO_DIR] DATA", help="the music and the corpus; only DATA to label one")
     teachers = "|".join(CORPUS_TEACHERS)
     add("--teacher", action="append", metavar=teachers, help="write this teacher's labels; may be repeated")
-    add("--teacher-model", metavar="NAME", help="for encodec, another hub name or a folder")
+    add("--teacher-model", metavar="NAME", help="for model, a checkpoint; for encodec, another hub name or a folder")
+    add("--teacher-layer", type=int, metavar="N", help="for model, the layer (default: two thirds of the way up)")
     add("--shards", type=int, metavar="N", help="also write the training split as N shards")
     add("--segment", type=float, metavar="SECONDS", help="length of a segment (default: 30)")
     add("--min-seconds", type=float, metavar="SECONDS", help="leave out shorter audio (default: 3)")
@@ -38,14 +40,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     *music, data = map(absolute, arguments.folders)
     settings, share = Settings(arguments.segment, arguments.min_seconds, arguments.shards, arguments.prune), Share.of()
-    names, model = arguments.teacher or [], arguments.teacher_model
+    names = arguments.teacher or []
+    model = TeacherModel(arguments.teacher_model, arguments.teacher_layer) if arguments.teacher_model else None
     if len(music) > 1 or (not music and (not names or settings != Settings())):
         raise UserError("Give one music folder and the corpus: AUDIO_DIR DATA. DATA alone takes only --teacher.")
     for name in (name for name in names if not is_known(name)):
         teacher_class(name)  # which refuses it, before any work
     teachers = {name: None if name in ("kmeans", "melrvq") else model for name in names}
     if model and not any(teachers.values()):
-        raise UserError("--teacher-model goes with --teacher encodec.")
+        raise UserError("--teacher-model goes with --teacher model or --teacher encodec.")
+    if arguments.teacher_layer is not None and not teachers.get("model"):
+        raise UserError("--teacher-layer goes with --teacher model --teacher-model CKPT.")
+    if model and {"model", "encodec"} <= set(names):
+        raise UserError("--teacher-model names the model of one teacher. Run the command once for each.")
     prepared = build_corpus(music[0], data, settings, teachers, share) if music else label_corpus(data, teachers, share)
     if prepared is None:
         print(f"Rank {share.rank} of {share.ranks} has cut its tracks. The last rank to finish completes the corpus.")
@@ -117,8 +124,9 @@ def _next_steps(data: str, labels: list[str]) -> str:
     alone = "dataset.disable_validation=true" in overrides
     note = "There is no validation split: that takes a second track.\n" if alone else ""
     overrides += [labels_override(labels)] if labels else []
+    is_original = bool(labels) and teacher_name(labels[0]) != "model"  # labels that the MERT presets are made for
     commands = [
         shlex.join(["python", "-m", "mert_plugin.launch", preset, "--data", data, *overrides])
-        for preset in ("MERT_tiny", "MERT_95M" if labels else "MERT_95M_bestrq")
+        for preset in (("MERT_tiny", "MERT_95M") if is_original else ("MERT_fast_tiny", "MERT_fast_95M"))
     ]
     return f"\n{note}On GPUs:\n  {commands[1]}\nTo try it on any machine:\n  {commands[0]}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 SPECIAL_SYMBOLS = ("<s>", "<pad>", "</s>", "<unk>")  # fairseq gives them the first rows of every label set
 SPECIAL_ROWS = len(SPECIAL_SYMBOLS)
+FITTED_BY_RUN = "fitted by the run"  # the identity of a teacher whose tensors go wherever the heads go
 
 
 def teacher_name(label: str) -> str:

@@ -7,12 +7,15 @@ from typing import Any
 from mert_plugin.config.fields import Options, checked, option
 from mert_plugin.config.label_sets import teacher_name
 from mert_plugin.config.literals import parse_list, parse_numbers
+from mert_plugin.config.steps import Steps
 from mert_plugin.errors import UserError
 
 TASK_NAME = "mert_pretraining"
 SAMPLE_RATE_HZ = 24_000
+PRECISIONS = ("auto", "fastest", "bf16", "fp16", "fp32")
 STRATEGIES = ("ddp", "zero", "fsdp")
-ENCODER_FAMILIES = ("w2v_conv", "melspec")  # a user_dir may register more
+ENCODER_FAMILIES = ("w2v_conv", "melspec", "conformer")  # a user_dir may register more
+CONFORMER_HOP_SAMPLES = 960
 
 
 @dataclass
@@ -21,7 +24,7 @@ class TaskOptions(Options):
     data: str = option("data/corpus", "folder of the manifests")
     label_dir: Any = option(None, "folder of the label files and dictionaries; by default `task.data`")
     labels: Any = option("['ltr']", "names of the label sets; `rq_K` is computed during training")
-    online_teachers: Any = option("[]", "teachers of your own whose label sets are computed during training")
+    online_teachers: Any = option("[]", "teachers, such as `melrvq`, whose labels are computed during training")
     label_rate: float = option(-1.0, "labels per second in the label files")
     sample_rate: int = option(16_000, "sample rate of the audio, in Hz", least=1)
     normalize: bool = option(False, "give each crop zero mean and unit variance")
@@ -29,12 +32,17 @@ class TaskOptions(Options):
     min_sample_size: Any = option(None, "leave out clips shorter than this many samples")
     max_keep_size: Any = option(None, "leave out clips longer than this many samples")
     random_crop: bool = option(True, "crop at a random place rather than at the start")
+    pad_audio: bool = option(False, "pad a batch to its longest clip, rather than cut it to its shortest")
+    transpose_semitones: float = option(0.0, "play each crop up to this much higher or lower", least=0, most=12)
+    dynamic_crops: Any = option("[]", "lengths of the training crop, in seconds")
+    dynamic_crops_epoches: Any = option("[]", "the epoch at which each of them starts; the first is 1")
+    valid_sample_size: Any = option(None, "length of a validation crop; by default `task.max_sample_size`")
     sharding_data: int = option(-1, "number of training shards; each epoch reads one")
     load_random_data_shard: bool = option(False, "shuffle the order of the shards in each round")
     numpy_memmap_label: bool = option(False, "read `SPLIT.LABEL.npy` instead of text labels")
     max_failed_share: float = option(0.02, "stop when more than this share of the clips fail to load", least=0, most=1)
     run_dir: Any = option(None, "the run folder; by default `runs/PRESET`")
-    precision: str = option("auto", "`auto`, `bf16`, `fp16` or `fp32`", choices=("auto", "bf16", "fp16", "fp32"))
+    precision: str = option("auto", "`auto`, `fastest`, `bf16`, `fp16` or `fp32`", choices=PRECISIONS)
     strategy: str = option("ddp", "`ddp`, `zero` or `fsdp`", choices=STRATEGIES)
     gradient_exchange: str = option("fp32", "the type in which ranks exchange gradients", choices=("fp32", "bf16"))
     capture: bool = option(False, "compile the whole step, and on a GPU replay it as CUDA graphs")
@@ -63,13 +71,24 @@ class TaskOptions(Options):
     def file_labels(self) -> list[str]:
         return [name for name in self.label_names if self.online_teacher(name) is None]
 
+    @property
+    def crop_schedule(self) -> Steps:
+        """Samples, by epoch. Without values, `max_sample_size` holds."""
+        seconds = parse_numbers("task.dynamic_crops", self.dynamic_crops)
+        epochs = parse_numbers("task.dynamic_crops_epoches", self.dynamic_crops_epoches)
+        if len(seconds) != len(epochs) or epochs[:1] not in ([], [1]):
+            raise UserError("task.dynamic_crops_epoches must give the first epoch of each task.dynamic_crops, from 1.")
+        samples = [checked("task.dynamic_crops", each, float, 0.01, 3600) * self.sample_rate for each in seconds]
+        return Steps.of("task.dynamic_crops_epoches", list(map(round, samples)), epochs[1:])
+
     def check(self) -> None:
         names = self.label_names
         if not names or len(set(names)) < len(names):
             raise UserError(f"task.labels={names} must name at least one label set, and each only once.")
         if self.file_labels and self.label_rate <= 0:
             raise UserError("task.label_rate is not set. Give the labels per second of the label files, such as 75.")
-        for name in ("max_sample_size", "min_sample_size", "max_keep_size"):
+        assert self.crop_schedule
+        for name in ("max_sample_size", "min_sample_size", "max_keep_size", "valid_sample_size"):
             if getattr(self, name) is not None:
                 setattr(self, name, checked(f"task.{name}", getattr(self, name), int, least=0))
 
@@ -78,7 +97,7 @@ class TaskOptions(Options):
 class ModelOptions(Options):
     SECTION = "model"
     label_rate: float = option(-1.0, "the same as `task.label_rate`; either may be given")
-    audio_extract_type: str = option("w2v_conv", "encoder family: `w2v_conv`, `melspec` or your own")
+    audio_extract_type: str = option("w2v_conv", "encoder family: `w2v_conv`, `melspec`, `conformer` or your own")
     extractor_mode: str = option(
         "default", "`default` (one group norm) or `layer_norm` (in every block)", choices=("default", "layer_norm")
     )
@@ -86,6 +105,10 @@ class ModelOptions(Options):
         "[(512,10,5)] + [(512,3,2)] * 4 + [(512,2,2)] * 2", "channels, kernel and stride of each convolution"
     )
     conv_bias: bool = option(False, "give the convolutions a bias")
+    mel_bins: int = option(256, "bins of the `conformer` family's spectrum", least=8, most=320)
+    depthwise_conv_kernel_size: int = option(31, "kernel of a Conformer layer's convolution; odd", least=1)
+    feature_extractor_cqt: bool = option(False, "join CQT magnitudes to the front end's features")
+    feature_extractor_cqt_bins: int = option(84, "their bins, over seven octaves", least=7, most=1344)
     feature_grad_mult: float = option(1.0, "scales the front end's gradient; 0 freezes it", least=0)
     encoder_layers: int = option(12, "Transformer layers", least=1, most=1000)
     encoder_embed_dim: int = option(768, "width", least=1)
@@ -102,16 +125,28 @@ class ModelOptions(Options):
     encoder_layerdrop: float = option(0.0, "chance that a layer sits out an update", least=0, most=1)
     mask_prob: float = option(0.65, "mask spans per frame, times `mask_length`; spans overlap", least=0.001, most=1)
     mask_length: int = option(10, "frames in a mask span", least=1)
+    mask_dynamic_prob: Any = option("[]", "N + 1 values of `mask_prob`")
+    mask_dynamic_prob_step: Any = option("[]", "the N updates at which it moves to the next")
+    mask_dynamic_len: Any = option("[]", "N + 1 values of `mask_length`")
+    mask_dynamic_len_step: Any = option("[]", "the N updates at which it moves to the next")
+    valid_mask_prob: float | None = option(None, "in validation; by default `mask_prob`", least=0.001, most=1)
+    valid_mask_length: int | None = option(None, "in validation; by default `mask_length`", least=1)
     skip_masked: bool = option(False, "do not score masked frames")
     skip_nomask: bool = option(False, "do not score unmasked frames")
     final_dim: int = option(0, "size of the label embeddings; 0 means the width", least=0)
     untie_final_proj: bool = option(False, "one projection for each label set")
     logit_temp: float = option(0.1, "temperature of the cosine logits", least=1e-6)
     random_codebook: int = option(-1, "score only this many label sets in each update, drawn at random")
-    rq_codebook_size: int = option(8192, "codes in each `rq_K` label set", least=2)
+    rq_codebook_size: int = option(8192, "codes in each `rq_K` label set, and each online `melrvq_K`", least=2)
+    melrvq_bands: int = option(120, "bands of the spectrum that the online `melrvq` teacher hears", least=4, most=160)
     audio_cqt_loss_m: bool = option(False, "predict the CQT at masked frames")
     audio_cqt_bins: int = option(84, "CQT bins over seven octaves", least=7, most=1344)
     audio_cqt_log: bool = option(False, "predict log(1 + 10 × magnitude) instead of the magnitude")
+    audio_cqt_loss_u: bool = option(False, "predict it at unmasked frames too")
+    audio_cqt_layer: int = option(-1, "the layer that predicts it; 0 is the body's input, -1 its output", least=-1)
+    audio_chroma_loss: bool = option(False, "beside the CQT, predict each pitch class's share of its energy")
+    audio_mel_loss_m: bool = option(False, "predict the log-mel spectrum at masked frames")
+    audio_mel_bins: int = option(84, "its bins", least=1, most=512)
     mixture_prob: float = option(-1.0, "chance that a clip gets excerpts of other clips added", most=1)
     inbatch_noise_augment_len_range: Any = option("[8000, 24000]", "shortest and longest excerpt, in samples")
     inbatch_noise_augment_number_range: Any = option("[1, 3]", "fewest and most excerpts")
@@ -133,17 +168,41 @@ class ModelOptions(Options):
             raise UserError(f"model.{name}={getattr(self, name)} must be [low, high] with 0 <= low <= high.")
         return int(low), int(high)
 
+    def _mask_schedule(self, name: str, fixed: float, **limits: Any) -> Steps:
+        key = f"model.{name}"
+        values = [checked(key, each, type(fixed), **limits) for each in parse_numbers(key, getattr(self, name))]
+        updates = parse_numbers(f"{key}_step", getattr(self, f"{name}_step"))
+        if len(updates) != max(0, len(values) - 1):
+            raise UserError(f"{key} needs one value more than {key}_step, which has {len(updates)}.")
+        return Steps.of(f"{key}_step", values or [fixed], updates)
+
+    @property
+    def mask_probs(self) -> Steps:
+        """By the number of updates behind the run."""
+        return self._mask_schedule("mask_dynamic_prob", float(self.mask_prob), least=0.001, most=1)
+
+    @property
+    def mask_lengths(self) -> Steps:
+        return self._mask_schedule("mask_dynamic_len", self.mask_length, least=1)
+
     def check(self) -> None:
-        assert self.conv_layers
+        assert self.conv_layers and self.mask_probs and self.mask_lengths
         self.mixup_range("inbatch_noise_augment_len_range")
         self.mixup_range("inbatch_noise_augment_number_range")
-        for name in ("encoder_attention_heads", "conv_pos_groups"):
+        is_conformer = self.audio_extract_type == "conformer"
+        for name in ("encoder_attention_heads", *["conv_pos_groups"] * (not is_conformer)):
             if self.encoder_embed_dim % getattr(self, name):
                 raise UserError(
                     f"model.{name}={getattr(self, name)} must divide model.encoder_embed_dim={self.encoder_embed_dim}."
                 )
         if self.deepnorm and self.layer_norm_first:
             raise UserError("model.deepnorm needs post-norm. Set model.layer_norm_first=false.")
+        if is_conformer and self.encoder_embed_dim % (2 * self.encoder_attention_heads):
+            raise UserError("Rotary positions need heads of an even width. Change model.encoder_attention_heads.")
+        if is_conformer and self.depthwise_conv_kernel_size % 2 == 0:
+            raise UserError(f"model.depthwise_conv_kernel_size={self.depthwise_conv_kernel_size} must be odd.")
+        if self.audio_cqt_loss_m and self.audio_cqt_layer > self.encoder_layers:
+            raise UserError(f"model.audio_cqt_layer must be at most model.encoder_layers={self.encoder_layers}.")
 
 
 @dataclass
@@ -151,14 +210,24 @@ class CriterionOptions(Options):
     SECTION = "criterion"
     pred_masked_weight: float = option(1.0, "weight of the label loss on masked frames", least=0)
     pred_nomask_weight: float = option(0.0, "weight of the label loss on unmasked frames", least=0)
-    loss_weights: Any = option(None, "weights of the feature penalty and the CQT error; one number weighs both")
+    loss_weights: Any = option(None, "weights of the feature penalty, the CQT error and the mel error; one weighs all")
+    chroma_weight: float = option(1.0, "weight of the chroma loss", least=0)
 
     @property
     def extra_weights(self) -> tuple[float, float]:
+        return self._weights[0], self._weights[min(1, len(self._weights) - 1)]
+
+    @property
+    def mel_weight(self) -> float:
+        """The last: as in the original, it comes second where there is no CQT error."""
+        return self._weights[-1]
+
+    @property
+    def _weights(self) -> list[float]:
         weights = parse_numbers("criterion.loss_weights", [0] if self.loss_weights is None else self.loss_weights)
-        if len(weights) not in (1, 2):
-            raise UserError(f"criterion.loss_weights={weights} must be [feature penalty, CQT error].")
-        return float(weights[0]), float(weights[-1])
+        if len(weights) not in (1, 2, 3):
+            raise UserError(f"criterion.loss_weights={weights} must be [feature penalty, CQT error, mel error].")
+        return list(map(float, weights))
 
     def check(self) -> None:
         assert self.extra_weights
@@ -182,6 +251,10 @@ ENCODER_OPTIONS = (
     "deepnorm",
     "conv_pos",
     "conv_pos_groups",
+    "mel_bins",
+    "depthwise_conv_kernel_size",
+    "feature_extractor_cqt",
+    "feature_extractor_cqt_bins",
 )
 HEAD_OPTIONS = (
     "final_dim",
@@ -190,6 +263,11 @@ HEAD_OPTIONS = (
     "audio_cqt_loss_m",
     "audio_cqt_bins",
     "audio_cqt_log",
+    "audio_cqt_layer",
+    "audio_chroma_loss",
+    "audio_mel_loss_m",
+    "audio_mel_bins",
+    "melrvq_bands",
 )
 
 

@@ -12,6 +12,7 @@ from mert_plugin.config.paths import absolute, decode_path
 from mert_plugin.config.presets import Config
 from mert_plugin.config.support import own_user_dir, refuse_unsupported
 from mert_plugin.errors import UserError
+from mert_plugin.processes import cpu_has_bf16
 
 _LOCAL_OPTIONS = (
     *("task.data", "task.label_dir", "task.run_dir", "common.tensorboard_logdir", "common.user_dir", "common.log_file"),
@@ -79,6 +80,8 @@ class RunConfig:
             checked("model.audio_extract_type", self.model.audio_extract_type, str, choices=ENCODER_FAMILIES)
         if self.model.random_codebook > len(self.task.label_names):
             raise UserError(f"model.random_codebook must be at most the {len(self.task.label_names)} label sets.")
+        if self.model.audio_chroma_loss and not self.model.audio_cqt_loss_m:
+            raise UserError("The chroma loss comes from the CQT's head. Set model.audio_chroma_loss=false.")
         crop = self.task.max_sample_size
         for name, tokens in (
             ("max_tokens", self.dataset.max_tokens),
@@ -150,12 +153,12 @@ class RunConfig:
     def precision_on(self, cuda_capability: int | None) -> str:
         """Of matrix products, by the major compute capability of the GPU; None for a CPU."""
         common = self.common
-        if self.task.precision != "auto":
+        if self.task.precision not in ("auto", "fastest"):
             return self.task.precision
         if common.bf16 or common.memory_efficient_bf16:
             return "bf16"
         if cuda_capability is None:
-            return "fp32"
+            return "bf16" if self.task.precision == "fastest" and cpu_has_bf16() else "fp32"
         return "fp16" if common.fp16 or common.memory_efficient_fp16 or common.amp or cuda_capability < 8 else "bf16"
 
 

@@ -6,6 +6,7 @@ A fixed option is accepted at one value and refused at any other, so that none i
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
 from mert_plugin.config.fields import Options
@@ -50,22 +51,20 @@ NO_EFFECT: dict[str, dict[str, str]] = {
 
 FIXED: dict[str, dict[str, Any]] = {
     "task": {
-        "fine_tuning": False, "enable_padding": False, "single_target": False, "pad_audio": False,
+        "fine_tuning": False, "enable_padding": False, "single_target": False,
         "store_labels": False, "augmentation_effects": "[]", "augmentation_probs": "[]",
         "inbatch_noise_augment_len_range": "[8000, 24000]", "inbatch_noise_augment_number_range": "[1, 3]",
-        "inbatch_noise_augment_volume": 1.0, "dynamic_crops": "[]", "dynamic_crops_epoches": "[]",
+        "inbatch_noise_augment_volume": 1.0,
         "cqt_loss_bin_dataloader": -1,
     },
     "model": {
         "activation_fn": "gelu", "layer_type": "transformer", "music_conv_nmel": 80, "music_conv_hoplen": 40,
-        "target_glu": False, "pos_conv_depth": 1, "mask_dynamic_prob_step": "[]", "mask_dynamic_prob": "[]",
-        "mask_dynamic_len_step": "[]", "mask_dynamic_len": "[]", "mask_selection": "static", "mask_other": 0.0,
+        "target_glu": False, "pos_conv_depth": 1, "mask_selection": "static", "mask_other": 0.0,
         "no_mask_overlap": False, "mask_min_space": 1, "mask_replace": 0.0, "mask_replace_type": "in_sample",
         "mask_origin": 0.0, "mask_channel_length": 10, "mask_channel_prob": 0.0, "mask_channel_selection": "static",
         "mask_channel_other": 0.0, "no_mask_channel_overlap": False, "mask_channel_min_space": 1,
-        "latent_temp": "[2.0, 0.5, 0.999995]", "required_seq_len_multiple": 2, "depthwise_conv_kernel_size": 31,
-        "attn_type": "", "pos_enc_type": "abs", "fp16": False, "audio_mel_loss_m": False, "audio_mel_bins": 84,
-        "feature_extractor_cqt": False, "feature_extractor_cqt_bins": 84, "learnable_temp": False,
+        "latent_temp": "[2.0, 0.5, 0.999995]", "required_seq_len_multiple": 2,
+        "attn_type": "", "pos_enc_type": "abs", "fp16": False, "learnable_temp": False,
         "learnable_temp_init": 0.1, "learnable_temp_max": 100.0, "chunk_nce_cal": -1, "pretrained_weights": "",
         "subln": False, "emb_grad_mult": 1.0, "do_cnn_feat_stable_layernorm": False, "wav_normalize": False,
     },
@@ -186,7 +185,11 @@ def schema(options: type[Options], base: type) -> type:
     """The dataclass that fairseq registers for a section: `options` plus the names that are only accepted."""
     section = options.SECTION
     fields: list[Any] = [
-        (field.name, field.type, dataclasses.field(default=field.default, metadata=field.metadata))
+        (
+            field.name,
+            Any if isinstance(field.type, UnionType) else field.type,
+            dataclasses.field(default=field.default, metadata=field.metadata),
+        )
         for field in dataclasses.fields(options)
     ]
     accepted = {**dict.fromkeys(NO_EFFECT.get(section, {})), **FIXED[section]}

@@ -31,6 +31,7 @@ class MertCriterion(FairseqCriterion):
         super().__init__(task)
         self.cfg, self.options = cfg, CriterionOptions.of(cfg)
         self.penalty_weight, self.cqt_weight = self.options.extra_weights
+        self._mel_weight = self.options.mel_weight
         self.label_names: list[str] = task.options.label_names
 
     def forward(self, model: Any, sample: Batch, reduce: bool = True) -> tuple[Tensor, Any, dict[str, Any]]:
@@ -42,6 +43,13 @@ class MertCriterion(FairseqCriterion):
         frames = torch.stack([_counts(scores.picks) for _, scores in scored]).sum(dim=0)
         cqt_error = 0.0 if terms.cqt_error is None else terms.cqt_error
         loss = (frames * (self.penalty_weight * terms.feature_penalty + self.cqt_weight * cqt_error)).sum()
+        spectra = {
+            "loss/chroma": (self.options.chroma_weight, terms.chroma_error),
+            "loss/mel": (self._mel_weight, terms.mel_error),
+        }
+        sums = {name: (frames * error).sum() for name, (_, error) in spectra.items() if error is not None}
+        for name, total in sums.items():
+            loss = loss + spectra[name][0] * total
         for weight, scores in scored:
             loss = loss + weight * scores.loss.sum()
         sample_size = frames.sum().long()
@@ -55,6 +63,7 @@ class MertCriterion(FairseqCriterion):
             log["feature_penalty"] = (frames * terms.feature_penalty).sum()
             if terms.cqt_error is not None:
                 log["cqt_error"] = (frames * terms.cqt_error).sum()
+            log.update({name: total.detach() for name, total in sums.items()})
             names = [self.label_names[index] for index in terms.label_sets]
             for kind, any_scores in zip(KINDS, (terms.masked, terms.unmasked)):
                 if any_scores is not None:

@@ -1,7 +1,7 @@
 """A batch: all that the step is given."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,6 +37,13 @@ class Mask(NamedTuple):
         masked, unmasked = (Picks(torch.from_numpy(np.flatnonzero(chosen))) for chosen in (hidden, ~hidden))
         return cls(torch.from_numpy(hidden), masked, unmasked)
 
+    @classmethod
+    def of_each(cls, hidden: np.ndarray, frames: Sequence[int]) -> "Mask":
+        """For clips that differ in their masked frames, and perhaps in their `frames`."""
+        present = np.arange(hidden.shape[1]) < np.array(frames)[:, None]
+        picks = Picks.weighted(hidden), Picks.weighted(~hidden & present)
+        return cls(torch.from_numpy(hidden), *picks, None if present.all() else torch.tensor(frames))
+
 
 class UpdateChoices(NamedTuple):
     """What all passes and ranks of one update share."""
@@ -59,6 +66,11 @@ class Batch:
     epoch: int = 1
     failures: tuple[str, ...] = ()  # of clips that were replaced
     filler: bool = False  # keeps a rank in step at the end of an epoch, and counts for nothing
+
+    @property
+    def clip_samples(self) -> np.ndarray:
+        """Of each clip, for a batch on the host."""
+        return np.full(len(self.source), self.source.shape[1]) if self.lengths is None else self.lengths.numpy()
 
     def replace(self, **changes: Any) -> "Batch":
         return dataclasses.replace(self, **changes)

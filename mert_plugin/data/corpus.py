@@ -49,6 +49,14 @@ class Split:
         keep = samples >= max(1, self.options.min_sample_size or 0)
         return np.flatnonzero(keep & (samples <= (self.options.max_keep_size or np.inf)))
 
+    def drawn_rows(self, rng: np.random.Generator) -> np.ndarray:
+        """Those of an epoch."""
+        return self.rows
+
+    def locate(self, row: int) -> tuple["Split", int]:
+        """The split of a single corpus that holds `row`, and the row there."""
+        return self, row
+
     def check_lengths(self) -> None:
         options, rows = self.options, self.rows
         if not len(self.manifest):

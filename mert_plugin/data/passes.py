@@ -26,6 +26,12 @@ def _hidden(batch: Batch) -> np.ndarray:
     return batch.mask.hidden.numpy()
 
 
+def _frames(batch: Batch) -> np.ndarray:
+    assert batch.mask is not None
+    clips, most = batch.mask.hidden.shape
+    return np.full(clips, most) if batch.mask.frames is None else batch.mask.frames.numpy()
+
+
 def _halved(size: int, least: int) -> int:
     """The smallest of `size`, its halves and its doubles that holds `least`."""
     while size < least:
@@ -79,8 +85,8 @@ class Packer:
         # Padding repeats the real clips in turn, which leaves batch statistics nearly as they are.
         each = ((batch, slice(row, row + 1)) for batch, rows in plan.parts for row in range(rows.start, rows.stop))
         parts = [*plan.parts, *itertools.islice(itertools.cycle(each), plan.clips - real)]
-        lengths = _each_clip([(batch.source.shape[1], rows) for batch, rows in parts])
-        frames = _each_clip([(_hidden(batch).shape[1], rows) for batch, rows in parts])
+        lengths = np.concatenate([batch.clip_samples[rows] for batch, rows in parts])
+        frames = np.concatenate([_frames(batch)[rows] for batch, rows in parts])
         most_frames = self.corruption.framing.frames(plan.samples) if self.static else int(frames.max())
         if self.static and first.labels is not None:  # as in a micro-batch of that length
             labels = plan.samples * self.corruption.labels_per_frame / self.corruption.framing.hop_samples
@@ -94,7 +100,9 @@ class Packer:
         if sets := [batch.labels[:, rows].transpose(0, 1) for batch, rows in parts if batch.labels is not None]:
             count = int(most_frames * self.corruption.labels_per_frame) + 1
             joined_labels = self._joined([part[..., :count] for part in sets], count).transpose(0, 1)
-        hidden = self._joined([torch.from_numpy(_hidden(batch)[rows]) for batch, rows in parts], most_frames)
+        hidden = self._joined(
+            [torch.from_numpy(_hidden(batch)[rows, :most_frames]) for batch, rows in parts], most_frames
+        )
         counted = (np.arange(most_frames) < frames[:, None]) & (np.arange(plan.clips) < real)[:, None]
         padded_clips = plan.clips if self.static else 0
         masked = Picks.weighted(hidden.numpy() & counted, padded_clips * self.corruption.most_masked(most_frames))
@@ -119,7 +127,3 @@ class Packer:
             rest[: len(part), ..., part.shape[-1] :] = 0
             rest = rest[len(part) :]
         return joined
-
-
-def _each_clip(values: list[tuple[int, slice]]) -> np.ndarray:
-    return np.repeat([value for value, _ in values], [rows.stop - rows.start for _, rows in values])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from mert_plugin.config.options import TaskOptions
 from mert_plugin.config.sections import BatchLimits
 from mert_plugin.data.corpus import Split
 from mert_plugin.data.layout import shard_names
@@ -26,8 +27,13 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
 
 
-def crop_limit(split: Split, limits: BatchLimits) -> int:
-    return int(min(split.options.max_sample_size or 2**62, limits.max_tokens or 2**62))
+def crop_limit(options: TaskOptions, limits: BatchLimits, epoch: int | None) -> int:
+    """In a training `epoch`; None for validation."""
+    if epoch is None:
+        crop = options.valid_sample_size or options.max_sample_size
+    else:
+        crop = schedule.at(epoch) if (schedule := options.crop_schedule).values else options.max_sample_size
+    return int(min(crop or 2**62, limits.max_tokens or 2**62))
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,7 @@ class CropRequest(NamedTuple):
     seed: int
     epoch: int
     training: bool
+    updates: int = 0  # that the run has behind it when it trains on this crop
 
 
 class BatchOrder(NamedTuple):
@@ -79,7 +86,7 @@ def shard_of(split: str, shards: int, shuffled: bool, seed: int, epoch: int) -> 
 
 
 class Epoch:
-    """The batches that are left of an epoch. As in HuBERT, a batch holds clips of like length, cut to its shortest."""
+    """The batches that are left of an epoch. As in HuBERT, a batch holds clips of like length."""
 
     def __init__(self, name: str, split: Split, seed: int, position: Position, training: bool = True) -> None:
         self.name, self.seed, self.position, self.training = name, seed, position, training
@@ -93,7 +100,7 @@ class Epoch:
 
     def _batch(self, rows: np.ndarray, limits: BatchLimits, rng: np.random.Generator) -> None:
         rows = rng.permutation(rows)
-        longest = crop_limit(self._split, limits)
+        longest = crop_limit(self._split.options, limits, self.position.epoch if self.training else None)
         samples = np.minimum(self._split.usable_samples(rows), longest)
         order = np.argsort(-samples, kind="stable")
         self._rows, self._samples = rows[order], samples[order]
@@ -109,10 +116,12 @@ class Epoch:
     def steps(self, world_size: int) -> int:
         return -(-len(self) // world_size)
 
-    def order(self, step: int, rank: int, world_size: int) -> BatchOrder:
+    def order(self, step: int, rank: int, world_size: int, updates: int = 0) -> BatchOrder:
         index = step * world_size + rank
         filler = index >= len(self)
         first, end = self._bounds[0 if filler else index]
         end = first + 1 if filler else end
-        rest = int(self._samples[end - 1]), self.seed, self.position.epoch, self.training
-        return BatchOrder(self.name, [CropRequest(row, *rest) for row in self._rows[first:end].tolist()], filler)
+        rows, rest = self._rows[first:end].tolist(), (self.seed, self.position.epoch, self.training, updates)
+        lengths = self._samples[first:end].tolist()
+        lengths = lengths if self._split.options.pad_audio else lengths[-1:] * len(rows)
+        return BatchOrder(self.name, [CropRequest(row, samples, *rest) for row, samples in zip(rows, lengths)], filler)

@@ -47,8 +47,7 @@ class Embedder:
                     return
                 raise DecodeError(f"too short: one frame takes {reach} samples")
             with torch.no_grad():
-                result = self.model(torch.from_numpy(window))
-            states = [*result.hidden_states[:-1], result.last_hidden_state]
+                states = self.model(torch.from_numpy(window)).layers
             kept = slice(self._margin if index else 0, None if is_last else self._frames - self._margin)
             yield torch.stack([states[layer][0, kept] for layer in self.layers]).cpu().numpy()
 

@@ -4,14 +4,14 @@ import dataclasses
 import logging
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.checkpoints.huggingface import write_folder
-from mert_plugin.data.batches import normalised
-from mert_plugin.downstream.model import encoder_of, load_encoder, subclass_name
+from mert_plugin.downstream.model import encoder_of, load_encoder, stock_model, subclass_name
 from mert_plugin.downstream.model_card import CARD, is_edited, model_card
 from mert_plugin.errors import UserError, listed
 from mert_plugin.files import partial_name, read_json
@@ -35,13 +35,11 @@ def export(checkpoint: Checkpoint, folder: Path) -> float:
         with torch.no_grad():
             encoder = encoder_of(dataclasses.replace(checkpoint, config={}))  # without any subclass
             whole = encoder_of(checkpoint) if subclass_name(checkpoint) else encoder
-            expected, is_hubert = whole(waveform).last_hidden_state, encoder.family.beyond_hubert is None
-            write_folder(dataclasses.replace(checkpoint, weights=encoder.state_dict()), staged, is_hubert)
+            expected, stock = whole(waveform).last_hidden_state, stock_model(checkpoint)
+            write_folder(dataclasses.replace(checkpoint, weights=encoder.state_dict()), staged, stock)
             outputs = [load_encoder(staged)(waveform).last_hidden_state]
-            if is_hubert:
-                outputs.append(
-                    _through_transformers(staged, normalised(waveform) if checkpoint.task.normalize else waveform)
-                )
+            if stock:
+                outputs.append(_through_transformers(staged, waveform, rate_hz).last_hidden_state)
         difference = float((torch.stack(outputs) - expected).abs().max() / expected.abs().max())
         if difference > TOLERANCE and (name := subclass_name(checkpoint)):
             raise UserError(
@@ -66,13 +64,20 @@ def export(checkpoint: Checkpoint, folder: Path) -> float:
     return difference
 
 
-def _through_transformers(folder: Path, waveform: Tensor) -> Tensor:
+def _through_transformers(folder: Path, waveform: Tensor, rate_hz: int, auto_class: str = "AutoModel") -> Any:
+    """The output of the stock model, behind the stock extractor."""
     try:
         import transformers
     except ImportError:
         raise UserError("The export is checked with transformers, which is missing. Install it.") from None
     transformers.logging.disable_progress_bar()
-    model, loading = transformers.AutoModel.from_pretrained(folder, output_loading_info=True)
+    newer = f"transformers {transformers.__version__} does not {{}}. Try a newer version."
+    try:
+        model, loading = getattr(transformers, auto_class).from_pretrained(folder, output_loading_info=True)
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+    except (ValueError, AttributeError) as error:
+        raise UserError(newer.format(f"know this model ({str(error).splitlines()[0][:120]})")) from None
     if wrong := [*loading["missing_keys"], *loading["unexpected_keys"]]:
-        raise UserError(f"transformers {transformers.__version__} does not match {listed(wrong)}. Try a newer version.")
-    return model.eval()(waveform).last_hidden_state
+        raise UserError(newer.format(f"match {listed(wrong)}"))
+    inputs = extractor(list(waveform.numpy()), sampling_rate=rate_hz, return_tensors="pt", pad_to_multiple_of=None)
+    return model.eval()(inputs[model.main_input_name])

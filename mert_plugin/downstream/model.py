@@ -11,8 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 from mert_plugin.checkpoints.format import Checkpoint, label_state
 from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.data.batches import normalised
+from mert_plugin.dsp.fitting import fitted_tensors
 from mert_plugin.dsp.framing import Framing
-from mert_plugin.encoders import Family
+from mert_plugin.encoders import Family, family_of
 from mert_plugin.encoders.backbone import Backbone, States
 from mert_plugin.errors import UserError, listed
 
@@ -57,12 +58,11 @@ class Listener(nn.Module):
 
 class MusicEncoder(Backbone, Listener):
     def __init__(self, checkpoint: Checkpoint, trained: bool = True) -> None:
-        """Without `trained`, the same network with its initial weights."""
+        """Without `trained`, the same network with its initial weights and the corpus's statistics."""
         projects = "post_extract_proj.weight" in checkpoint.weights
         super().__init__(checkpoint.model, checkpoint.task.sample_rate, always_project=projects)
         self.normalize = checkpoint.task.normalize
-        if trained:
-            _load(self, checkpoint)
+        _load(self, checkpoint, trained)
         self.eval()
 
 
@@ -78,12 +78,19 @@ class WholeModel(Listener):
         return self.model.states(waveform, lengths)
 
 
-def _load(model: nn.Module, checkpoint: Checkpoint) -> None:
+def _load(model: nn.Module, checkpoint: Checkpoint, trained: bool) -> None:
     own = model.state_dict()
+    wanted = own if trained else [name for names in fitted_tensors(model).values() for name in names]
     stored = {"mask_emb": own["mask_emb"], **checkpoint.weights}  # some exports leave it out
-    if wrong := [name for name in own if name not in stored or stored[name].shape != own[name].shape]:
+    if wrong := [name for name in wanted if name not in stored or stored[name].shape != own[name].shape]:
         raise UserError(f"The weights in {checkpoint.source} do not fit its config: {listed(wrong)}.")
-    model.load_state_dict({name: stored[name] for name in own})
+    model.load_state_dict(own | {name: stored[name] for name in wanted})
+
+
+def stock_model(checkpoint: Checkpoint) -> str | None:
+    """The class of transformers that it exports as."""
+    name = family_of(checkpoint.model, checkpoint.task.sample_rate).stock_model
+    return None if checkpoint.task.normalize and name == "LasrEncoder" else name  # whose extractor cannot
 
 
 def subclass_name(checkpoint: Checkpoint) -> str | None:
@@ -104,8 +111,7 @@ def _subclass(checkpoint: Checkpoint, trained: bool) -> WholeModel:
     task = tasks.setup_task(cfg.task)
     task.load_state_dict({**checkpoint.task_state, **label_state(checkpoint.label_sets.values())})
     model = task.build_model(cfg.model, from_checkpoint=True)
-    if trained:
-        _load(model, checkpoint)
+    _load(model, checkpoint, trained)
     return WholeModel(model, checkpoint.task.normalize).eval()
 
 

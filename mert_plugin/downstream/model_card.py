@@ -5,6 +5,7 @@ from pathlib import Path
 from mert_plugin import __version__
 from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.data.index_cache import digest
+from mert_plugin.downstream.model import stock_model
 from mert_plugin.encoders import family_of
 from mert_plugin.files import open_text
 
@@ -31,7 +32,19 @@ def _sealed(text: str) -> str:
 def _text(checkpoint: Checkpoint) -> str:
     model, task = checkpoint.model, checkpoint.task
     family = family_of(model, task.sample_rate)
-    if lacking := family.beyond_hubert:
+    if stock_model(checkpoint) == "LasrEncoder":
+        library = "transformers"
+        remark = (
+            "It loads as a stock `LasrEncoder`. Give the extractor a list, also of one clip. "
+            "Keep the model's batch norms in eval mode: they only pass their input on."
+        )
+        code = (
+            "from transformers import AutoFeatureExtractor, AutoModel\n\n"
+            'extractor, model = (auto.from_pretrained("THIS_FOLDER") for auto in (AutoFeatureExtractor, AutoModel))\n'
+            f'inputs = extractor([waveform], sampling_rate={task.sample_rate}, truncation=False, return_tensors="pt")\n'
+            "states = model(inputs.input_features, inputs.input_features_mask, output_hidden_states=True).hidden_states"
+        )
+    elif lacking := family.beyond_hubert:
         library, remark = "mert_plugin", f"It has {lacking}, which transformers' `HubertModel` cannot express."
         code = 'import mert_plugin\n\nstates = mert_plugin.load("THIS_FOLDER")(waveform).hidden_states'
     else:

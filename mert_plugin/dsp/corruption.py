@@ -1,10 +1,12 @@
 """What a model must hear through: masks and mixup. Loader workers draw them, so the step needs no NumPy."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from mert_plugin.config.options import ModelOptions
+from mert_plugin.config.steps import Steps
 from mert_plugin.dsp.framing import Framing
 from mert_plugin.dsp.masking import most_masked, span_mask
 from mert_plugin.dsp.mixup import add_excerpts, draw_excerpts
@@ -14,8 +16,9 @@ from mert_plugin.dsp.mixup import add_excerpts, draw_excerpts
 class Corruption:
     framing: Framing
     labels_per_frame: float
-    mask_prob: float
-    mask_length: int
+    mask_probs: Steps  # by update
+    mask_lengths: Steps
+    valid_mask: tuple[float, int]
     mixture_prob: float
     excerpt_counts: tuple[int, int]
     excerpt_lengths: tuple[int, int]
@@ -26,8 +29,9 @@ class Corruption:
         return cls(
             framing,
             label_rate_hz * framing.hop_samples / framing.sample_rate_hz,
-            options.mask_prob,
-            options.mask_length,
+            options.mask_probs,
+            options.mask_lengths,
+            (options.valid_mask_prob or options.mask_prob, options.valid_mask_length or options.mask_length),
             options.mixture_prob,
             options.mixup_range("inbatch_noise_augment_number_range"),
             options.mixup_range("inbatch_noise_augment_len_range"),
@@ -37,7 +41,8 @@ class Corruption:
     @property
     def shortest_samples(self) -> int:
         """Of a crop with room for two mask spans."""
-        return self.framing.window_samples + self.framing.hop_samples * (self.mask_length + 2)
+        longest = max(*self.mask_lengths.values, self.valid_mask[1])
+        return self.framing.window_samples + self.framing.hop_samples * (longest + 2)
 
     def frames(self, samples: int, labels: int | None = None) -> int:
         """The encoder's frames for a crop, less those that its `labels` do not reach."""
@@ -45,10 +50,22 @@ class Corruption:
         return frames if labels is None else min(frames, int(labels / self.labels_per_frame))
 
     def most_masked(self, frames: int) -> int:
-        return most_masked(frames, self.mask_prob, self.mask_length)
+        """At any update, so that a captured step keeps its shapes."""
+        return max(most_masked(frames, p, n) for p in self.mask_probs.values for n in self.mask_lengths.values)
 
-    def mask(self, rng: np.random.Generator, clips: int, frames: int) -> np.ndarray:
-        return span_mask(rng, clips, frames, self.mask_prob, self.mask_length)
+    def mask(self, rng: np.random.Generator, clips: int, frames: int, updates: int | None = 0) -> np.ndarray:
+        """After so many `updates`; None for validation."""
+        spans = self.valid_mask if updates is None else (self.mask_probs.at(updates), self.mask_lengths.at(updates))
+        return span_mask(rng, clips, frames, *spans)
+
+    def padded_mask(
+        self, rng: np.random.Generator, frames: Sequence[int], size: int, updates: int | None
+    ) -> np.ndarray:
+        """[clips, size], for clips with so many `frames`. Each has the mask that it would have alone."""
+        hidden = np.zeros((len(frames), size), bool)
+        for row, count in zip(hidden, frames):
+            row[:count] = self.mask(rng, 1, count, updates)[0]
+        return hidden
 
     def mix(self, rng: np.random.Generator, waveform: np.ndarray) -> np.ndarray:
         """[clips, samples]. The same array, if nothing is ever added."""

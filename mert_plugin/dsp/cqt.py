@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 LOWEST_HZ = 32.7
 OCTAVES = 7
+_SHORT_HOP = 320  # the basis grows with the hop, so a long hop is taken as several of these
 _DROPPED_ENERGY = 1e-13  # share of an octave's kernel energy that its basis may miss
 
 
@@ -55,11 +56,11 @@ class _Octave(nn.Module):
         self.register_buffer("basis", torch.tensor(basis, dtype=torch.float32).contiguous(), persistent=False)
         self.register_buffer("kernels", torch.tensor(kernels, dtype=torch.float32).contiguous(), persistent=False)
 
-    def forward(self, hops: Tensor) -> Tensor:
-        """[batch, frames, hop] to [batch, frames, bins]."""
+    def forward(self, hops: Tensor, stride: int) -> Tensor:
+        """[batch, hops, hop] to [batch, frames, bins], with a frame at every `stride`th hop."""
         span, rank = self.kernels.shape[0], self.basis.shape[1]
         projected = F.pad((hops @ self.basis).flatten(1), (span // 2, span // 2 - rank))
-        return torch.hypot(*(projected.unfold(1, span, rank).contiguous() @ self.kernels).chunk(2, dim=-1))
+        return torch.hypot(*(projected.unfold(1, span, rank * stride).contiguous() @ self.kernels).chunk(2, dim=-1))
 
 
 class ConstantQ(nn.Module):
@@ -67,11 +68,12 @@ class ConstantQ(nn.Module):
 
     def __init__(self, bins: int, rate_hz: int, hop_samples: int) -> None:
         super().__init__()
-        self.hop_samples = hop_samples
-        self.octaves = nn.ModuleList(_Octave(*octave) for octave in _octaves(bins, rate_hz, hop_samples))
+        self._stride = hop_samples // _SHORT_HOP if hop_samples % _SHORT_HOP == 0 else 1
+        self._hop = hop_samples // self._stride
+        self.octaves = nn.ModuleList(_Octave(*octave) for octave in _octaves(bins, rate_hz, self._hop))
 
     def forward(self, waveform: Tensor) -> Tensor:
         """[batch, samples] to [batch, samples // hop + 1, bins]."""
-        hop = self.hop_samples
+        hop = self._hop
         hops = F.pad(waveform, (0, hop - waveform.shape[1] % hop)).unflatten(1, (-1, hop))
-        return torch.cat([octave(hops) for octave in self.octaves], dim=-1)
+        return torch.cat([octave(hops, self._stride) for octave in self.octaves], dim=-1)

@@ -14,11 +14,17 @@ class Framing:
     sample_rate_hz: int
     hop_samples: int
     window_samples: int  # that the first frame needs
+    lead_samples: int = 0  # of silence before the clip, which the first frame hears too
 
     @property
     def rate_hz(self) -> float:
         """Frames a second."""
         return self.sample_rate_hz / self.hop_samples
+
+    @property
+    def first_middle(self) -> float:
+        """Where the middle of the first frame lies, in samples."""
+        return (self.window_samples - self.lead_samples) / 2
 
     def frames(self, samples: Count) -> Count:
         return (samples - self.window_samples) // self.hop_samples + 1
@@ -27,3 +33,10 @@ class Framing:
 def within(counts: Tensor, size: int) -> Tensor:
     """[batch] to [batch, size]: true at the first `counts` places of each row."""
     return torch.arange(size, device=counts.device) < counts[:, None]
+
+
+def silenced(waveform: Tensor, hidden: Tensor, framing: Framing) -> Tensor:
+    """`waveform` [batch, samples] without the samples that are nearest to a `hidden` frame [batch, frames]."""
+    offsets = torch.arange(waveform.shape[1], device=waveform.device) - int(framing.first_middle)
+    nearest = ((offsets + framing.hop_samples // 2) // framing.hop_samples).clamp(0, hidden.shape[1] - 1)
+    return torch.where(hidden.index_select(1, nearest), 0, waveform)

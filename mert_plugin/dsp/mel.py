@@ -1,4 +1,4 @@
-"""The log-mel spectrogram behind the BEST-RQ labels, the log-mel front end and the offline teachers."""
+"""Log-mel spectrograms: of power for the teachers and the `melspec` front end, of magnitudes for the Conformer."""
 
 import numpy as np
 import torch
@@ -9,30 +9,57 @@ from mert_plugin.dsp.cqt import LOWEST_HZ
 MEL_BINS = 120
 FFT_SAMPLES = 2048
 POWER_FLOOR = 1e-5
+MAGNITUDE_FLOOR = 1e-2
+_BAND_BINS = 32
 
 
-def mel_filters(rate_hz: int) -> np.ndarray:
+def mel_filters(rate_hz: int, bins: int = MEL_BINS) -> np.ndarray:
     """[FFT bins, mel bins]: triangles of height one, evenly spaced on the HTK mel scale."""
     low, high = np.log1p(np.array([LOWEST_HZ, rate_hz / 2]) / 700)
-    corners = 700 * np.expm1(np.linspace(low, high, MEL_BINS + 2))
+    corners = 700 * np.expm1(np.linspace(low, high, bins + 2))
     frequencies = np.fft.rfftfreq(FFT_SAMPLES, 1 / rate_hz)
-    return np.stack([np.interp(frequencies, corners[i : i + 3], [0, 1, 0]) for i in range(MEL_BINS)], axis=1)
+    return np.stack([np.interp(frequencies, corners[i : i + 3], [0, 1, 0]) for i in range(bins)], axis=1)
 
 
 class LogMel(nn.Module):
     window: Tensor
     filters: Tensor
 
-    def __init__(self, rate_hz: int, hop_samples: int) -> None:
+    def __init__(self, rate_hz: int, hop_samples: int, bins: int = MEL_BINS) -> None:
         super().__init__()
         self.hop_samples = hop_samples
         self.register_buffer("window", torch.hann_window(FFT_SAMPLES), persistent=False)
-        self.register_buffer("filters", torch.tensor(mel_filters(rate_hz), dtype=torch.float32), persistent=False)
+        self.register_buffer("filters", torch.tensor(mel_filters(rate_hz, bins), dtype=torch.float32), persistent=False)
 
-    def forward(self, waveform: Tensor) -> Tensor:
-        """[batch, samples] to the natural log of power, [batch, samples // hop + 1, 120], in centred frames."""
+    def spectrum(self, waveform: Tensor) -> Tensor:
         exact = torch.promote_types(waveform.dtype, torch.float32)  # there is no FFT in half precision
         padded = nn.functional.pad(waveform.to(exact), (FFT_SAMPLES // 2, FFT_SAMPLES // 2))
-        spectrum = torch.fft.rfft(padded.unfold(1, FFT_SAMPLES, self.hop_samples) * self.window)
-        real, imaginary = torch.view_as_real(spectrum).square().unbind(-1)
-        return torch.log((real + imaginary) @ self.filters.to(exact) + POWER_FLOOR)
+        return torch.fft.rfft(padded.unfold(1, FFT_SAMPLES, self.hop_samples) * self.window)
+
+    def power(self, waveform: Tensor) -> Tensor:
+        real, imaginary = torch.view_as_real(self.spectrum(waveform)).square().unbind(-1)
+        return (real + imaginary) @ self.filters.to(real.dtype)
+
+    def forward(self, waveform: Tensor) -> Tensor:
+        """[batch, samples] to the natural log of power, [batch, samples // hop + 1, bins], in centred frames."""
+        return torch.log(self.power(waveform) + POWER_FLOOR)
+
+
+class LogMelMagnitude(LogMel):
+    """The same frames as the log of magnitudes, which is what transformers' feature extractor can give."""
+
+    def __init__(self, rate_hz: int, hop_samples: int, bins: int) -> None:
+        super().__init__(rate_hz, hop_samples, bins)
+        filters, self._bands = mel_filters(rate_hz, bins), []
+        for first in range(0, bins, _BAND_BINS):  # neighbouring filters are zero outside a few FFT bins
+            used = np.flatnonzero(filters[:, first : first + _BAND_BINS].any(axis=1))
+            self._bands.append((slice(int(used[0]), int(used[-1]) + 1), slice(first, first + _BAND_BINS)))
+
+    def forward(self, waveform: Tensor) -> Tensor:
+        spectrum = self.spectrum(waveform)
+        if spectrum.is_cpu and not spectrum.requires_grad and not torch.compiler.is_compiling():
+            magnitude = torch.from_numpy(np.abs(spectrum.numpy()))  # ten times as fast as torch's
+            parts = [magnitude[..., rows] @ self.filters[rows, bins].to(magnitude) for rows, bins in self._bands]
+            return torch.cat(parts, dim=-1).add_(MAGNITUDE_FLOOR).log_()
+        magnitude = torch.linalg.vector_norm(torch.view_as_real(spectrum), dim=-1)
+        return torch.log(magnitude @ self.filters.to(magnitude.dtype) + MAGNITUDE_FLOOR)

@@ -1,4 +1,4 @@
-"""The part of MERT that outlives pretraining: front end, projection and Transformer."""
+"""The part of MERT that outlives pretraining: front end, projection and body."""
 
 from typing import Any, NamedTuple
 
@@ -7,15 +7,22 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mert_plugin.config.options import ModelOptions
+from mert_plugin.dsp.cqt import ConstantQ
 from mert_plugin.dsp.framing import within
 from mert_plugin.encoders.dropout import Dropout
 from mert_plugin.encoders.family import family_of
+from mert_plugin.encoders.precision import full_precision
 
 
 class States(NamedTuple):
     hidden_states: tuple[Tensor, ...]  # the first layer's input, then each layer's output: [batch, frames, width]
     last_hidden_state: Tensor  # the last of those, after the closing norm of a pre-norm model
     frames: Tensor  # of each clip, [batch]; later frames are zero
+
+    @property
+    def layers(self) -> tuple[Tensor, ...]:
+        """`hidden_states`, of which the last is the model's output."""
+        return (*self.hidden_states[:-1], self.last_hidden_state)
 
 
 class Backbone(nn.Module):
@@ -26,11 +33,12 @@ class Backbone(nn.Module):
     def __init__(self, options: ModelOptions, rate_hz: int, always_project: bool = False) -> None:
         super().__init__()
         self.options, self.family = options, family_of(options, rate_hz)
-        self.framing, width, channels = self.family.framing, self.family.width, self.family.channels
-        self.mask_emb = nn.Parameter(torch.rand(width))
+        self.framing = self.family.framing
+        self.mask_emb = nn.Parameter(torch.rand(self.family.width))
         self.feature_extractor = self.family.front_end()
-        self.layer_norm = nn.LayerNorm(channels)
-        self.post_extract_proj = nn.Linear(channels, width) if channels != width or always_project else nn.Identity()
+        bins = options.feature_extractor_cqt_bins if options.feature_extractor_cqt else 0
+        self.feature_extractor_cqt = ConstantQ(bins, rate_hz, self.framing.hop_samples) if bins else None
+        self.layer_norm, self.post_extract_proj = self.family.entrance(bins, always_project)
         self.dropout_input = Dropout(options.dropout_input)
         self.encoder: Any = self.family.body()
 
@@ -39,12 +47,23 @@ class Backbone(nn.Module):
         if lengths is not None:
             waveform = torch.where(within(lengths, waveform.shape[1]), waveform, 0)
         if self.options.checkpoint_activations and self.training:
-            return checkpoint(self.feature_extractor, waveform, lengths, use_reentrant=False).to(self.mask_emb.dtype)
-        return self.feature_extractor(waveform, lengths).to(self.mask_emb.dtype)
+            features = checkpoint(self.feature_extractor, waveform, lengths, use_reentrant=False)
+        else:
+            features = self.feature_extractor(waveform, lengths)
+        if self.feature_extractor_cqt is not None:
+            with full_precision(waveform):
+                cqt = self.feature_extractor_cqt(waveform.to(self.mask_emb.dtype))
+            features = torch.cat([features.to(cqt.dtype), cqt[:, : features.shape[1]]], dim=-1)
+        return features.to(self.mask_emb.dtype)
 
     def project(self, features: Tensor) -> Tensor:
         """Features to the body's input. The residual stream keeps the type of the weights, also under autocast."""
-        return self.dropout_input(self.post_extract_proj(self.layer_norm(features))).to(self.mask_emb.dtype)
+        if self.feature_extractor_cqt is None:
+            normed = self.layer_norm(features)
+        else:
+            channels = self.family.channels
+            normed = torch.cat([self.layer_norm(features[..., :channels]), features[..., channels:]], dim=-1)
+        return self.dropout_input(self.post_extract_proj(normed)).to(self.mask_emb.dtype)
 
     def encode(self, x: Tensor, frames: Tensor | None = None) -> States:
         """From the body's input, of which each clip has `frames`."""

@@ -126,4 +126,6 @@ class ConvolutionalFamily(Family):
     def beyond_hubert(self) -> str | None:
         if type(self) is not ConvolutionalFamily:
             return super().beyond_hubert
+        if self.options.feature_extractor_cqt:
+            return "a CQT front end"
         return "DeepNorm" if self.options.deepnorm else None

@@ -18,6 +18,7 @@ class Family(ABC):
     """The parts of one kind of encoder, and their sizes. `Backbone` joins them by a norm and a projection."""
 
     has_feature_penalty: ClassVar[bool] = True  # whether weights lie behind the features, for the penalty to act on
+    masks_audio: ClassVar[bool] = False  # whether a mask silences the audio too, since a window reaches other frames
 
     def __init__(self, options: ModelOptions, sample_rate_hz: int) -> None:
         self.options, self.sample_rate_hz = options, sample_rate_hz
@@ -47,6 +48,12 @@ class Family(ABC):
         The audio is zero past each length, and the frames past it may hold anything finite.
         """
 
+    def entrance(self, extra_channels: int, always_project: bool) -> tuple[nn.Module, nn.Module]:
+        """The norm of the front end's features, and their projection to the body's width."""
+        inputs = self.channels + extra_channels
+        projects = inputs != self.width or always_project
+        return nn.LayerNorm(self.channels), nn.Linear(inputs, self.width) if projects else nn.Identity()
+
     def body(self) -> nn.Module:
         """A module with the `layers` and the arguments of `Transformer`."""
         return Transformer(self.options)
@@ -66,6 +73,11 @@ class Family(ABC):
     def beyond_hubert(self) -> str | None:
         """What transformers' `HubertModel` lacks for it. None if it exports as one."""
         return f"the encoder {self.options.audio_extract_type}"
+
+    @property
+    def stock_model(self) -> str | None:
+        """The class of transformers that it exports as."""
+        return None if self.beyond_hubert else "HubertModel"
 
 
 def register_encoder(name: str) -> Callable[[type[Family]], type[Family]]:

@@ -1,16 +1,14 @@
 """HuBERT's Transformer, batch first, with fairseq's parameter names and initial weights."""
 
-from collections.abc import Collection
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from mert_plugin.config.options import ModelOptions
 from mert_plugin.encoders.dropout import Dropout, attention
 from mert_plugin.encoders.positional import PositionalConv
 from mert_plugin.encoders.recompute import recomputed
+from mert_plugin.encoders.stack import Dropped, Stack
 
 
 def _linear(inputs: int, outputs: int, scale: float = 1.0) -> nn.Linear:
@@ -66,7 +64,7 @@ class Layer(nn.Module):
         return self.final_layer_norm(torch.add(self.dropout(self._feed_forward(x)), x, alpha=self.residual_scale))
 
 
-class Transformer(nn.Module):
+class Transformer(Stack):
     def __init__(self, options: ModelOptions) -> None:
         super().__init__()
         width = options.encoder_embed_dim
@@ -77,33 +75,11 @@ class Transformer(nn.Module):
         self.layers = nn.ModuleList(Layer(options) for _ in range(options.encoder_layers))
 
     def forward(
-        self,
-        x: Tensor,
-        present: Tensor | None = None,
-        dropped: Collection[int] | Tensor = (),
-        states: list[Tensor] | None = None,
+        self, x: Tensor, present: Tensor | None = None, dropped: Dropped = (), states: list[Tensor] | None = None
     ) -> Tensor:
-        """[batch, frames, width], of which the frames that are `present` [batch, frames] count.
-
-        `dropped` lists layers that do not run. As a tensor of one flag a layer it lets all run and discards their
-        results, which keeps one graph. The first layer's input and each layer's output are appended to `states`.
-        """
+        """[batch, frames, width], of which the frames that are `present` [batch, frames] count."""
         if present is not None:
             x = torch.where(present[..., None], x, 0)
         x = x + self.pos_conv(x)
-        x = self.dropout(x if self.norm_first else self.layer_norm(x))
-        for index, layer in enumerate(self.layers):
-            if states is not None:
-                states.append(x)
-            if isinstance(dropped, Tensor):
-                x = torch.where(dropped[index], x, self._run(layer, x, present))
-            elif index not in dropped:
-                x = self._run(layer, x, present)
-        if states is not None:
-            states.append(x)
+        x = self.through_layers(self.dropout(x if self.norm_first else self.layer_norm(x)), dropped, states, present)
         return self.layer_norm(x) if self.norm_first else x
-
-    def _run(self, layer: nn.Module, x: Tensor, present: Tensor | None) -> Tensor:
-        if self.recompute and self.training:
-            return checkpoint(layer, x, present, use_reentrant=False)
-        return layer(x, present)

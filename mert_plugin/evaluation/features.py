@@ -81,7 +81,7 @@ class _Frames:
 def _reduced(frames: Tensor, source: Source, window: Window, rate_hz: int, decoded_hz: int) -> np.ndarray:
     """A window's own part of `frames` [frames, layers, width]: sums for the rate 0, else means at that rate."""
     framing, seconds = source.framing, len(window.audio) / decoded_hz
-    times = (np.arange(len(frames)) * framing.hop_samples + framing.window_samples / 2) / framing.sample_rate_hz
+    times = (np.arange(len(frames)) * framing.hop_samples + framing.first_middle) / framing.sample_rate_hz
     start, end = 0 if window.is_first else MARGIN_SECONDS, np.inf if window.is_last else seconds - MARGIN_SECONDS
     if not rate_hz:
         own = frames[slice(*np.searchsorted(times, [start, end]))].double()

@@ -45,7 +45,7 @@ class ModelSource(Source):
 
     def __call__(self, clips: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
         states = self._model(clips)
-        return torch.stack([*states.hidden_states[:-1], states.last_hidden_state], dim=2), states.frames.tolist()
+        return torch.stack(states.layers, dim=2), states.frames.tolist()
 
 
 class Spectrum(Source):

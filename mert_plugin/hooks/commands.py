@@ -9,7 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-_REGISTERING_MODULES = ("tasks.pretraining", "models.mert", "criterions.mert", "optim.mert_adam")
+_REGISTERING_MODULES = (
+    "tasks.pretraining",
+    "models.mert",
+    "criterions.mert",
+    "optim.mert_adam",
+    "optim.muon",
+    "optim.hold_decay",
+)
 
 
 @contextmanager

@@ -7,6 +7,11 @@ from mert_plugin.checkpoints.folder import candidates, rollbacks
 from mert_plugin.data.layout import Layout
 from mert_plugin.launch.plan import ADDRESS_PLACEHOLDER, Plan
 
+_OPEN_PRECISIONS = {
+    "auto": "bf16 where the GPU has it, else fp16; fp32 on a CPU",
+    "fastest": "bf16 where the device has it, else fp16 on a GPU and fp32 on a CPU",
+}
+
 
 def summary(plan: Plan) -> dict[str, Any]:
     run, topology, folders = plan.run, plan.topology, plan.run.folders()
@@ -70,7 +75,7 @@ def describe(plan: Plan) -> str:
         f"of a world of {topology.world_size} ({facts['strategy']})",
         "Master": f"{address}, port {topology.master_port}",
         "Devices": devices,
-        "Precision": facts["precision"].replace("auto", "bf16 where the GPU has it, else fp16; fp32 on a CPU"),
+        "Precision": _OPEN_PRECISIONS.get(facts["precision"], facts["precision"]),
         "Batch": batch,
         "Paper": paper,
         "Data": facts["data"],

@@ -12,7 +12,7 @@ from torch import Tensor
 from mert_plugin.checkpoints.format import without_kernels
 from mert_plugin.config.options import ModelOptions
 from mert_plugin.config.support import schema
-from mert_plugin.data.batches import Batch, Mask, Picks
+from mert_plugin.data.batches import Batch, Mask
 from mert_plugin.dsp.framing import within
 from mert_plugin.models.pretrainer import Pretrainer
 
@@ -59,10 +59,13 @@ class MertModel(Pretrainer, BaseFairseqModel):
             return self.terms(self._with_mask(Batch(source, source, labels, lengths=lengths), mask))
 
         frames = None if lengths is None else self.framing.frames(lengths)
-        x = features = self.project(self.front_end(source, lengths))
+        size, hidden = self.framing.frames(source.shape[1]), None
         if mask:
-            hidden = self._draw([x.shape[1]] * len(x) if frames is None else frames.tolist(), x.shape[1])
-            x = torch.where(torch.from_numpy(hidden).to(x.device)[..., None], self.mask_emb, x)
+            drawn = self._draw([size] * len(source) if frames is None else frames.tolist(), size)
+            hidden = torch.from_numpy(drawn).to(source.device)
+        x = features = self.project(self.front_end(self.audible(source, hidden), lengths))
+        if hidden is not None:
+            x = torch.where(hidden[..., None], self.mask_emb, x)
         states = self.encode(x, frames)
         return {
             "x": states.last_hidden_state if output_layer is None else states.hidden_states[output_layer],
@@ -87,13 +90,11 @@ class MertModel(Pretrainer, BaseFairseqModel):
     def _draw(self, frames: list[int], size: int) -> np.ndarray:
         """From NumPy's global generator, as HuBERT draws."""
         rng = np.random.default_rng(np.random.randint(2**31))
-        return np.stack([np.pad(self.corruption.mask(rng, 1, count)[0], (0, size - count)) for count in frames])
+        return self.corruption.padded_mask(rng, frames, size, 0)
 
     def _with_mask(self, batch: Batch, masks: bool) -> Batch:
         clips, samples = batch.source.shape
         labels = None if batch.labels is None else batch.labels.shape[-1]
         lengths = [samples] * clips if batch.lengths is None else batch.lengths.tolist()
         frames, size = [self.corruption.frames(n, labels) for n in lengths], self.corruption.frames(samples, labels)
-        hidden, present = self._draw(frames, size) & masks, np.arange(size) < np.array(frames)[:, None]
-        picks = Picks.weighted(hidden), Picks.weighted(~hidden & present)
-        return batch.replace(mask=Mask(torch.from_numpy(hidden), *picks, torch.tensor(frames))).to(batch.source.device)
+        return batch.replace(mask=Mask.of_each(self._draw(frames, size) & masks, frames)).to(batch.source.device)

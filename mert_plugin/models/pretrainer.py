@@ -1,5 +1,6 @@
 """The backbone with its pretraining heads: from a batch to the terms of the loss."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,18 +11,18 @@ from torch import Tensor, nn
 
 from mert_plugin.config.label_sets import SPECIAL_ROWS, LabelSet
 from mert_plugin.config.options import ModelOptions, TaskOptions
-from mert_plugin.data.batches import Batch, Picks, UpdateChoices
+from mert_plugin.data.batches import Batch, Mask, Picks, UpdateChoices
 from mert_plugin.dsp.corruption import Corruption
-from mert_plugin.dsp.cqt import ConstantQ
-from mert_plugin.dsp.framing import Framing, within
+from mert_plugin.dsp.framing import silenced, within
 from mert_plugin.encoders.backbone import Backbone
 from mert_plugin.encoders.precision import full_precision
 from mert_plugin.models.label_loss import Scores, score
+from mert_plugin.models.spectra import CqtHead, MelHead, mean_over_clips
 from mert_plugin.teachers.base import Setup, build_teacher
 
 
 class Terms(NamedTuple):
-    """The two mean squares are for the whole batch, [1]; where its picks have `counts`, for each clip."""
+    """The mean errors are for the whole batch, [1]; where its picks have `counts`, for each clip."""
 
     label_sets: tuple[int, ...]  # those that were scored
     masked: Scores | None
@@ -30,37 +31,19 @@ class Terms(NamedTuple):
     cqt_error: Tensor | None
     output: Tensor  # of the encoder, [clips, frames, width]
     cqt_pair: Tensor | None  # in validation, the true and predicted CQT of the first clip: [2, frames, bins]
-
-
-class CqtHead(nn.Module):
-    def __init__(self, options: ModelOptions, framing: Framing, width: int) -> None:
-        super().__init__()
-        self.log = options.audio_cqt_log
-        self.spec_layer = ConstantQ(options.audio_cqt_bins, framing.sample_rate_hz, framing.hop_samples)
-        self.fc = nn.Linear(width, options.audio_cqt_bins)
-
-    def target(self, waveform: Tensor) -> Tensor:
-        magnitude = self.spec_layer(waveform)
-        return torch.log1p(10 * magnitude) if self.log else magnitude
-
-    def error(self, hidden: Tensor, target: Tensor, picks: Picks) -> Tensor:
-        """`hidden`: [places, width]. `target`: [clips, frames, bins]."""
-        predicted, true = self.fc(hidden), target.flatten(0, 1)[picks.places]
-        if picks.counts is None:
-            return F.mse_loss(predicted, true)[None]
-        errors = (predicted - true).square().mean(dim=1) * picks.weights
-        sums = errors.new_zeros(len(target)).index_add(0, picks.places // target.shape[1], errors)
-        return sums / picks.counts.clamp(min=1)
+    chroma_error: Tensor | None = None
+    mel_error: Tensor | None = None
 
 
 class Pretrainer(Backbone):
     def __init__(self, options: ModelOptions, task: TaskOptions, from_files: Mapping[str, LabelSet]) -> None:
         super().__init__(options, task.sample_rate)
         self.corruption = Corruption.of(options, self.framing, task.label_rate)
+        setup = Setup(
+            task.sample_rate, self.framing.hop_samples, codes=options.rq_codebook_size, bands=options.melrvq_bands
+        )
         teachers = {
-            name: build_teacher(
-                name, Setup(task.sample_rate, self.framing.hop_samples, labels=labels, codes=options.rq_codebook_size)
-            )
+            name: build_teacher(name, dataclasses.replace(setup, labels=labels))
             for name, labels in task.online_labels.items()
         }
         self.teachers: Any = nn.ModuleDict(teachers)
@@ -80,6 +63,7 @@ class Pretrainer(Backbone):
         else:
             self.final_proj = nn.Linear(width, self.final_dim * (sets if options.untie_final_proj else 1))
         self.encoder_cqt_model = CqtHead(options, self.framing, width) if options.audio_cqt_loss_m else None
+        self.encoder_mel_model = MelHead(options, self.framing, width) if options.audio_mel_loss_m else None
         if options.feature_grad_mult == 0:
             self.feature_extractor.requires_grad_(False)
 
@@ -107,8 +91,15 @@ class Pretrainer(Backbone):
         heads = self.final_dim * (width * (len(rows) if options.untie_final_proj else 1) + sum(rows))
         masked = len(batch.mask.masked.places)
         scored = masked * (not options.skip_masked) + (clips * frames - masked) * (not options.skip_nomask)
-        cqt = masked * width * options.audio_cqt_bins * options.audio_cqt_loss_m
-        return 6.0 * (clips * encoder + scored * heads + cqt)  # two operations a product; two more products backward
+        cqt = (clips * frames if options.audio_cqt_loss_u else masked) * width * options.audio_cqt_bins
+        spectra = cqt * options.audio_cqt_loss_m + masked * width * options.audio_mel_bins * options.audio_mel_loss_m
+        return 6.0 * (
+            clips * encoder + scored * heads + spectra
+        )  # two operations a product; two more products backward
+
+    def audible(self, waveform: Tensor, hidden: Tensor | None) -> Tensor:
+        """What the front end may hear of a clip whose `hidden` frames are masked."""
+        return silenced(waveform, hidden, self.framing) if self.family.masks_audio and hidden is not None else waveform
 
     def terms(self, batch: Batch) -> Terms:
         options, mask = self.options, batch.mask
@@ -116,35 +107,54 @@ class Pretrainer(Backbone):
         frames = mask.hidden.shape[1]
         present = None if mask.frames is None else within(mask.frames, frames)
 
-        features = self.front_end(batch.heard if self.training else batch.source, batch.lengths)[:, :frames]
+        heard = self.audible(batch.heard if self.training else batch.source, mask.hidden)
+        features = self.front_end(heard, batch.lengths)[:, :frames]
         if features.requires_grad and options.feature_grad_mult != 1:  # the same values, with a scaled gradient
             features = features.detach() + options.feature_grad_mult * (features - features.detach())
-        penalty = self._penalty(features, present, for_each_clip=mask.masked.counts is not None)
+        penalty = self._penalty(features, mask)
         x = torch.where(mask.hidden[..., None], self.mask_emb, self.project(features))
-        x = self.encoder(x, present, batch.choices.dropped_layers)
+        states: list[Tensor] = []
+        x = self.encoder(x, present, batch.choices.dropped_layers, states=states)
 
         sets = batch.choices.label_sets or tuple(range(len(self.label_rows)))
         with full_precision(x):
             rows, targets = x.flatten(0, 1), self._targets(batch, frames, sets)
             hidden = rows.index_select(0, mask.masked.places)
-            masked = unmasked = cqt_error = cqt_pair = None
+            masked = unmasked = None
             if not options.skip_masked:
                 masked = self._score(hidden, targets, mask.masked, sets)
             if not options.skip_nomask:
                 unmasked = self._score(rows.index_select(0, mask.unmasked.places), targets, mask.unmasked, sets)
-            if (head := self.encoder_cqt_model) is not None:
-                cqt = head.target(batch.source.to(x.dtype))[:, :frames]
-                cqt_error = head.error(hidden, cqt, mask.masked)
-                cqt_pair = None if self.training else torch.stack([cqt[0], head.fc(x[0])])
-        return Terms(sets, masked, unmasked, penalty, cqt_error, x, cqt_pair)
+            terms = Terms(sets, masked, unmasked, penalty, None, x, None)
+            if self.encoder_cqt_model is not None:
+                layer = x if options.audio_cqt_layer < 0 else states[options.audio_cqt_layer]
+                terms = self._with_cqt(terms, batch.source, mask, layer, hidden if layer is x else None)
+            if self.encoder_mel_model is not None:
+                terms = terms._replace(mel_error=self.encoder_mel_model.error(hidden, batch.source, mask))
+        return terms
 
-    def _penalty(self, features: Tensor, present: Tensor | None, for_each_clip: bool) -> Tensor:
+    def _with_cqt(self, terms: Terms, source: Tensor, mask: Mask, layer: Tensor, hidden: Tensor | None) -> Terms:
+        """`hidden`: the masked frames of `layer`, if they have been picked already."""
+        head = self.encoder_cqt_model
+        assert head is not None
+        magnitude = head.spec_layer(source.to(layer.dtype))[:, : layer.shape[1]]
+        target = head.compressed(magnitude)
+        if head.everywhere:
+            error = head.error_everywhere(layer, target, mask)
+        else:
+            picked = layer.flatten(0, 1).index_select(0, mask.masked.places) if hidden is None else hidden
+            error = head.error(picked, target, mask.masked)
+        return terms._replace(
+            cqt_error=error,
+            cqt_pair=None if self.training else torch.stack([target[0], head.fc(layer[0])]),
+            chroma_error=None if head.chroma is None else head.chroma_error(layer, magnitude, mask),
+        )
+
+    def _penalty(self, features: Tensor, mask: Mask) -> Tensor:
         if not self.family.has_feature_penalty:
-            return features.new_zeros(len(features) if for_each_clip else 1)
-        if not for_each_clip:
-            return features.square().mean()[None]
-        squares = features.square().mean(dim=2)
-        return squares.mean(dim=1) if present is None else (squares * present).sum(dim=1) / present.sum(dim=1)
+            return features.new_zeros(1 if mask.masked.counts is None else len(features))
+        squares = (features if self.feature_extractor_cqt is None else features[..., : self.family.channels]).square()
+        return mean_over_clips(squares if mask.masked.counts is None else squares.mean(dim=2), mask)
 
     def _targets(self, batch: Batch, frames: int, sets: Sequence[int]) -> Tensor:
         """Embedding rows, [sets, clips × frames]."""

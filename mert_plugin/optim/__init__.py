@@ -1,1 +1,1 @@
-"""The optimiser."""
+"""Optimisers, and a schedule."""

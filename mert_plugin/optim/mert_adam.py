@@ -9,6 +9,15 @@ from mert_plugin.config.literals import parse_numbers
 from mert_plugin.optim.fused_adam import FusedAdam
 
 
+def adam_options(cfg: Any) -> dict[str, Any]:
+    return {
+        "lr": cfg.lr[0],
+        "betas": tuple(parse_numbers("optimizer.adam_betas", cfg.adam_betas, count=2)),
+        "eps": cfg.adam_eps,
+        "weight_decay": cfg.weight_decay,
+    }
+
+
 @register_optimizer("mert_adam", dataclass=FairseqAdamConfig)
 class MertAdam(FairseqOptimizer):
     def __init__(self, cfg: Any, params: Any) -> None:
@@ -17,9 +26,4 @@ class MertAdam(FairseqOptimizer):
 
     @property
     def optimizer_config(self) -> dict[str, Any]:
-        return {
-            "lr": self.cfg.lr[0],
-            "betas": tuple(parse_numbers("optimizer.adam_betas", self.cfg.adam_betas, count=2)),
-            "eps": self.cfg.adam_eps,
-            "weight_decay": self.cfg.weight_decay,
-        }
+        return adam_options(self.cfg)

@@ -23,12 +23,12 @@ from mert_plugin.prepare.record import read_record
 from mert_plugin.prepare.tracks import CUTS_FOLDER
 from mert_plugin.prepare.transaction import Transaction, holding
 from mert_plugin.prepare.workers import Share
-from mert_plugin.teachers import CORPUS_TEACHERS
+from mert_plugin.teachers import CORPUS_TEACHERS, TeacherModel
 
 logger = logging.getLogger(__name__)
 
 REPORT = "left_out.csv"
-Teachers = dict[str, str | None]  # each with its --teacher-model
+Teachers = dict[str, TeacherModel | None]
 
 
 @dataclass(frozen=True)

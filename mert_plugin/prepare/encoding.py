@@ -1,5 +1,6 @@
 """Runs a teacher over clips. Each clip's codes are kept, so a killed run continues and new audio adds to them."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,13 +17,14 @@ from mert_plugin.files import locked, whole_file
 from mert_plugin.prepare.clips import Clip, Splits, each_once
 from mert_plugin.prepare.transaction import lock_file
 from mert_plugin.prepare.workers import Share, in_threads
+from mert_plugin.teachers import TeacherModel
 from mert_plugin.teachers.base import Setup, Teacher, build_teacher
 
 FIT_CLIPS = 2000
 PIECE_SAMPLES = 60 * SAMPLE_RATE_HZ  # a longer clip is labelled piece by piece
 
 
-def encode(data: Path, name: str, model: str | None, splits: Splits, share: Share) -> Teacher:
+def encode(data: Path, name: str, model: TeacherModel | None, splits: Splits, share: Share) -> Teacher:
     """Afterwards every clip has its file of codes."""
     folder, training = data / TEACHERS_FOLDER / name, [clip for clip in each_once(splits, "train") if clip.samples]
     if not training:
@@ -33,7 +35,8 @@ def encode(data: Path, name: str, model: str | None, splits: Splits, share: Shar
     with locked(lock_file(data, f"{name}-fit")):
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            setup = Setup(device=device, folder=folder, examples=lambda: _examples(training, share), model=model)
+            setup = Setup(device=device, folder=folder, examples=lambda: _examples(training, share))
+            setup = dataclasses.replace(setup, model=model.name, layer=model.layer) if model else setup
             teacher = build_teacher(name, setup).to(device)
         finally:
             if not any(folder.iterdir()):

@@ -14,11 +14,11 @@ from mert_plugin.errors import UserError
 from mert_plugin.files import read_json, whole_file, write_json
 from mert_plugin.prepare.clips import Splits, each_once
 from mert_plugin.prepare.workers import Share
-from mert_plugin.teachers import CORPUS_TEACHERS, is_known
+from mert_plugin.teachers import CORPUS_TEACHERS, TeacherModel, is_known
 
 
 class Labelling:
-    def __init__(self, data: Path, name: str, model: str | None, splits: Splits, share: Share) -> None:
+    def __init__(self, data: Path, name: str, model: TeacherModel | None, splits: Splits, share: Share) -> None:
         """Does the slow part, which changes nothing that a reader sees."""
         self.name, self._data, self._splits = name, data, splits
         self._note = data / TEACHERS_FOLDER / name / "written.json"

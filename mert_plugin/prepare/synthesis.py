@@ -7,7 +7,7 @@ import numpy as np
 import soundfile
 
 from mert_plugin.config.options import SAMPLE_RATE_HZ
-from mert_plugin.files import whole_file
+from mert_plugin.files import whole_file, write_text
 
 # Strength of each harmonic, and how fast a note dies away, per second.
 _TIMBRES = (
@@ -84,3 +84,16 @@ def write_music(folder: Path, tracks: int = 20, seconds: float = 15) -> None:
         if not (path := folder / f"piece_{number:02d}.flac").exists():
             with whole_file(path) as file:
                 soundfile.write(file, synthesise(np.random.default_rng(number), seconds), SAMPLE_RATE_HZ, format="FLAC")
+
+
+def write_chord_test(folder: Path, clips: int = 144, seconds: float = 1.0) -> Path:
+    """Excerpts of pieces that `write_music` does not make, and a table with the `root` of each one's chord."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = ["path,root"]
+    for number in range(clips):
+        piece = compose(np.random.default_rng([2, number]), seconds)
+        with whole_file(folder / f"{number}.flac", sync=False) as file:
+            soundfile.write(file, piece.audio, SAMPLE_RATE_HZ, format="FLAC")
+        rows.append(f"{number}.flac,root {piece.chords[0][1][0] % 12}")
+    write_text(folder / "chords.csv", "\n".join(rows) + "\n")
+    return folder / "chords.csv"

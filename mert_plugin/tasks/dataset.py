@@ -41,13 +41,16 @@ class MertDataset(FairseqDataset):
     def collater(self, samples: Sequence[crops.Crop]) -> Batch | None:
         if not samples:  # fairseq pads a shard with empty batches
             return None
-        batch, first = crops.collate(samples, self.task.options.normalize, self.task.corruption), samples[0].request
+        options = self.task.options
+        collate = crops.collate_padded if options.pad_audio else crops.collate
+        batch, first = collate(samples, options.normalize, self.task.corruption), samples[0].request
         if not first.training or not self.task.augments:
             return batch
         if batch.heard is batch.source:  # so that a change in place spares the targets
             batch = batch.replace(heard=batch.source.clone())
+        lengths = batch.lengths
         batch = self.task.augment(batch, generator(first.seed, AUGMENT_STREAM, first.epoch, first.row))
-        if batch.lengths is not None or batch.heard.shape != batch.source.shape:
+        if batch.lengths is not lengths or batch.heard.shape != batch.source.shape:
             raise UserError("`augment` must keep the length of the clips, and leave `lengths` to the trainer.")
         return batch
 

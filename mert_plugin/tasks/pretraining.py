@@ -83,7 +83,7 @@ class MertPretrainingTask(FairseqTask):
         """What the trainer's loader calls."""
         if order.split not in self.datasets:
             self.load_dataset(order.split)
-        seed_globals(abs(hash(order.crops[0])))  # of numbers only, so the same in every process
+        seed_globals(abs(hash(order.crops[0][:5])))  # of numbers only, so the same in every process
         dataset = self.dataset(order.split)
         batch = dataset.collater([dataset[crop] for crop in order.crops])
         return batch.replace(filler=True) if order.filler else batch

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from mert_plugin.errors import UserError
 
@@ -11,17 +11,30 @@ if TYPE_CHECKING:
 
 T = TypeVar("T", bound="type[Teacher]")
 
-CORPUS_TEACHERS = ("encodec", "kmeans", "melrvq")
+CORPUS_TEACHERS = ("encodec", "kmeans", "melrvq", "model")
 CORPUS_HOP_SAMPLES = 320  # of the labels that `mert prepare` writes
-_MODULES = {"encodec": "encodec", "kmeans": "clustering", "melrvq": "clustering", "rq": "random_projection"}
+_MODULES = {
+    "encodec": "mert_plugin.teachers.encodec",
+    "kmeans": "mert_plugin.teachers.clustering",
+    "melrvq": "mert_plugin.teachers.clustering",
+    "model": "mert_plugin.downstream.teacher",
+    "rq": "mert_plugin.teachers.random_projection",
+}
 _TEACHERS: "dict[str, type[Teacher]]" = {}
+
+
+class TeacherModel(NamedTuple):
+    """--teacher-model and --teacher-layer."""
+
+    name: str
+    layer: int | None = None
 
 
 def register_teacher(name: str) -> Callable[[T], T]:
     """Offer a teacher to `mert prepare --teacher` and to `task.online_teachers`."""
 
     def register(teacher: T) -> T:
-        is_taken = name in _TEACHERS or (name in _MODULES and not teacher.__module__.startswith(__name__))
+        is_taken = name in _TEACHERS or _MODULES.get(name, teacher.__module__) != teacher.__module__
         if is_taken or not name.isalnum():
             raise UserError(f"Give the teacher {teacher.__name__} a new name of letters and digits, not {name!r}.")
         teacher.name, _TEACHERS[name] = name, teacher
@@ -41,5 +54,5 @@ def teacher_class(name: str) -> "type[Teacher]":
             "your own, name its folder in --user-dir or common.user_dir."
         )
     if name in _MODULES:
-        importlib.import_module(f"{__name__}.{_MODULES[name]}")
+        importlib.import_module(_MODULES[name])
     return _TEACHERS[name]

@@ -1,6 +1,5 @@
 """What a teacher is."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -10,11 +9,9 @@ from torch import Tensor, nn
 
 from mert_plugin.config.label_sets import LabelSet, code_symbols, teacher_name
 from mert_plugin.config.options import SAMPLE_RATE_HZ
+from mert_plugin.dsp.fitting import Examples
 from mert_plugin.errors import UserError
 from mert_plugin.teachers import CORPUS_HOP_SAMPLES, teacher_class
-
-# Gives a number of training clips, and then those clips, each [samples].
-Examples = Callable[[], tuple[int, Iterator[Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -27,10 +24,12 @@ class Setup:
     # During training:
     labels: tuple[str, ...] = ()  # those of its label sets that the run names
     codes: int = 0  # model.rq_codebook_size
+    bands: int = 120  # model.melrvq_bands
     # For a corpus:
     folder: Path | None = None  # for what it fits or fetches
     examples: Examples | None = None
     model: str | None = None  # --teacher-model
+    layer: int | None = None  # --teacher-layer
 
     @property
     def rate_hz(self) -> float:

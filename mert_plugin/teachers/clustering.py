@@ -9,13 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mert_plugin.config.label_sets import FITTED_BY_RUN
 from mert_plugin.data.provenance import identity_of_arrays
 from mert_plugin.dsp.cqt import OCTAVES, ConstantQ
-from mert_plugin.dsp.mel import LogMel
+from mert_plugin.dsp.fitting import Examples
+from mert_plugin.dsp.mel import MEL_BINS, LogMel
 from mert_plugin.errors import UserError
 from mert_plugin.files import whole_file
 from mert_plugin.teachers import register_teacher
-from mert_plugin.teachers.base import Examples, Setup, Teacher
+from mert_plugin.teachers.base import Setup, Teacher
 
 logger = logging.getLogger(__name__)
 
@@ -45,15 +47,15 @@ def _nearest(frames: Tensor, centroids: Tensor) -> Tensor:
 
 
 class FittedTeacher(Teacher):
-    """Clusters frames of log-mel values, and of whatever else `_features` gives."""
+    """Clusters frames of log-mel values, or of whatever else `_features` gives."""
 
-    def __init__(self, setup: Setup) -> None:
+    FEATURE = "mel"  # the one that is standardised
+
+    def __init__(self, setup: Setup, bins: int = MEL_BINS) -> None:
         super().__init__(setup)
-        self._log_mel = LogMel(setup.sample_rate_hz, setup.hop_samples)
+        self._log_mel = LogMel(setup.sample_rate_hz, setup.hop_samples, bins)
 
     def _load_or_fit(self) -> None:
-        if self.setup.model is not None:
-            raise UserError(f"--teacher-model is for the encodec teacher; {self.name} is fitted on the corpus.")
         self.to(self.setup.device)
         file = self.corpus_folder() / "fitted.npz"
         if not file.is_file() and (examples := self.setup.examples):
@@ -87,21 +89,22 @@ class FittedTeacher(Teacher):
         rng, picked = np.random.default_rng(0), []
         for clip in clips:
             features = self._frames(clip[None].to(self.setup.device))
-            rows = torch.from_numpy(rng.permutation(len(features["mel"]))[: -(-FIT_FRAMES // count)])
+            rows = torch.from_numpy(rng.permutation(len(features[self.FEATURE]))[: -(-FIT_FRAMES // count)])
             picked.append({name: x[rows] for name, x in features.items()})
         frames = {name: torch.cat([clip[name] for clip in picked]) for name in picked[0]}
-        if len(frames["mel"]) < (needed := max(self.codebooks.values())):
+        main, key = frames[self.FEATURE], self.FEATURE
+        if len(main) < (needed := max(self.codebooks.values())):
             raise UserError(
                 f"The {self.name} teacher needs at least {needed / self.setup.rate_hz:.0f} s of training audio, and "
-                f"the corpus has {len(frames['mel']) / self.setup.rate_hz:.0f} s. Add music, or train on rq labels."
+                f"the corpus has {len(main) / self.setup.rate_hz:.0f} s. Add music, or train on rq labels."
             )
         # One scale for all bins, so that distances stay those between log spectra.
-        mean, scale = frames["mel"].mean(dim=0), frames["mel"].std().clamp(min=1e-3)
-        return {"mel_mean": mean, "mel_scale": scale, **self._fit({**frames, "mel": (frames["mel"] - mean) / scale})}
+        mean, scale = main.mean(dim=0), main.std().clamp(min=1e-3)
+        return {f"{key}_mean": mean, f"{key}_scale": scale, **self._fit({**frames, key: (main - mean) / scale})}
 
     def forward(self, waveforms: Tensor, lengths: Tensor | None = None) -> Tensor:
-        frames = self._frames(waveforms)
-        frames["mel"] = (frames["mel"] - self.get_buffer("mel_mean")) / self.get_buffer("mel_scale")
+        frames, key = self._frames(waveforms), self.FEATURE
+        frames[key] = (frames[key] - self.get_buffer(f"{key}_mean")) / self.get_buffer(f"{key}_scale")
         return torch.stack([codes.view(len(waveforms), -1) for codes in self._codes(frames)])
 
     @abstractmethod
@@ -136,25 +139,40 @@ class KMeansTeacher(FittedTeacher):
         return [_nearest(frames[feature], self.get_buffer(name)) for name, feature in self._FEATURES]
 
 
-@register_teacher("melrvq")
-class MelRvqTeacher(FittedTeacher):
-    """Residual codes of log-mel frames, after MuQ: each codebook quantises what those before it left over."""
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.codebooks = {f"melrvq_{index}": 1024 for index in range(8)}
-        self._load_or_fit()
+class ResidualTeacher(FittedTeacher):
+    """Each codebook quantises what those before it left over."""
 
     def _fit(self, frames: dict[str, Tensor]) -> dict[str, Tensor]:
-        residual, fitted = frames["mel"], {}
+        residual, fitted = frames[self.FEATURE], {}
         for name, count in self.codebooks.items():
             fitted[name] = centroids = _centroids(residual, count)
             residual = residual - centroids[_nearest(residual, centroids)]
         return fitted
 
     def _codes(self, frames: dict[str, Tensor]) -> list[Tensor]:
-        residual, codes = frames["mel"], []
+        residual, codes = frames[self.FEATURE], []
         for name in self.codebooks:
             codes.append(_nearest(residual, self.get_buffer(name)))
             residual = residual - self.get_buffer(name)[codes[-1]]
         return codes
+
+
+@register_teacher("melrvq")
+class MelRvqTeacher(ResidualTeacher):
+    """Residual codes of log-mel frames, after MuQ. As an online teacher it is fitted by the run."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup, setup.bands)
+        if not setup.labels:
+            self.codebooks = {f"melrvq_{index}": 1024 for index in range(8)}
+            self._load_or_fit()
+            return
+        self.codebooks = {f"melrvq_{index}": setup.codes for index in range(len(setup.labels))}
+        self.identity = FITTED_BY_RUN
+        self.register_buffer("mel_mean", torch.zeros(setup.bands))
+        self.register_buffer("mel_scale", torch.ones(()))
+        for name in self.codebooks:
+            self.register_buffer(name, torch.zeros(setup.codes, setup.bands))
+
+    def fit_to(self, examples: Examples) -> None:
+        self.load_state_dict(self._fit_on(examples))

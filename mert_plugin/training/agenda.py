@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shlex
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ class Due:
     validate: bool = False
     save: bool = False
     also_as: list[str] = field(default_factory=list)  # the names of milestones
+    before_decay: bool = False  # the first of them is the last at the full rate
     finish: bool = False
     stop: bool = False
     fault: str | None = None
@@ -85,7 +87,8 @@ class Agenda:
         ends_epoch = state.position.epoch > epoch
         due.stop, due.finish = stop, finish or (ends_epoch and state.rates.current <= run.optimization.stop_min_lr)
         due.log = updates > self._logged and (due.finish or _every(updates, run.common.log_interval))
-        if is_new and _every(updates, run.checkpoint.save_interval_updates):
+        due.before_decay = is_new and state.rates.decays_after(updates) and not run.checkpoint.no_save
+        if due.before_decay or (is_new and _every(updates, run.checkpoint.save_interval_updates)):
             due.also_as.append(f"checkpoint_{epoch}_{updates}.pt")
         validates = (
             due.finish or bool(due.also_as) or (is_new and _every(updates, run.dataset.validate_interval_updates))
@@ -121,6 +124,9 @@ class Agenda:
             extra = {"previous_training_time": time.monotonic() - self._began, "val_loss": score, "best": self._best}
             self._saver.save(state, extra, due.also_as)
             self._saved, self._saved_at = state.updates, time.monotonic()
+            if due.before_decay:
+                file = shlex.quote(str(self._run.folders().checkpoints / due.also_as[0]))
+                logger.info("The rate now decays. A longer run can go on from here: --resume-from %s", file)
         if ends:
             self._saver.wait()
         if due.finish:

@@ -26,22 +26,22 @@ class UpdateBatches(NamedTuple):
 class Feed:
     """One loader serves the whole run: its workers read ahead across epochs and shards, and keep no state."""
 
-    def __init__(self, run: RunConfig, world: World, task: Any, position: Position) -> None:
+    def __init__(self, run: RunConfig, world: World, task: Any, position: Position, updates: int) -> None:
         self._run, self._world, self._task, self._limits = run, world, task, run.dataset.limits
-        self._open(position)
+        self._open(position, updates)
 
-    def _open(self, position: Position) -> None:
+    def _open(self, position: Position, updates: int) -> None:
         self._lengths: dict[int, int] = {}
         first = self._plan(position)
         if not len(first):  # the corpus has shrunk since the checkpoint
             first = self._plan(Position(position.epoch + 1))
         self._position, dataset = first.position, self._run.dataset
         ahead = max(dataset.data_buffer_size, self._run.optimization.micro_batches(first.position.epoch))
-        self._loader = Loader(self._task.make_batch, self._orders(first), dataset.num_workers, ahead)
+        self._loader = Loader(self._task.make_batch, self._orders(first, updates), dataset.num_workers, ahead)
 
-    def go_back(self, position: Position) -> None:
+    def go_back(self, position: Position, updates: int) -> None:
         self.close()
-        self._open(position)
+        self._open(position, updates)
 
     def _plan(self, position: Position) -> Epoch:
         run, seed = self._run, self._run.common.seed
@@ -51,11 +51,13 @@ class Feed:
         self._lengths[position.epoch] = len(plan)
         return plan
 
-    def _orders(self, first: Epoch) -> Iterator[BatchOrder]:
+    def _orders(self, first: Epoch, updates: int) -> Iterator[BatchOrder]:
         later = (self._plan(Position(epoch)) for epoch in itertools.count(first.position.epoch + 1))
         for plan in itertools.chain([first], later):
-            for step in range(plan.steps(self._world.size)):
-                yield plan.order(step, self._world.rank, self._world.size)
+            steps, in_update = plan.steps(self._world.size), self._run.optimization.micro_batches(plan.position.epoch)
+            for step in range(steps):
+                yield plan.order(step, self._world.rank, self._world.size, updates + step // in_update)
+            updates += -(-steps // in_update)
 
     def take(self) -> UpdateBatches:
         """An update ends with its epoch, and may then be smaller."""

@@ -17,7 +17,8 @@ from mert_plugin.data.schedule import seed_globals
 from mert_plugin.errors import UserError, listed, suggestion
 
 _OUR_NAMES = {"criterion": {"hubert": "mert"}, "optimizer": {"adam": "mert_adam"}}
-_OF_THE_PRESETS = {"optimizer": "adam", "lr_scheduler": "polynomial_decay"}  # whose options another class inherits
+# Another class inherits their options from a preset.
+_OF_THE_PRESETS = {"optimizer": ("muon",), "lr_scheduler": ("polynomial_decay", "hold_decay")}
 
 
 def _registries(section: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -57,7 +58,7 @@ def fit_sections(config: Config, overridden: Collection[str]) -> None:
         given = config[section]
         given["_name"] = name = _OUR_NAMES.get(section, {}).get(given["_name"], given["_name"])
         known = _options(section, name)
-        inherited = _options(section, _OF_THE_PRESETS[section]) if section in _OF_THE_PRESETS else []
+        inherited = [key for other in _OF_THE_PRESETS.get(section, ()) for key in _options(section, other)]
         inherited = known_options(section) if section == "criterion" else inherited
         for key in [key for key in given if key not in known]:
             if key not in inherited or f"{section}.{key}" in overridden:

@@ -13,6 +13,10 @@ class Rates:
     def current(self) -> float:
         return float(self._optimizer.get_lr())
 
+    def decays_after(self, updates: int) -> bool:
+        """Whether this is the last update from which the run can be extended as if it had always been longer."""
+        return bool(updates == getattr(self._scheduler, "decay_start", None))
+
     def begin_epoch(self, epoch: int, updates: int) -> None:
         self._scheduler.step_begin_epoch(epoch)
         self.after(updates)

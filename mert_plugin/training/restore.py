@@ -91,8 +91,8 @@ def _roll_back(store: CheckpointStore, source: Path | None, fresh: Checkpoint) -
     logger.info("Going on from %s.%s", file, f" The other recent checkpoints are now in {aside}." if aside else "")
 
 
-def warm_start(source: str, fresh: Checkpoint, world: World) -> None:
-    """Copy into the weights of `fresh`, which are the model's own, all that fits."""
+def warm_start(source: str, fresh: Checkpoint, world: World) -> set[str]:
+    """Copy into the weights of `fresh`, which are the model's own, all that fits. Returns its names."""
     weights, notes = fit_for_warm_start(_with_teachers(read_source(source), fresh, world), fresh)
     for name, tensor in weights.items():
         fresh.weights[name].copy_(tensor)
@@ -102,3 +102,4 @@ def warm_start(source: str, fresh: Checkpoint, world: World) -> None:
     logger.info("Loaded %d of %d tensors from %s.", len(weights), len(fresh.weights), source)
     for note in notes if world.rank == 0 else ():
         logger.warning(note)
+    return set(weights)

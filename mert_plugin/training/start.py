@@ -20,6 +20,7 @@ from mert_plugin.errors import UserError
 from mert_plugin.files import write_text
 from mert_plugin.training.agenda import Agenda, is_finished
 from mert_plugin.training.feed import Feed
+from mert_plugin.training.fitting import fit_to_corpus
 from mert_plugin.training.parts import Parts
 from mert_plugin.training.reporter import LogFile, Reporter
 from mert_plugin.training.restore import stored_run, warm_start
@@ -45,6 +46,8 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
         _start_log(run, world)
         for note in notes:
             logger.info(note)
+        if run.task.transpose_semitones and run.task.file_labels:
+            logger.info("Crops are not transposed, since the label files would no longer fit them.")
         world.agree(run.shared_options(), "Start all nodes with the same options.")
         parts = Parts(run)
         corpus = parts.task.corpus
@@ -63,8 +66,9 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
         store = CheckpointStore(folders.checkpoints, *keep)
         if (stored := stored_run(store, run, world, fresh)) is not None:
             _load(stored, parts.task, model, criterion)
-        elif run.init_from:
-            warm_start(run.init_from, fresh, world)
+        else:
+            loaded = warm_start(run.init_from, fresh, world) if run.init_from else set()
+            fit_to_corpus(model, corpus.split(run.splits[0]), loaded, world)
         start = stored or fresh
         epoch, seconds = (
             (start.extra.get("train_iterator") or {}).get("epoch", 1),
@@ -75,7 +79,7 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
             return
 
         state = TrainingState(run, world, parts, model, criterion, start)
-        feed = cleanup.enter_context(closing(Feed(run, world, parts.task, state.position)))
+        feed = cleanup.enter_context(closing(Feed(run, world, parts.task, state.position, state.updates)))
         reporters: list[Reporter] = []
         world.on_first(lambda: reporters.append(_reporter(run, state.updates)))
         logger.info(
@@ -126,8 +130,10 @@ def _check_splits(run: RunConfig, world: World, corpus: Corpus) -> None:
 
 
 def _check_crops(run: RunConfig, world: World, corpus: Corpus, least: int) -> None:
-    if (run.task.max_sample_size or least) < least:
-        raise UserError(f"task.max_sample_size={run.task.max_sample_size} is too short to mask. Use {least} or more.")
+    crops = {name: getattr(run.task, name) for name in ("max_sample_size", "valid_sample_size")}
+    for name, crop in (crops | {"dynamic_crops": min(run.task.crop_schedule.values, default=None)}).items():
+        if (crop or least) < least:
+            raise UserError(f"task.{name}={getattr(run.task, name)} is too short to mask. Use {least} samples or more.")
     for split in map(corpus.split, run.splits[world.rank :: world.size]):
         if (shortest := split.usable_samples(split.rows).min()) < least:
             raise UserError(

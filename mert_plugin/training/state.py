@@ -15,6 +15,7 @@ from mert_plugin.data.passes import Packer
 from mert_plugin.data.schedule import Position, crop_limit
 from mert_plugin.errors import UserError
 from mert_plugin.optim.fused_adam import FusedAdam, local
+from mert_plugin.optim.muon import mark_matrices
 from mert_plugin.training.capture import Capture
 from mert_plugin.training.ledger import PendingUpdate
 from mert_plugin.training.merging import Merging
@@ -65,6 +66,7 @@ class TrainingState:
         self.throughput = Throughput(world, run.task.sample_rate)
         self.buffers = Buffers(self.step, world)
 
+        mark_matrices(model)
         self.optimizer = parts.optimizer(self.strategy.parameters)
         self._local = self.strategy.share(self.optimizer)
         self.adam = self._local if isinstance(self._local, FusedAdam) else None
@@ -83,7 +85,10 @@ class TrainingState:
         unmerged = {"count": 1} if start.updates and world.device.type == "cpu" else None
         self.merging = Merging(run, world, start.extra.get("merging", unmerged))
         split = self.task.corpus.split(shard_names(run.dataset.train_subset, run.task.sharding_data)[0])
-        crop = min(crop_limit(split, run.dataset.limits), int(split.usable_samples(split.rows).max()))
+        crop = min(
+            max(crop_limit(run.task, run.dataset.limits, epoch) for epoch in (1, *run.task.crop_schedule.changes)),
+            int(split.usable_samples(split.rows).max()),
+        )
         on_gpu = world.device.type == "cuda"
         self.packer = Packer(
             model.corruption, crop, run.dataset.limits.clips(crop), on_gpu or self.capture.is_on, on_gpu

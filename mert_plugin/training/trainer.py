@@ -55,7 +55,7 @@ class Trainer:
                 taken = self.feed.take()  # while the device works
                 due = agenda.due(taken.error)
                 if (due or self._reads_at_once) and not self.read_results():
-                    self.feed.go_back(self.state.position)
+                    self.feed.go_back(self.state.position, self.state.updates)
                     taken = self.feed.take()
                     due = agenda.due(taken.error)
             except Fault as fault:
@@ -217,7 +217,7 @@ class Trainer:
         return {
             "clips": sum(len(batch.source) for batch in batches),
             "failed_clips": sum(len(batch.failures) for batch in batches),
-            "samples": sum(batch.source.numel() for batch in batches),
+            "samples": sum(int(batch.clip_samples.sum()) for batch in batches),
             "flops": sum(self.state.model.flops(batch, choices) for batch in batches),
             "waited_seconds": waited_seconds,
         }
@@ -246,7 +246,7 @@ class Trainer:
         """Whether the pass has a graph: those of the full size do. A rehearsal compiles it, and may safely fail."""
         if not self.state.capture.is_on or not self.state.packer.is_full(plan, merged) or plan.parts[0][0].filler:
             return False
-        is_padded = any(batch.source.shape[1] < plan.samples for batch, _ in plan.parts)
+        is_padded = any(batch.clip_samples[rows].min() < plan.samples for batch, rows in plan.parts)
         if is_padded not in self.state.capture.compiled_for:
             with self.state.capture.falling_back():
                 self._rehearse(plan, captured=True)

@@ -13,8 +13,10 @@ from torch import Tensor
 from mert_plugin.config.run import RunConfig
 from mert_plugin.config.support import open_sections
 from mert_plugin.criterions.totals import histogram
+from mert_plugin.data.batches import Mask
 from mert_plugin.data.loader import Loader
 from mert_plugin.data.schedule import Epoch, Position
+from mert_plugin.dsp.framing import within
 from mert_plugin.dsp.statistics import perplexity
 from mert_plugin.errors import UserError, listed, suggestion
 from mert_plugin.models.pretrainer import Terms
@@ -34,6 +36,7 @@ def check_best_metric(run: RunConfig, scores: Sequence[str]) -> None:
         kinds = [] if run.model.skip_masked else ["loss", "accuracy", "commonest", "labels_true", "labels_predicted"]
         kinds += [] if run.model.skip_nomask else ["loss_unmasked", "accuracy_unmasked"]
         names += ["effective_rank", "loss/feature_penalty", *["loss/cqt"] * run.model.audio_cqt_loss_m]
+        names += ["loss/chroma"] * run.model.audio_chroma_loss + ["loss/mel"] * run.model.audio_mel_loss_m
         names += [f"{kind}/{label}" for kind in kinds for label in run.task.label_names]
     may_be_the_users = {"task", "criterion"} & set(open_sections(run.config)) and not metric.startswith(SCORE_PREFIX)
     if metric not in names and not may_be_the_users:
@@ -74,16 +77,18 @@ class _Watch:
     def see(self, model: torch.nn.Module, inputs: object, output: object) -> None:
         self.latest = output if isinstance(output, Terms) else self.latest
 
-    def add(self, hidden: Tensor) -> None:
+    def add(self, mask: Mask) -> None:
         if (terms := self.latest) is None:
             return
         if (scores := terms.masked) is not None:
             counts = [histogram(rows, None, self._counts.shape[2]) for rows in (scores.target, scores.predicted)]
             self._counts += torch.stack(counts, dim=1)
-        features = torch.nn.functional.pad(terms.output.flatten(0, 1), (1, 0), value=1.0).double()
+        output = terms.output
+        own = output.flatten(0, 1) if mask.frames is None else output[within(mask.frames, output.shape[1])]
+        features = torch.nn.functional.pad(own, (1, 0), value=1.0).double()
         self._moments += features.T @ features
         if self._cqt_pair is None and terms.cqt_pair is not None:
-            self._cqt_pair, self._mask = terms.cqt_pair.cpu().numpy(), hidden[0].numpy()  # type: ignore[assignment]
+            self._cqt_pair, self._mask = terms.cqt_pair.cpu().numpy(), mask.hidden[0].numpy()  # type: ignore[assignment]
 
     def result(self, scalars: dict[str, float]) -> Validation:
         scalars["effective_rank"], usage = effective_rank(self._world.sum(self._moments)), {}
@@ -124,7 +129,7 @@ def validate(state: TrainingState, split: str) -> Validation | None:
                 logger.warning("Left out of validation, as the loss is not finite: %s", ", ".join(batch.names))
             elif not batch.filler and batch.mask is not None:
                 logs.append(log)
-                watch.add(batch.mask.hidden)
+                watch.add(batch.mask)
     with metrics.aggregate(new_root=True) as meters:
         task.reduce_metrics([log for theirs in world.gather(logs) for log in theirs], state.criterion)
     scalars = {name: value for name, value in meters.get_smoothed_values().items() if name != "bsz"}

@@ -1,0 +1,32 @@
+# What the MERT_fast presets share. It is not a preset itself. docs/recipe.md gives the reasons.
+extends: base
+
+task:
+  online_teachers: [melrvq]
+  precision: fastest
+  pad_audio: true
+  min_sample_size: 24000
+  transpose_semitones: 4
+
+model:
+  audio_extract_type: conformer
+  dropout: 0.0
+  attention_dropout: 0.0
+  mixture_prob: 0.0
+  skip_nomask: false
+  audio_cqt_bins: 168
+  audio_cqt_log: true
+  audio_cqt_loss_u: true
+  audio_chroma_loss: true
+
+criterion:
+  pred_nomask_weight: 1.0
+  loss_weights: [0, 10]
+  chroma_weight: 10
+
+optimization:
+  clip_norm: 10.0
+  update_freq: [1]
+
+lr_scheduler:
+  _name: hold_decay

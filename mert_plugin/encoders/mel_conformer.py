@@ -1,0 +1,67 @@
+"""The family `conformer`: a fine log-mel spectrum at 25 Hz, one linear layer, and a Conformer."""
+
+import torch
+from torch import Tensor, nn
+
+from mert_plugin.config.options import CONFORMER_HOP_SAMPLES
+from mert_plugin.dsp.fitting import Examples
+from mert_plugin.dsp.framing import Framing
+from mert_plugin.dsp.mel import FFT_SAMPLES, LogMelMagnitude
+from mert_plugin.encoders.conformer import Conformer, linear
+from mert_plugin.encoders.family import Family, register_encoder
+from mert_plugin.encoders.precision import full_precision
+
+
+class StandardMel(nn.Module):
+    """The statistics are the corpus's, never the clip's own: its level and its mean spectrum say much of a sound."""
+
+    statistics: Tensor
+
+    def __init__(self, framing: Framing, bins: int) -> None:
+        super().__init__()
+        self._framing, self.log_mel = framing, LogMelMagnitude(framing.sample_rate_hz, framing.hop_samples, bins)
+        self.register_buffer("statistics", torch.stack([torch.zeros(bins), torch.ones(bins)]))  # mean and deviation
+
+    def fit_to(self, examples: Examples) -> None:
+        frames = torch.cat([self.log_mel(clip[None].to(self.statistics.device))[0] for clip in examples()[1]])
+        self.statistics[0] = frames.mean(dim=0)
+        self.statistics[1] = frames.std().clamp(min=0.1)  # one for all bins, or the emptiest would be the loudest
+
+    def forward(self, waveform: Tensor, lengths: Tensor | None = None) -> Tensor:
+        with full_precision(waveform):
+            frames = self.log_mel(waveform)[:, : self._framing.frames(waveform.shape[1])]
+            return (frames - self.statistics[0]) / self.statistics[1]
+
+
+@register_encoder("conformer")
+class ConformerFamily(Family):
+    has_feature_penalty = False
+    masks_audio = True
+    beyond_hubert = "a Conformer"
+
+    @property
+    def framing(self) -> Framing:
+        """Centred frames that end within the clip, with the one spare sample that transformers' extractor asks for."""
+        return Framing(self.sample_rate_hz, CONFORMER_HOP_SAMPLES, FFT_SAMPLES // 2 + 1, FFT_SAMPLES // 2 + 1)
+
+    @property
+    def channels(self) -> int:
+        return self.options.mel_bins
+
+    @property
+    def stock_model(self) -> str | None:
+        return "LasrEncoder" if type(self) is ConformerFamily and not self.options.feature_extractor_cqt else None
+
+    def front_end(self) -> nn.Module:
+        return StandardMel(self.framing, self.channels)
+
+    def entrance(self, extra_channels: int, always_project: bool) -> tuple[nn.Module, nn.Module]:
+        return nn.Identity(), linear(self.channels + extra_channels, self.width, bias=True)
+
+    def body(self) -> nn.Module:
+        return Conformer(self.options)
+
+    def products(self, samples: int, frames: int, layers: int) -> int:
+        options, width = self.options, self.width
+        layer = 7 * width + 4 * options.encoder_ffn_embed_dim + 2 * frames + options.depthwise_conv_kernel_size
+        return frames * width * (self.channels + layers * layer)

@@ -1,0 +1,39 @@
+"""The fairseq schedule `hold_decay`. Until its decay begins, the rate does not depend on the length of the run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from fairseq.dataclass import FairseqDataclass
+from fairseq.optim.lr_scheduler import FairseqLRScheduler, register_lr_scheduler
+from omegaconf import II
+
+from mert_plugin.config.fields import checked
+
+
+@dataclass
+class HoldDecayConfig(FairseqDataclass):
+    warmup_updates: int = field(default=0, metadata={"help": "the rate rises from zero for so long"})
+    decay_share: float = field(default=0.2, metadata={"help": "the rate falls in a line over this last share"})
+    end_learning_rate: float = field(default=0.0, metadata={"help": "what it falls to"})
+    total_num_update: float = II("optimization.max_update")
+    lr: Any = II("optimization.lr")
+
+
+@register_lr_scheduler("hold_decay", dataclass=HoldDecayConfig)
+class HoldDecay(FairseqLRScheduler):
+    def __init__(self, cfg: Any, optimizer: Any) -> None:
+        super().__init__(cfg, optimizer)
+        self._peak, self._last_rate, self._warmup = cfg.lr[0], cfg.end_learning_rate, cfg.warmup_updates
+        self._end = checked("optimization.max_update", cfg.total_num_update, int, least=1)
+        self.decay_start = self._end - round(
+            checked("lr_scheduler.decay_share", cfg.decay_share, float, 0, 1) * self._end
+        )
+        self.step_update(0)
+
+    def step_update(self, num_updates: float) -> float:
+        rate = self._peak * min(1.0, (num_updates + 1) / max(1, self._warmup))
+        if num_updates > self.decay_start:
+            left = max(0.0, self._end - num_updates) / max(1, self._end - self.decay_start)
+            rate = self._last_rate + (rate - self._last_rate) * left
+        self.optimizer.set_lr(rate)
+        return float(rate)

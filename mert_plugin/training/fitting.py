@@ -1,0 +1,56 @@
+"""Before a run's first update: the statistics and the teachers that come from its corpus."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mert_plugin.data.audio import ClipError, read_crop
+from mert_plugin.data.batches import normalised
+from mert_plugin.data.corpus import Split
+from mert_plugin.dsp.fitting import fitted_tensors
+from mert_plugin.errors import UserError
+from mert_plugin.training.world import World
+
+EXAMPLE_SECONDS, MOST_EXAMPLES = 4, 600
+
+
+def _examples(split: Split) -> list[Tensor]:
+    """The same whatever the seed, so that the runs of a sweep have one teacher."""
+    rate_hz, clips = split.options.sample_rate, []
+    samples = EXAMPLE_SECONDS * rate_hz
+
+    def pieces(row: int) -> Iterator[tuple[int, int]]:
+        starts = np.arange(0, max(1, split.usable_samples(np.array([row]))[0] - samples // 2), samples)
+        return ((row, int(start)) for start in np.random.default_rng(row).permutation(starts))
+
+    rows = np.random.default_rng(0).permutation(split.drawn_rows(np.random.default_rng(0)))[:MOST_EXAMPLES]
+    in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*map(pieces, rows.tolist()))))
+    for row, start in itertools.islice(in_turn, MOST_EXAMPLES):
+        part, row = split.locate(row)
+        with suppress(ClipError):  # training reports it
+            length = min(samples, int(part.manifest.samples[row]) - start)
+            clip = torch.from_numpy(read_crop(part.manifest.audio(row), start, length, rate_hz))
+            clips.append(normalised(clip) if split.options.normalize else clip)
+    if not clips:
+        raise UserError("No training clip can be read. Run `mert check DATA`.")
+    return clips
+
+
+@torch.no_grad()
+def fit_to_corpus(model: nn.Module, split: Split, loaded: Collection[str], world: World) -> None:
+    """Leaves alone a module whose tensors are all among the `loaded`. All ranks get rank 0's result."""
+    modules = {module: names for module, names in fitted_tensors(model).items() if not set(names) <= set(loaded)}
+
+    def fit() -> dict[str, Tensor]:
+        clips = _examples(split)
+        for module in modules:
+            module.fit_to(lambda: (len(clips), iter(clips)))
+        tensors = model.state_dict()
+        return {name: tensors[name] for names in modules.values() for name in names}
+
+    if modules:
+        model.load_state_dict(world.on_first(fit), strict=False)

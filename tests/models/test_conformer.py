@@ -1,0 +1,75 @@
+"""The family `conformer`, and the heads that came with it."""
+
+import numpy as np
+import pytest
+import torch
+
+from mert_plugin.data import crops
+from mert_plugin.data.batches import Batch, Mask
+from mert_plugin.data.passes import Packer
+from mert_plugin.data.schedule import CropRequest
+from mert_plugin.dsp.cqt import ConstantQ
+from tests.helpers import FAST, MICRO, assert_close, criterion_for, micro_options, pretrainer, tone
+
+
+def model_of(preset=FAST, **changes):
+    torch.manual_seed(0)
+    return pretrainer(micro_options(preset, **changes), {"rq_0": 20})
+
+
+def test_it_gives_25_frames_a_second_for_30_s_and_a_clip_does_not_depend_on_its_padding(device):
+    model, audio = model_of().to(device).eval(), 0.1 * torch.randn(2, 720_000, device=device)
+    states = model.states(audio, torch.tensor([720_000, 5000]))
+    assert states.frames.tolist() == [749, 5] and model.framing.rate_hz == 25
+    assert_close(states.last_hidden_state[1, :5], model.states(audio[1:, :5000]).last_hidden_state[0], 1e-5)
+
+
+def test_no_sample_under_a_mask_reaches_the_encoder_and_all_others_do():
+    model, audio, hidden = model_of(), torch.randn(1, 24000, requires_grad=True), np.zeros((1, 24), bool)
+    hidden[0, [0, 7, 8, 9, 15]] = True
+    model(Batch(audio.detach(), audio, mask=Mask.of(hidden))).output[..., 0].sum().backward()
+    under = np.zeros(24000, bool)
+    for frame in np.flatnonzero(hidden):
+        under[max(0, 960 * frame - 480) : 960 * frame + 480] = True
+    assert np.array_equal(audio.grad[0, :22500] == 0, under[:22500])
+
+
+def test_a_cqt_with_a_long_hop_is_that_of_a_short_one():
+    audio = torch.randn(2, 10_000)
+    assert_close(ConstantQ(84, 24000, 960)(audio), ConstantQ(84, 24000, 480)(audio)[:, ::2], 1e-4)
+
+
+def test_the_chroma_target_is_the_pitch_class_of_a_tone():
+    head = model_of(audio_cqt_bins=84).encoder_cqt_model
+    magnitude, states = head.spec_layer(torch.from_numpy(tone(1))[None]), torch.zeros(1, 26, 16)
+    torch.nn.init.zeros_(head.chroma.bias)
+    head.chroma_error(states, magnitude, Mask.of(np.ones((1, 26), bool))).backward()
+    assert head.chroma.bias.grad.argmin() == 9  # A, counted from C
+
+
+def test_the_mel_target_is_the_originals():
+    from transformers.audio_utils import mel_filter_bank
+
+    head, audio = model_of(MICRO, audio_mel_loss_m=True).encoder_mel_model, 0.1 * torch.randn(2, 9600)
+    window = torch.hann_window(2048)
+    power = torch.stft(audio, 2048, 320, window=window, pad_mode="constant", return_complex=True).abs().square()
+    filters = torch.tensor(mel_filter_bank(1025, 84, 32.7, 12000, 24000, mel_scale="htk")).float()
+    logs = torch.log(power.mT[:, :29] / window.square().sum() @ filters + 1e-5)
+    assert_close(head.target(audio, Mask.of(np.ones((2, 29), bool))), (logs - logs.mean()) / logs.std())
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("changes", [{}, {"preset": MICRO, "feature_extractor_cqt": True}], ids=["fast", "micro"])
+def test_a_padded_batch_has_the_loss_of_its_clips_alone(changes, static):
+    model = model_of(**changes).eval()
+    clips = [
+        crops.Crop(0.1 * torch.randn(n), None, "", (), CropRequest(0, n, 1, 1, False)) for n in (14400, 9000, 7000)
+    ]
+    batch, criterion = crops.collate_padded(clips, False, model.corruption), criterion_for(model)
+    alone = [
+        Batch(clip.source[None], clip.source[None], mask=Mask.of(hidden[None, :frames].numpy().copy()))
+        for clip, hidden, frames in zip(clips, batch.mask.hidden, batch.mask.frames)
+    ]
+    expected, packer = sum(criterion(each)[0] for each in alone), Packer(model.corruption, 14400, 2, static)
+    assert_close(criterion(batch)[0], expected, 1e-5)
+    assert_close(sum(criterion(packer.pack(plan))[0] for plan in packer.plan([batch, batch], 2)), 2 * expected, 1e-5)

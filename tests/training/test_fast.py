@@ -1,0 +1,135 @@
+"""MERT_fast through the real trainer, and what takes its checkpoints."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import mert_plugin
+from mert_plugin.checkpoints.sources import read_source
+from mert_plugin.config.options import TaskOptions
+from mert_plugin.data import crops
+from mert_plugin.data.corpus import Corpus
+from mert_plugin.data.layout import Layout
+from mert_plugin.data.schedule import CropRequest
+from mert_plugin.downstream.model import encoder_of
+from mert_plugin.errors import UserError
+from mert_plugin.optim.muon import MATRICES, MuonWithAdam
+from mert_plugin.prepare.synthesis import write_music
+from tests.helpers import FAST, assert_close, mert, prepare, tone
+from tests.runs import assert_same_weights, train
+from tests.training.test_step import ROUNDING, with_backend
+
+
+def fast(*arguments, **options):
+    return train(*arguments, preset=FAST, **options)
+
+
+def test_it_fits_its_teacher_once_keeps_short_clips_and_resumes_exactly(corpus, tmp_path, fast_run):
+    assert "Fitting the melrvq teacher" in fast(corpus, tmp_path, "dataset.num_workers=1", stop_at=3).ok(75).output
+    resumed = fast(corpus, tmp_path).ok()
+    assert_same_weights(resumed, fast_run)
+    weights, first_epoch = resumed.state()["model"], [e for e in fast_run.logged() if e["epoch"] == 1]
+    assert "Fitting" not in resumed.output and weights["teachers.melrvq.melrvq_1"].std() > 0
+    assert sum(entry["bsz"] for entry in first_epoch) == 14 and "loss/chroma" in first_epoch[0]
+    untrained = encoder_of(read_source(tmp_path), trained=False).feature_extractor.statistics
+    assert torch.equal(untrained, weights["feature_extractor.statistics"]) and untrained[0].any()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])
+def test_so_it_does_on_two_ranks(corpus, tmp_path, fast_run, strategy):
+    options = (f"task.strategy={strategy}", "optimization.max_update=4")
+    whole = fast(corpus, tmp_path / "whole", *options, ranks=2).ok()
+    fast(corpus, tmp_path / "parts", *options, ranks=2, stop_at=2).ok(75)
+    assert_same_weights(fast(corpus, tmp_path / "parts", *options, ranks=2).ok(), whole)
+    assert torch.equal(*(run.state()["model"]["teachers.melrvq.melrvq_0"] for run in (whole, fast_run)))
+
+
+def test_the_captured_step_is_the_same_update(corpus, tmp_path):
+    options = ("optimizer._name=adam", "model.encoder_layers=1", "optimization.max_update=4")
+    plain = fast(corpus, tmp_path / "plain", *options).ok()
+    captured = fast(corpus, tmp_path / "run", *options, "task.capture=true", before_update=(with_backend,)).ok()
+    assert 2 <= captured.output.count("compiled on rank 0") <= 3 and "could not" not in captured.output
+    assert_same_weights(captured, plain, 4 * ROUNDING)
+
+
+def test_a_run_that_is_extended_from_before_its_decay_is_the_longer_run(corpus, tmp_path, fast_run):
+    rates = [entry["lr"] / 2e-3 for entry in fast_run.logged()]
+    assert rates == pytest.approx([1, 1, 1, 1, 0.75, 0.5, 0.25, 0])
+    short = fast(corpus, tmp_path, "optimization.max_update=4").ok()
+    (milestone,) = re.findall(r"--resume-from (\S+)", short.output)
+    assert_same_weights(fast(corpus, tmp_path, f"checkpoint.continue_once={milestone}").ok(), fast_run)
+
+
+def test_muon_is_torchs_for_the_marked_matrices_and_adam_for_the_rest():
+    torch.manual_seed(0)
+    ours = [torch.nn.Parameter(torch.randn(6, 4)) for _ in range(2)]
+    theirs, ours[0].param_group = [torch.nn.Parameter(p.detach().clone()) for p in ours], MATRICES
+    optimizers = [
+        MuonWithAdam(ours, 0.9, 5, lr=0.1, betas=(0.9, 0.98), eps=1e-12, weight_decay=0.1),
+        torch.optim.Muon(theirs[:1], 0.1, 0.1, 0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(theirs[1:], 0.1, (0.9, 0.98), 1e-12, 0.1),
+    ]
+    for _ in range(3):
+        for one, other in zip(ours, theirs):
+            one.grad = (grad := torch.randn(6, 4)).clone()
+            other.grad = grad
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_crops_are_transposed_within_their_reach_and_only_in_training(tmp_path):
+    import soundfile
+
+    soundfile.write(tmp_path / "a.wav", tone(3), 24000)
+    (tmp_path / "train.tsv").write_text(".\na.wav\t72000\n")
+    options = TaskOptions(labels=["rq_0"], sample_rate=24000, transpose_semitones=4)
+    split = Corpus(Layout(tmp_path, tmp_path), options).split("train")
+
+    def semitones(epoch, training):
+        audio = crops.read(split, CropRequest(0, 24000, 1, epoch, training)).source
+        return 12 * np.log2(np.abs(np.fft.rfft(audio.numpy())).argmax() / 440)
+
+    shifts = [semitones(epoch, True) for epoch in range(40)]
+    assert -4.05 < min(shifts) < -3 and 3 < max(shifts) < 4.05 and semitones(1, False) == 0
+
+
+def test_the_export_is_a_stock_model_and_its_card_runs(fast_run, tmp_path, capsys):
+    assert mert(capsys, "export", fast_run.folder, tmp_path)[0] == 0
+    assert type(transformers.AutoModel.from_pretrained(tmp_path)) is transformers.LasrEncoder
+    code = (tmp_path / "README.md").read_text().split("```python")[1].split("```")[0]
+    for samples in (1025, 9590, 500_000):  # the shortest; one that padding gives another frame; over 20 s
+        names = {"waveform": np.random.default_rng(0).normal(0, 0.1, samples).astype(np.float32)}
+        exec(code.replace("THIS_FOLDER", str(tmp_path)), names)
+        expected = torch.stack(mert_plugin.load(fast_run.folder)(names["waveform"]).layers)
+        assert_close(torch.stack(names["states"])[:, :, : expected.shape[2]], expected)
+    assert torch.equal(torch.stack(mert_plugin.load(tmp_path)(names["waveform"]).layers), expected)
+
+    model = transformers.AutoModel.from_pretrained(tmp_path).train()
+    model(torch.randn(1, 9, 40))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="changed after its export"):
+        mert_plugin.load(tmp_path)
+
+
+def test_a_model_labels_a_corpus_for_a_second_stage(fast_run, finished_run, tmp_path, capsys):
+    music, data, source = tmp_path / "music", tmp_path / "data", shutil.copy(fast_run.last, tmp_path / "first.pt")
+    write_music(music, tracks=3, seconds=11)
+    assert "Name it: --teacher-model" in mert(capsys, "prepare", music, data, "--teacher=model")[1]
+    printed = prepare(capsys, music, data, "--teacher=model", "--teacher-model", source)
+    assert "MERT_fast_tiny" in printed and "task.labels=[model_0,model_1,model_2,model_3]" in printed
+    before = (data / "valid.model_0").read_text()
+    codes = np.array(before.split(), int)
+    assert len(codes) == 11 * 75 and np.array_equal(codes[2:300:3], codes[3:301:3]) and len(set(codes)) > 20
+    status, printed = mert(capsys, "prepare", data, "--teacher=model", "--teacher-model", finished_run.folder)
+    assert status == 2 and "another model or layer" in printed
+
+    source.unlink()
+    write_music(music, tracks=4, seconds=11)
+    assert "1 added" in prepare(capsys, music, data) and (data / "valid.model_0").read_text().startswith(before)
+    second = fast(data, tmp_path / "second", "task.labels=[model_0,model_1]", "optimization.max_update=2").ok()
+    assert "accuracy/model_1" in second.logged()[-1] and "not transposed" in second.output
