@@ -19,12 +19,9 @@ class _Once(argparse.Action):
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
         given = vars(namespace).setdefault("_given", {})
         if flag and str(given.setdefault(self.dest, values)) != str(values):
-            twice = f"{flag} is given twice, as {given[self.dest]} and as {values}"
-            if flag == "--data":
-                raise UserError(
-                    f"{twice}. A run has one corpus: link to all the music from one folder, and prepare it."
-                )
-            logging.getLogger(__name__).warning("%s. The last counts.", twice)
+            logging.getLogger(__name__).warning(
+                "%s is given twice, as %s and as %s. The last counts.", flag, given[self.dest], values
+            )
         setattr(namespace, self.dest, values)
 
 

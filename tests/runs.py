@@ -145,6 +145,14 @@ def train(data, folder, *overrides, ranks=1, stop_at=None, before_update=None, g
     return hydra_train(argv, folder, ranks, (signal_at, stop_at) if stop_at else before_update, **options)
 
 
+def launch_forked(plan, wait_seconds=0):
+    """Stands in for the launcher's last step: the plan's own workers, without the time that torchrun takes to start."""
+    arguments = plan.argv[plan.argv.index("mert_plugin.launch.worker") + 1 :]
+    run = hydra_train(arguments, None, plan.topology.world_size, cwd=os.getcwd())
+    print(run.output, flush=True)
+    return run.status
+
+
 class Launcher:
     """`python -m mert_plugin.launch`, in the background."""
 

@@ -25,6 +25,7 @@ LAYERS = [
         "hooks",
         "cli",
         "bench",
+        "finetuning",
         "launch",
         "training",
         "tasks",

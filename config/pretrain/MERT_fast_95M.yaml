@@ -20,6 +20,7 @@ model:
   final_dim: 64
   rq_codebook_size: 1024
   audio_cqt_layer: 4
+  audio_register_layer: 6
 
 optimization:
   max_update: 100000

@@ -26,8 +26,9 @@ model:
   mask_length: 4
   final_dim: 32
   rq_codebook_size: 128
-  melrvq_bands: 32
+  melrvq_bands: 16
   audio_cqt_layer: 1
+  audio_register_layer: 2
 
 optimization:
   max_update: 5000

@@ -6,7 +6,7 @@ task:
   precision: fastest
   pad_audio: true
   min_sample_size: 24000
-  transpose_semitones: 4
+  transpose_semitones: 6
 
 model:
   audio_extract_type: conformer
@@ -18,11 +18,13 @@ model:
   audio_cqt_log: true
   audio_cqt_loss_u: true
   audio_chroma_loss: true
+  audio_register_loss: true
 
 criterion:
   pred_nomask_weight: 1.0
   loss_weights: [0, 10]
   chroma_weight: 10
+  register_weight: 300
 
 optimization:
   clip_norm: 10.0

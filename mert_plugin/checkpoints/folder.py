@@ -19,6 +19,18 @@ DAMAGED_SUFFIX = ".damaged"
 MILESTONE = r"checkpoint_\d+_(\d+)\.pt"  # epoch and updates, as fairseq names them
 RECENT = r"checkpoint_recent_(\d+)\.pt"
 EPOCH = r"checkpoint(\d+)\.pt"
+AMONG_BEST = r"checkpoint\.best_.*_(\d+)\.pt"  # the metric, its value and the updates
+
+
+def among_best(metric: str, score: float, updates: int) -> str:
+    return f"checkpoint.best_{metric.replace('/', '_')}_{score:.6f}_{updates}.pt"
+
+
+def best_files(folder: Path, metric: str) -> dict[Path, float]:
+    """Those of `keep_best_checkpoints`, with their scores."""
+    pattern = rf"checkpoint\.best_{re.escape(metric.replace('/', '_'))}_(-?[0-9.]+)_\d+\.pt"
+    matches = {file: re.fullmatch(pattern, file.name) for file in folder.glob("checkpoint.best_*")}
+    return {file: float(match[1]) for file, match in matches.items() if match}
 
 
 def numbered(folder: Path, *patterns: str) -> list[tuple[int, Path]]:

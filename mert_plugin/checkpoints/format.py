@@ -1,6 +1,5 @@
 """The checkpoint file: fairseq's layout, holding only tensors and plain values. The original MERT's also load."""
 
-import dataclasses
 import pickle
 import re
 import warnings
@@ -62,10 +61,14 @@ class Checkpoint:
 
     def for_sharing(self) -> "Checkpoint":
         """Weights, labels and the options behind them: no optimiser, and no path of this machine."""
-        task = dataclasses.replace(self.task, labels=self.task.label_names or ["rq_0"])  # some exports name none
-        sections = {"task": {"_name": TASK_NAME, **vars(task)}, "model": {"_name": "mert", **vars(self.model)}}
+        sections = {"task": {"_name": TASK_NAME, **vars(self.task)}, "model": {"_name": "mert", **vars(self.model)}}
         config = {name: {**own, **self.config.get(name, {})} for name, own in sections.items()}
-        config["task"] |= {"data": TaskOptions.data, **dict.fromkeys(("label_dir", "run_dir", "evaluate"))}
+        config["task"] |= {
+            "data": TaskOptions.data,
+            "more_data": [],
+            "data_weights": [],
+            **dict.fromkeys(("label_dir", "run_dir", "evaluate")),
+        }
         facts = self.source, self.model, self.task, self.weights, self.label_sets, config, self.updates
         return Checkpoint(*facts, task_state=self.task_state)
 

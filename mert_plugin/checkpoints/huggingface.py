@@ -1,6 +1,8 @@
 """Hugging Face folders, and HuBERT's layout, which the published MERT weights have. Needs no transformers."""
 
+import dataclasses
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from mert_plugin.checkpoints import lasr
-from mert_plugin.checkpoints.format import FORMAT_VERSION, Checkpoint, safe_load
+from mert_plugin.checkpoints.format import FORMAT_VERSION, Checkpoint, checkpoint_state, read_checkpoint, safe_load
+from mert_plugin.checkpoints.teacher_files import TEACHER_FILES, teacher_files
 from mert_plugin.config.options import SAMPLE_RATE_HZ, ModelOptions, TaskOptions
 from mert_plugin.errors import UserError
 from mert_plugin.files import read_json, write_json
 
 OWN_MODEL_TYPE = "mert_plugin"  # for a model that HubertModel cannot express
+HEADS = "heads.pt"
 
 # Our names and HuBERT's in transformers; # stands for a number.
 _NAMES = (
@@ -129,7 +133,21 @@ def read_folder(folder: Path) -> Checkpoint:
         raise UserError(f"{file} has a format newer than this release's. Upgrade mert_plugin.")
     audio: dict[str, Any] = read_json(extractor) if extractor.is_file() else {"do_normalize": False}
     weights = {name: t.float() if t.is_floating_point() else t for name, t in _read_weights(folder).items()}
-    return (lasr.from_lasr if config["model_type"] == lasr.MODEL_TYPE else _from_hubert)(folder, weights, config, audio)
+    read = lasr.from_lasr if config["model_type"] == lasr.MODEL_TYPE else _from_hubert
+    encoder = read(folder, weights, config, audio)
+    if not (folder / HEADS).is_file():
+        return encoder
+    heads = read_checkpoint(folder / HEADS, str(folder))
+    own = {name: tensor for name, tensor in encoder.weights.items() if name in heads.extra["encoder_tensors"]}
+    return dataclasses.replace(heads, weights=own | heads.weights)
+
+
+def write_heads(checkpoint: Checkpoint, encoder_tensors: Collection[str], folder: Path) -> None:
+    """All that the encoder's files lack: a checkpoint without the encoder's tensors."""
+    weights = {name: tensor.clone() for name, tensor in checkpoint.weights.items() if name not in encoder_tensors}
+    extra = {"encoder_tensors": list(encoder_tensors), TEACHER_FILES: teacher_files(checkpoint)}
+    heads = dataclasses.replace(checkpoint.for_sharing(), weights=weights, extra=extra)
+    torch.save(checkpoint_state(heads), folder / HEADS)
 
 
 def _from_hubert(folder: Path, stored: dict[str, Tensor], config: dict[str, Any], audio: dict[str, Any]) -> Checkpoint:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mert_plugin.checkpoints.folder import checkpoint_file, is_hub_name
 from mert_plugin.checkpoints.format import Checkpoint, read_checkpoint
-from mert_plugin.checkpoints.huggingface import read_folder
+from mert_plugin.checkpoints.huggingface import HEADS, read_folder
 from mert_plugin.config.paths import absolute
 from mert_plugin.errors import UserError
 
@@ -28,6 +28,7 @@ def _download(name: str) -> Path:
     try:
         folder = Path(hf_hub_download(name, "config.json")).parent
         fetch("preprocessor_config.json")
+        fetch(HEADS)
         if not fetch("model.safetensors"):
             fetch("pytorch_model.bin")
     except Exception as error:  # the hub's client passes on the errors of whichever HTTP library it uses

@@ -67,6 +67,7 @@ class CheckpointStore:
             later += [path for n, path in names.numbered(self.folder, names.EPOCH) if n >= epoch]
             later += [path for _, path in names.numbered(self.folder, names.RECENT)]  # or pruning would delete them
             later += [path for path in (self.folder / names.BEST_CHECKPOINT, self.last) if path.exists()]
+            later += [p for n, p in names.numbered(self.folder, names.AMONG_BEST) if n > checkpoint.updates]
             staged = partial_name(self.last)
             _copy(file, staged)
             if later:
@@ -81,8 +82,8 @@ class CheckpointStore:
         write_json(self.folder / names.ROLLBACKS, [*names.rollbacks(self.folder), str(source)])
         return aside
 
-    def save(self, checkpoint: Checkpoint, also_as: Sequence[str] = ()) -> None:
-        """Write checkpoint_last.pt, and keep the one that it replaces as a recent checkpoint."""
+    def save(self, checkpoint: Checkpoint, also_as: Sequence[str] = (), outdone: Sequence[Path] = ()) -> None:
+        """Write checkpoint_last.pt, and keep the one that it replaces as a recent checkpoint. `outdone` files go."""
         staged = partial_name(self.last)
         try:
             with whole_file(staged) as file:
@@ -104,8 +105,8 @@ class CheckpointStore:
         stale = names.numbered(self.folder, names.RECENT)[self.keep_recent :]
         if self.keep_milestones > 0:
             stale += names.numbered(self.folder, names.MILESTONE)[self.keep_milestones :]
-        for _, path in stale:
-            path.unlink()
+        for path in (*(path for _, path in stale), *outdone):
+            path.unlink(missing_ok=True)
 
     def _keep_last(self, updates: int) -> None:
         kept = [n for n, _ in names.numbered(self.folder, names.MILESTONE, names.RECENT)]

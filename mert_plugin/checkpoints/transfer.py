@@ -50,6 +50,8 @@ def fit_for_resume(stored: Checkpoint, run: Checkpoint) -> Checkpoint:
             f"{stored.source} was trained on another teacher than the one that gives {listed(others)} now, so the "
             f"codes mean something else. Go back to the corpus and teacher that it had, or {_NEW_RUN}."
         )
+    if _EMBEDDINGS not in stored.weights:
+        return stored
     rows = _row_sources(stored, run)
     optimizer = stored.optimizer and dict(stored.optimizer)
     if optimizer and _EMBEDDINGS in optimizer:

@@ -7,6 +7,7 @@ from mert_plugin.bench.run import Timing, time_run
 from mert_plugin.cli.table import table
 from mert_plugin.config.fields import checked
 from mert_plugin.config.paths import absolute
+from mert_plugin.launch.timings import remember
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     seconds, data = checked("--seconds", float(arguments.seconds), float, 0, 3600), arguments.data
     timing = time_run(arguments.preset, arguments.overrides, seconds, data and absolute(data), arguments.nproc_per_node)
     result = figures(timing)
+    remember(timing.plan, result)
     rows = {
         "Run": "{preset} on {processes} × {device}, in {precision}",
         "Update": "{clips_per_update} clips in {seconds_per_update:.3g} s",

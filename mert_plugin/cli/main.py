@@ -19,15 +19,18 @@ COMMANDS = {
     "launch": "train on this node, alone or with others",
     "bench": "time the real trainer on this machine",
     "submit": "print a Slurm or SkyPilot job file",
+    "compare": "show the options and the scores of runs side by side",
     "export": "write a Hugging Face folder",
     "embed": "write the model's states for audio files",
     "evaluate": "score models on a suite of tasks, beside baselines",
     "probe": "the same for one column of one table",
+    "finetune": "teach a model the classes, tags or numbers of a table",
+    "predict": "write a fine-tuned model's answers for audio files",
     "suite": "write the suite for a public data set, or for synthetic music",
 }
 
 
-_WITH_USER_CODE = ("prepare", "export", "embed", "evaluate", "probe")
+_WITH_USER_CODE = ("prepare", "export", "embed", "evaluate", "probe", "finetune", "predict")
 
 
 def _after_user_code(run: Callable[[argparse.Namespace], int | None], arguments: argparse.Namespace) -> int | None:

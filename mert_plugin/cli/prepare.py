@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--teacher", action="append", metavar=teachers, help="write this teacher's labels; may be repeated")
     add("--teacher-model", metavar="NAME", help="for model, a checkpoint; for encodec, another hub name or a folder")
     add("--teacher-layer", type=int, metavar="N", help="for model, the layer (default: two thirds of the way up)")
+    add("--teacher-from", metavar="CORPUS|CKPT", help="label with the teachers of this corpus, run or export")
     add("--shards", type=int, metavar="N", help="also write the training split as N shards")
     add("--segment", type=float, metavar="SECONDS", help="length of a segment (default: 30)")
     add("--min-seconds", type=float, metavar="SECONDS", help="leave out shorter audio (default: 3)")
@@ -42,8 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
     settings, share = Settings(arguments.segment, arguments.min_seconds, arguments.shards, arguments.prune), Share.of()
     names = arguments.teacher or []
     model = TeacherModel(arguments.teacher_model, arguments.teacher_layer) if arguments.teacher_model else None
-    if len(music) > 1 or (not music and (not names or settings != Settings())):
-        raise UserError("Give one music folder and the corpus: AUDIO_DIR DATA. DATA alone takes only --teacher.")
+    if len(music) > 1 or (not music and (not (names or arguments.teacher_from) or settings != Settings())):
+        raise UserError("Give one music folder and the corpus: AUDIO_DIR DATA. DATA alone takes only a teacher.")
     for name in (name for name in names if not is_known(name)):
         teacher_class(name)  # which refuses it, before any work
     teachers = {name: None if name in ("kmeans", "melrvq") else model for name in names}
@@ -53,7 +55,12 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("--teacher-layer goes with --teacher model --teacher-model CKPT.")
     if model and {"model", "encodec"} <= set(names):
         raise UserError("--teacher-model names the model of one teacher. Run the command once for each.")
-    prepared = build_corpus(music[0], data, settings, teachers, share) if music else label_corpus(data, teachers, share)
+    adopted, adopt = _adoption(arguments.teacher_from, data)
+    teachers = dict.fromkeys(adopted) | teachers
+    if music:
+        prepared = build_corpus(music[0], data, settings, teachers, share, adopt)
+    else:
+        prepared = label_corpus(data, teachers, share, adopt)
     if prepared is None:
         print(f"Rank {share.rank} of {share.ranks} has cut its tracks. The last rank to finish completes the corpus.")
         return
@@ -62,6 +69,16 @@ def run(arguments: argparse.Namespace) -> None:
     for labelling in prepared.labellings:
         print(_describe_usage(labelling.counts))
     print(_next_steps(arguments.folders[-1], next((list(each.counts) for each in prepared.labellings), [])))
+
+
+def _adoption(source: str | None, data: Path) -> tuple[list[str], Callable[[], None]]:
+    """The names of the teachers of --teacher-from, and what gives them to the corpus."""
+    if source is None:
+        return [], lambda: None
+    from mert_plugin.prepare.adoption import adopt, teachers_of  # which import torch
+
+    teachers = teachers_of(source)
+    return list(teachers), lambda: adopt(data, teachers, source)
 
 
 def describe_draft(draft: Draft, data: Path) -> str:

@@ -9,6 +9,7 @@ from mert_plugin.errors import UserError
 from mert_plugin.launch.command import add_request_arguments, request_of
 from mert_plugin.launch.jobs import Resources, skypilot_task, slurm_job
 from mert_plugin.launch.plan import make_plan
+from mert_plugin.launch.sweep import jobs, shared_part
 
 _ONLY_FOR = {
     "slurm": ("partition", "account", "time", "warning_seconds"),
@@ -45,7 +46,8 @@ def run(arguments: argparse.Namespace) -> None:
     if request.placement.node_rank is not None:
         raise UserError("A job file serves all nodes. Leave out the node rank.")
     # The environment and the env file belong to the job's machines, not to this one.
-    plan = make_plan(dataclasses.replace(request, env_file=None), {}, for_this_machine=False)
+    shared = shared_part(request) if request.is_sweep else request
+    plan, *_ = [make_plan(dataclasses.replace(each, env_file=None), {}, False) for each in (shared, *jobs(request))]
     if arguments.scheduler == "slurm":
         print(slurm_job(request, plan, Resources(**given), sys.executable, Path.cwd()), end="")
     else:

@@ -1,16 +1,20 @@
 """The options of the task, the model and the criterion. Names, meanings and defaults are the original MERT's."""
 
+import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from mert_plugin.config.fields import Options, checked, option
 from mert_plugin.config.label_sets import teacher_name
 from mert_plugin.config.literals import parse_list, parse_numbers
+from mert_plugin.config.paths import absolute, decode_path
 from mert_plugin.config.steps import Steps
 from mert_plugin.errors import UserError
 
 TASK_NAME = "mert_pretraining"
+FINETUNING_TASK, CLASSIFIER, SUPERVISED = "mert_finetuning", "mert_classifier", "mert_supervised"
 SAMPLE_RATE_HZ = 24_000
 PRECISIONS = ("auto", "fastest", "bf16", "fp16", "fp32")
 STRATEGIES = ("ddp", "zero", "fsdp")
@@ -22,6 +26,8 @@ CONFORMER_HOP_SAMPLES = 960
 class TaskOptions(Options):
     SECTION = "task"
     data: str = option("data/corpus", "folder of the manifests")
+    more_data: Any = option("[]", "further corpora to train on, each with its labels in its own folder")
+    data_weights: Any = option("[]", "the share of the clips for `data` and for each of those; by default their sizes")
     label_dir: Any = option(None, "folder of the label files and dictionaries; by default `task.data`")
     labels: Any = option("['ltr']", "names of the label sets; `rq_K` is computed during training")
     online_teachers: Any = option("[]", "teachers, such as `melrvq`, whose labels are computed during training")
@@ -50,6 +56,8 @@ class TaskOptions(Options):
     save_interval_minutes: float = option(30.0, "save by the clock this often; 0 turns it off", least=0)
     keep_recent_checkpoints: int = option(2, "how many earlier copies of `checkpoint_last.pt` to keep", least=0)
     max_skipped_updates: int = option(10, "stop after this many non-finite updates in a row", least=1)
+    train_hours: float = option(0.0, "fit the whole schedule into this much training time; 0 goes by updates", least=0)
+    head_warmup_updates: int = option(-1, "after a warm start, train only the heads for so long; -1 chooses", least=-1)
     paper_batch_hours: float = option(0.0, "hours of audio in the paper's update, for the launcher's plan", least=0)
 
     @property
@@ -72,6 +80,27 @@ class TaskOptions(Options):
         return [name for name in self.label_names if self.online_teacher(name) is None]
 
     @property
+    def corpora(self) -> list[Path]:
+        return [absolute(decode_path(path)) for path in (self.data, *parse_list("task.more_data", self.more_data))]
+
+    @property
+    def corpus_weights(self) -> list[float]:
+        """Empty where none are given."""
+        weights = parse_numbers("task.data_weights", self.data_weights)
+        if weights and (len(weights) != len(self.corpora) or not all(0 < weight < math.inf for weight in weights)):
+            raise UserError(
+                f"task.data_weights={weights} needs a number above 0 for each of {len(self.corpora)} corpora."
+            )
+        return [weight / sum(weights) for weight in weights]
+
+    def other_splits(self, split: str) -> list[str]:
+        """The name that `split` of each further corpus has in a run: SPLIT_FOLDER."""
+        names = [re.sub(r"\W+", "_", path.name) for path in self.corpora[1:]]
+        return [
+            f"{split}_{name}" if names.count(name) == 1 else f"{split}_{name}_{n}" for n, name in enumerate(names, 2)
+        ]
+
+    @property
     def crop_schedule(self) -> Steps:
         """Samples, by epoch. Without values, `max_sample_size` holds."""
         seconds = parse_numbers("task.dynamic_crops", self.dynamic_crops)
@@ -83,11 +112,13 @@ class TaskOptions(Options):
 
     def check(self) -> None:
         names = self.label_names
-        if not names or len(set(names)) < len(names):
-            raise UserError(f"task.labels={names} must name at least one label set, and each only once.")
+        if len(set(names)) < len(names):
+            raise UserError(f"task.labels={names} must name each label set only once.")
         if self.file_labels and self.label_rate <= 0:
             raise UserError("task.label_rate is not set. Give the labels per second of the label files, such as 75.")
-        assert self.crop_schedule
+        assert self.crop_schedule and self.corpus_weights is not None
+        if len({path.resolve() for path in self.corpora}) < len(self.corpora):
+            raise UserError("A corpus is named twice. Give it once, with the sum of its weights.")
         for name in ("max_sample_size", "min_sample_size", "max_keep_size", "valid_sample_size"):
             if getattr(self, name) is not None:
                 setattr(self, name, checked(f"task.{name}", getattr(self, name), int, least=0))
@@ -144,13 +175,16 @@ class ModelOptions(Options):
     audio_cqt_log: bool = option(False, "predict log(1 + 10 × magnitude) instead of the magnitude")
     audio_cqt_loss_u: bool = option(False, "predict it at unmasked frames too")
     audio_cqt_layer: int = option(-1, "the layer that predicts it; 0 is the body's input, -1 its output", least=-1)
-    audio_chroma_loss: bool = option(False, "beside the CQT, predict each pitch class's share of its energy")
+    audio_chroma_loss: bool = option(False, "with the CQT, predict each pitch class's share of its energy")
+    audio_register_loss: bool = option(False, "and how far up the lowest strong partial lies")
+    audio_register_layer: int = option(-1, "the layer that predicts that", least=-1)
     audio_mel_loss_m: bool = option(False, "predict the log-mel spectrum at masked frames")
     audio_mel_bins: int = option(84, "its bins", least=1, most=512)
     mixture_prob: float = option(-1.0, "chance that a clip gets excerpts of other clips added", most=1)
     inbatch_noise_augment_len_range: Any = option("[8000, 24000]", "shortest and longest excerpt, in samples")
     inbatch_noise_augment_number_range: Any = option("[1, 3]", "fewest and most excerpts")
     inbatch_noise_augment_volume: float = option(1.0, "gain of the excerpts")
+    trained_layers: int = option(-1, "train only so many of the top layers, and the heads; -1 trains all", least=-1)
     checkpoint_activations: bool = option(False, "recompute activations in the backward pass, to save memory")
     compile: bool = option(False, "compile the network with `torch.compile`, layer by layer")
 
@@ -201,8 +235,9 @@ class ModelOptions(Options):
             raise UserError("Rotary positions need heads of an even width. Change model.encoder_attention_heads.")
         if is_conformer and self.depthwise_conv_kernel_size % 2 == 0:
             raise UserError(f"model.depthwise_conv_kernel_size={self.depthwise_conv_kernel_size} must be odd.")
-        if self.audio_cqt_loss_m and self.audio_cqt_layer > self.encoder_layers:
-            raise UserError(f"model.audio_cqt_layer must be at most model.encoder_layers={self.encoder_layers}.")
+        for name in ("audio_cqt_layer", "audio_register_layer"):
+            if getattr(self, name) > self.encoder_layers:
+                raise UserError(f"model.{name} must be at most model.encoder_layers={self.encoder_layers}.")
 
 
 @dataclass
@@ -212,6 +247,7 @@ class CriterionOptions(Options):
     pred_nomask_weight: float = option(0.0, "weight of the label loss on unmasked frames", least=0)
     loss_weights: Any = option(None, "weights of the feature penalty, the CQT error and the mel error; one weighs all")
     chroma_weight: float = option(1.0, "weight of the chroma loss", least=0)
+    register_weight: float = option(1.0, "weight of the register loss", least=0)
 
     @property
     def extra_weights(self) -> tuple[float, float]:
@@ -265,6 +301,8 @@ HEAD_OPTIONS = (
     "audio_cqt_log",
     "audio_cqt_layer",
     "audio_chroma_loss",
+    "audio_register_loss",
+    "audio_register_layer",
     "audio_mel_loss_m",
     "audio_mel_bins",
     "melrvq_bands",

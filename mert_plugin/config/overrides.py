@@ -1,5 +1,8 @@
 """`key=value` arguments, read with Hydra's own grammar so that a plan shows what the workers will get."""
 
+import hashlib
+import itertools
+import urllib.parse
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +13,8 @@ from mert_plugin.config.presets import Config, merged
 from mert_plugin.config.support import refuse_unknown
 from mert_plugin.errors import UserError
 
+MOST_JOBS = 1000  # of a sweep
+
 
 def override_key(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
@@ -17,10 +22,24 @@ def override_key(override: str) -> str:
 
 def swept_keys(overrides: Sequence[str]) -> list[str]:
     """Of the overrides that have several values."""
-    from hydra.core.override_parser.overrides_parser import OverridesParser
+    return [override_key(override) for override in overrides if _parsed(override).is_sweep_override()]
 
-    parsed = OverridesParser.create().parse_overrides(list(overrides))
-    return [override.key_or_group for override in parsed if override.is_sweep_override()]
+
+def sweep_folder(swept: Sequence[str]) -> str:
+    """The name of one job of a sweep, from its own overrides."""
+    name = urllib.parse.quote(",".join(override.lstrip("+") for override in swept), safe="=,[]")
+    return name if len(name) <= 255 else f"{name[:200]}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+
+
+def sweep_values(override: str) -> list[str]:
+    """One override for each of its values."""
+    parsed = _parsed(override)
+    if not parsed.is_sweep_override():
+        return [override]
+    if not parsed.is_discrete_sweep():
+        raise UserError(f"{override} has no list of values. Write {override_key(override)}=a,b or range(first,end).")
+    values = itertools.islice(parsed.sweep_string_iterator(), MOST_JOBS + 1)
+    return list(dict.fromkeys(f"{override.partition('=')[0]}={value}" for value in values))
 
 
 def apply_overrides(config: Config, overrides: Sequence[str]) -> Config:
@@ -40,15 +59,24 @@ def apply_overrides(config: Config, overrides: Sequence[str]) -> Config:
         raise UserError(f"A ${{...}} reference in the config leads nowhere: {str(error).splitlines()[0]}") from None
 
 
-def _value(override: str) -> Any:
+def _quoting(override: str) -> str:
+    return f"Put a value with spaces, commas or brackets in quotes: \"{override_key(override)}='...'\"."
+
+
+def _parsed(override: str) -> Any:
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 
-    mend = f"Put a value with spaces, commas or brackets in quotes: \"{override_key(override)}='...'\"."
     try:
-        (parsed,) = OverridesParser.create().parse_overrides([override])
+        return OverridesParser.create().parse_overrides([override])[0]
     except HydraException:
-        raise UserError(f"Hydra cannot read the override {override}. {mend}") from None
-    if parsed.is_sweep_override():
-        raise UserError(f"The override {override} has several values. Write a list as [a,b]. {mend}")
+        raise UserError(f"Hydra cannot read the override {override}. {_quoting(override)}") from None
+
+
+def _value(override: str) -> Any:
+    if (parsed := _parsed(override)).is_sweep_override():
+        raise UserError(
+            f"The override {override} has several values. For a sweep, add -m. Write a list as [a,b]. "
+            + _quoting(override)
+        )
     return None if parsed.is_delete() else parsed.value()

@@ -34,5 +34,9 @@ def absolute(path: str | Path) -> Path:
 
 def path_override(key: str, path: str | Path) -> str:
     """A Hydra override that delivers `path` unchanged."""
+    return f"{key}={path_value(path)}"
+
+
+def path_value(path: str | Path) -> str:
     text = encode_path(path)
-    return f"{key}={text}" if re.fullmatch(r"/[A-Za-z0-9_/.\-]*", text) else f"{key}='{text}'"
+    return text if re.fullmatch(r"/[A-Za-z0-9_/.\-]*", text) else f"'{text}'"

@@ -7,7 +7,7 @@ from typing import Any
 
 from mert_plugin.config import sections
 from mert_plugin.config.fields import checked
-from mert_plugin.config.options import ENCODER_FAMILIES, CriterionOptions, ModelOptions, TaskOptions
+from mert_plugin.config.options import ENCODER_FAMILIES, FINETUNING_TASK, CriterionOptions, ModelOptions, TaskOptions
 from mert_plugin.config.paths import absolute, decode_path
 from mert_plugin.config.presets import Config
 from mert_plugin.config.support import own_user_dir, refuse_unsupported
@@ -19,7 +19,7 @@ _LOCAL_OPTIONS = (
     *("checkpoint.save_dir", "checkpoint.finetune_from_model", "checkpoint.continue_once", "checkpoint.restore_file"),
     *("distributed_training.distributed_rank", "distributed_training.distributed_init_method"),
     *("distributed_training.distributed_num_procs", "distributed_training.nprocs_per_node"),
-    *("dataset.num_workers", "dataset.data_buffer_size", "task.evaluate"),
+    *("dataset.num_workers", "dataset.data_buffer_size", "task.evaluate", "task.more_data"),
 )
 
 
@@ -43,6 +43,7 @@ class RunConfig:
     dataset: sections.DatasetOptions
     optimization: sections.OptimizationOptions
     checkpoint: sections.CheckpointOptions
+    ema: sections.EmaOptions
     task: TaskOptions
     model: ModelOptions
     criterion: CriterionOptions
@@ -65,6 +66,7 @@ class RunConfig:
             sections.DatasetOptions.of(config.get("dataset") or {}),
             sections.OptimizationOptions.of(config.get("optimization") or {}),
             sections.CheckpointOptions.of(config.get("checkpoint") or {}),
+            sections.EmaOptions.of(config.get("ema") or {}),
             TaskOptions.of(config["task"]),
             ModelOptions.of(config["model"]),
             CriterionOptions.of(config["criterion"]),
@@ -73,6 +75,8 @@ class RunConfig:
         return run
 
     def _check(self) -> None:
+        if not self.task.label_names and self.config["task"].get("_name") != FINETUNING_TASK:
+            raise UserError("task.labels=[] must name at least one label set.")
         for weight, skip in (("pred_masked_weight", "skip_masked"), ("pred_nomask_weight", "skip_nomask")):
             if getattr(self.criterion, weight) and getattr(self.model, skip):
                 raise UserError(f"criterion.{weight} has no frames to weigh. Set model.{skip}=false.")
@@ -80,12 +84,15 @@ class RunConfig:
             checked("model.audio_extract_type", self.model.audio_extract_type, str, choices=ENCODER_FAMILIES)
         if self.model.random_codebook > len(self.task.label_names):
             raise UserError(f"model.random_codebook must be at most the {len(self.task.label_names)} label sets.")
-        if self.model.audio_chroma_loss and not self.model.audio_cqt_loss_m:
-            raise UserError("The chroma loss comes from the CQT's head. Set model.audio_chroma_loss=false.")
-        crop = self.task.max_sample_size
-        for name, tokens in (
-            ("max_tokens", self.dataset.max_tokens),
-            ("max_tokens_valid", self.dataset.max_tokens_valid),
+        if self.task.train_hours and not self.optimization.max_update:
+            raise UserError("task.train_hours stretches a schedule of optimization.max_update updates. Set that too.")
+        for name, tokens, crop in (
+            ("max_tokens", self.dataset.max_tokens, self.task.max_sample_size),
+            (
+                "max_tokens_valid",
+                self.dataset.max_tokens_valid,
+                self.task.valid_sample_size or self.task.max_sample_size,
+            ),
         ):
             if crop and tokens and tokens < crop:
                 raise UserError(
@@ -115,8 +122,18 @@ class RunConfig:
 
     @property
     def splits(self) -> list[str]:
-        """All that the run reads."""
+        """All that the run reads of its first corpus."""
         return [*shard_names(self.dataset.train_subset, self.task.sharding_data), *self.dataset.valid_splits]
+
+    @property
+    def valid_splits(self) -> list[str]:
+        """Of all corpora."""
+        own = self.dataset.valid_splits
+        return [*own, *(self.task.other_splits("valid") if own else ())]
+
+    @property
+    def all_splits(self) -> list[str]:
+        return list(dict.fromkeys([*self.splits, *self.task.other_splits("train"), *self.valid_splits]))
 
     def shared_options(self) -> dict[str, Any]:
         """By dotted key, those that all nodes must agree on."""
@@ -146,7 +163,7 @@ class RunConfig:
         counts = [max(1, int(count * preset_size / world_size + 0.5)) for count in given]
         return counts, (
             f"The world size is {world_size}, not the preset's {preset_size}: update_freq is {counts[-1]} "
-            f"(preset: {given[-1]}), the nearest to the preset's batch. "
+            f"(preset: {given[-1]}), the nearest to the preset's number of micro-batches an update. "
             "'optimization.update_freq=[N]' overrides that."
         )
 

@@ -147,6 +147,24 @@ class CheckpointOptions(FairseqOptions):
     no_save_optimizer_state: bool = False
     best_checkpoint_metric: str = "loss"
     maximize_best_checkpoint_metric: bool = False
+    keep_best_checkpoints: int = -1
+    patience: int = -1
 
 
-FAIRSEQ_SECTIONS = (CommonOptions, DistributedOptions, DatasetOptions, OptimizationOptions, CheckpointOptions)
+@dataclass
+class EmaOptions(FairseqOptions):
+    SECTION = "ema"
+    store_ema: bool = False
+    ema_decay: float = option(0.9999, least=0, most=1)
+    ema_start_update: int = option(0, least=0)
+    ema_update_freq: int = option(1, least=1)
+
+
+FAIRSEQ_SECTIONS = (
+    CommonOptions,
+    DistributedOptions,
+    DatasetOptions,
+    OptimizationOptions,
+    CheckpointOptions,
+    EmaOptions,
+)

@@ -11,7 +11,7 @@ from typing import Any
 
 from mert_plugin.config.fields import Options
 from mert_plugin.config.literals import parse_list
-from mert_plugin.config.options import OPTION_CLASSES, TASK_NAME
+from mert_plugin.config.options import CLASSIFIER, FINETUNING_TASK, OPTION_CLASSES, SUPERVISED, TASK_NAME
 from mert_plugin.config.sections import FAIRSEQ_SECTIONS
 from mert_plugin.errors import UserError, suggestion
 
@@ -46,6 +46,7 @@ NO_EFFECT: dict[str, dict[str, str]] = {
         "ignore_unused_valid_subsets": "only the named subsets are ever read",
     },
     "checkpoint": {"load_checkpoint_on_all_dp_ranks": "every rank always loads"},
+    "ema": {"ema_fp32": "the average is always in fp32"},
     "optimizer": {"use_old_adam": "the fused Adam has the same update rule"},
 }
 
@@ -95,19 +96,21 @@ FIXED: dict[str, dict[str, Any]] = {
     "checkpoint": {
         "reset_dataloader": False, "reset_lr_scheduler": False, "reset_meters": False, "reset_optimizer": False,
         "optimizer_overrides": "{}", "keep_interval_updates_pattern": -1, "keep_last_epochs": -1,
-        "keep_best_checkpoints": -1, "no_last_checkpoints": False, "patience": -1, "checkpoint_suffix": "",
+        "no_last_checkpoints": False, "checkpoint_suffix": "",
         "checkpoint_shard_count": 1, "write_checkpoints_asynchronously": False, "model_parallel_size": 1,
     },
     "optimizer": {"fp16_adam_stats": False, "tpu": False},
-    "ema": {
-        "store_ema": False, "ema_decay": 0.9999, "ema_start_update": 0, "ema_seed_model": None, "ema_update_freq": 1,
-        "ema_fp32": False,
-    },
+    "ema": {"ema_seed_model": None},
 }
 # fmt: on
 
 # The classes whose options are listed here. Those of any other are checked against its dataclass, when the run starts.
-NAMES = {"task": (TASK_NAME,), "model": ("mert",), "criterion": ("mert", "hubert"), "optimizer": ("adam", "mert_adam")}
+NAMES = {
+    "task": (TASK_NAME, FINETUNING_TASK),
+    "model": ("mert", CLASSIFIER),
+    "criterion": ("mert", "hubert", SUPERVISED),
+    "optimizer": ("adam", "mert_adam"),
+}
 
 # Sections that fairseq reads itself, or that no training reads.
 OTHER_SECTIONS = (
@@ -119,7 +122,7 @@ _MENDS = {
     "distributed_training": "Start several nodes with `python -m mert_plugin.launch`.",
     "checkpoint": "For weights without the rest of a checkpoint, set checkpoint.finetune_from_model.",
     "task.fine_tuning": "This task only pretrains. To go on from a model, set checkpoint.finetune_from_model; "
-    "to score it on labels, use `mert evaluate`; to fine-tune it, `mert export` it to transformers.",
+    "to score it on labels, use `mert evaluate`; to fine-tune it, `mert finetune`.",
 }
 
 

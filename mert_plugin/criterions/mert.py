@@ -45,6 +45,7 @@ class MertCriterion(FairseqCriterion):
         loss = (frames * (self.penalty_weight * terms.feature_penalty + self.cqt_weight * cqt_error)).sum()
         spectra = {
             "loss/chroma": (self.options.chroma_weight, terms.chroma_error),
+            "loss/register": (self.options.register_weight, terms.register_error),
             "loss/mel": (self._mel_weight, terms.mel_error),
         }
         sums = {name: (frames * error).sum() for name, (_, error) in spectra.items() if error is not None}

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mert_plugin.data.audio import ClipError, read_crop
 from mert_plugin.data.batches import Batch, Mask, normalised
-from mert_plugin.data.corpus import Split
+from mert_plugin.data.mixture import AnySplit
 from mert_plugin.data.schedule import CROP_STREAM, DRAW_STREAM, CropRequest, generator
 from mert_plugin.dsp.corruption import Corruption
 from mert_plugin.dsp.framing import within
@@ -36,10 +36,10 @@ def _stretched(audio: np.ndarray, samples: int) -> np.ndarray:
     return np.pad(resampled, (0, samples - len(resampled)))
 
 
-def read(split: Split, request: CropRequest) -> Crop:
+def read(among: AnySplit, request: CropRequest) -> Crop:
     """A clip that fails gives way to one that is drawn for it."""
-    row, samples = request.row, request.samples
-    rng = generator(request.seed, CROP_STREAM, request.epoch, row)
+    (split, row), samples = among.locate(request.row), request.samples
+    rng = generator(request.seed, CROP_STREAM, request.epoch, request.row)
     # Crops start where a label starts: every 320 samples for 75 Hz labels at 24 kHz.
     grid, labels_per_step = split.samples_per_label.as_integer_ratio()
     failures: list[str] = []

@@ -106,6 +106,9 @@ class Layout:
 def require_corpus(run: RunConfig) -> None:
     task = run.task
     Layout.of(task).require(run.dataset.train_subset, task.sharding_data, run.dataset.valid_splits, task.file_labels)
+    for folder in task.corpora[1:]:
+        valid = ["valid"] if run.valid_splits else []
+        Layout(folder, folder, task.numpy_memmap_label).require("train", -1, valid, task.file_labels)
 
 
 _DICTIONARY_MEND = (

@@ -9,11 +9,12 @@ import torch
 
 from mert_plugin.config.options import TaskOptions
 from mert_plugin.config.sections import BatchLimits
-from mert_plugin.data.corpus import Split
 from mert_plugin.data.layout import shard_names
+from mert_plugin.data.mixture import AnySplit
 
 # Keeps the random streams of different purposes apart.
 SHARD_STREAM, ORDER_STREAM, CROP_STREAM, DRAW_STREAM, UPDATE_STREAM, DROPOUT_STREAM, AUGMENT_STREAM = range(7)
+MIXTURE_STREAM = 7
 
 
 def generator(seed: int, stream: int, *position: int) -> np.random.Generator:
@@ -88,10 +89,10 @@ def shard_of(split: str, shards: int, shuffled: bool, seed: int, epoch: int) -> 
 class Epoch:
     """The batches that are left of an epoch. As in HuBERT, a batch holds clips of like length."""
 
-    def __init__(self, name: str, split: Split, seed: int, position: Position, training: bool = True) -> None:
+    def __init__(self, name: str, split: AnySplit, seed: int, position: Position, training: bool = True) -> None:
         self.name, self.seed, self.position, self.training = name, seed, position, training
         self._split = split
-        rows = split.rows
+        rows = split.drawn_rows(generator(seed, MIXTURE_STREAM, position.epoch))
         for attempt, (limits, taken) in enumerate(position.taken):
             if attempt:  # the batch size changed: batch anew what was not yet seen
                 rows = np.concatenate([rows[:0], *(self._rows[first:end] for first, end in self._bounds)])

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from mert_plugin.checkpoints.format import Checkpoint
-from mert_plugin.checkpoints.huggingface import write_folder
+from mert_plugin.checkpoints.huggingface import HEADS, as_hubert, write_folder, write_heads, write_layout
+from mert_plugin.downstream.head import Head, head_of
 from mert_plugin.downstream.model import encoder_of, load_encoder, stock_model, subclass_name
 from mert_plugin.downstream.model_card import CARD, is_edited, model_card
 from mert_plugin.errors import UserError, listed
@@ -21,8 +22,11 @@ logger = logging.getLogger(__name__)
 TOLERANCE = 1e-4
 
 
-def export(checkpoint: Checkpoint, folder: Path) -> float:
+def export(checkpoint: Checkpoint, folder: Path, with_heads: bool = False) -> float:
     """Returns the largest difference from the checkpoint's output, as a share of that output's scale."""
+    head = head_of(checkpoint)
+    if with_heads and head is None and not checkpoint.label_sets:
+        raise UserError(f"{checkpoint.source} has no heads. Leave out --with-heads, or export the run itself.")
     config = folder / "config.json"
     is_ours = config.is_file() and "mert_plugin_format" in read_json(config)
     if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
@@ -35,12 +39,20 @@ def export(checkpoint: Checkpoint, folder: Path) -> float:
         with torch.no_grad():
             encoder = encoder_of(dataclasses.replace(checkpoint, config={}))  # without any subclass
             whole = encoder_of(checkpoint) if subclass_name(checkpoint) else encoder
-            expected, stock = whole(waveform).last_hidden_state, stock_model(checkpoint)
-            write_folder(dataclasses.replace(checkpoint, weights=encoder.state_dict()), staged, stock)
-            outputs = [load_encoder(staged)(waveform).last_hidden_state]
+            states, stock = whole(waveform), stock_model(checkpoint)
+            alone = dataclasses.replace(checkpoint, weights=encoder.state_dict())
+            write_folder(alone, staged, stock)
+            differences = [_difference(load_encoder(staged)(waveform).last_hidden_state, states.last_hidden_state)]
             if stock:
-                outputs.append(_through_transformers(staged, waveform, rate_hz).last_hidden_state)
-        difference = float((torch.stack(outputs) - expected).abs().max() / expected.abs().max())
+                output = _through_transformers(staged, waveform, rate_hz).last_hidden_state
+                differences.append(_difference(output, states.last_hidden_state))
+            if head is not None and stock == "HubertModel":
+                _write_classifier(alone, head, staged)
+                logits = _through_transformers(staged, waveform, rate_hz, "AutoModelForAudioClassification").logits
+                differences.append(_difference(logits, head.values(torch.stack(states.layers, dim=1).mean(dim=2))))
+            if with_heads or head is not None:
+                write_heads(checkpoint, alone.weights, staged)
+        difference = float(torch.stack(differences).max())
         if difference > TOLERANCE and (name := subclass_name(checkpoint)):
             raise UserError(
                 f"The model {name} changes what the encoder computes, which an export cannot hold. Share "
@@ -55,13 +67,41 @@ def export(checkpoint: Checkpoint, folder: Path) -> float:
         if is_edited(folder / CARD):
             logger.warning("%s has been edited, so it is kept. Check that it fits the new weights.", folder / CARD)
         else:
-            (staged / CARD).write_text(model_card(checkpoint), encoding="utf-8")
+            (staged / CARD).write_text(model_card(checkpoint, with_heads), encoding="utf-8")
         folder.mkdir(exist_ok=True)
+        (folder / HEADS).unlink(missing_ok=True)  # they belong to the earlier weights
         for file in list(staged.iterdir()):
             shutil.move(file, folder / file.name)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
     return difference
+
+
+def _difference(output: Tensor, expected: Tensor) -> Tensor:
+    return (output - expected).abs().max() / expected.abs().max().clamp(min=1e-12)
+
+
+def _write_classifier(encoder: Checkpoint, head: Head, folder: Path) -> None:
+    """As `HubertForSequenceClassification`, whose first linear layer has nothing left to do."""
+    weights, config, extractor = as_hubert(encoder, is_hubert=True)
+    plain, width, target = head.plain_weights(), encoder.model.encoder_embed_dim, head.target
+    weights = {f"hubert.{name}": tensor for name, tensor in weights.items()} | {
+        "layer_weights": plain["layer_weights"],
+        "projector.weight": torch.eye(width),
+        "projector.bias": torch.zeros(width),
+        "classifier.weight": plain["weight"],
+        "classifier.bias": plain["bias"],
+    }
+    problems = {"class": "single_label_classification", "tags": "multi_label_classification"}
+    config |= {
+        "architectures": ["HubertForSequenceClassification"],
+        "use_weighted_layer_sum": True,
+        "classifier_proj_size": width,
+        "problem_type": problems.get(target.kind, "regression"),
+        "id2label": dict(enumerate(target.outputs)),
+        "label2id": {name: index for index, name in enumerate(target.outputs)},
+    }
+    write_layout(folder, weights, config, extractor)
 
 
 def _through_transformers(folder: Path, waveform: Tensor, rate_hz: int, auto_class: str = "AutoModel") -> Any:

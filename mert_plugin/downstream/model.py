@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mert_plugin.checkpoints.format import Checkpoint, label_state
 from mert_plugin.checkpoints.sources import read_source
+from mert_plugin.config.options import CLASSIFIER
 from mert_plugin.data.batches import normalised
 from mert_plugin.dsp.fitting import fitted_tensors
 from mert_plugin.dsp.framing import Framing
@@ -95,7 +96,7 @@ def stock_model(checkpoint: Checkpoint) -> str | None:
 
 def subclass_name(checkpoint: Checkpoint) -> str | None:
     name = (checkpoint.config.get("model") or {}).get("_name")
-    return None if name in (None, "mert") else str(name)
+    return None if name in (None, "mert", CLASSIFIER) else str(name)
 
 
 def _subclass(checkpoint: Checkpoint, trained: bool) -> WholeModel:

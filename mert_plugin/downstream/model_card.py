@@ -5,6 +5,7 @@ from pathlib import Path
 from mert_plugin import __version__
 from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.data.index_cache import digest
+from mert_plugin.downstream.head import head_of
 from mert_plugin.downstream.model import stock_model
 from mert_plugin.encoders import family_of
 from mert_plugin.files import open_text
@@ -13,8 +14,8 @@ CARD = "README.md"
 _SEAL = "\n<!-- mert_plugin card "
 
 
-def model_card(checkpoint: Checkpoint) -> str:
-    return _sealed(_text(checkpoint))
+def model_card(checkpoint: Checkpoint, with_heads: bool = False) -> str:
+    return _sealed(_text(checkpoint, with_heads))
 
 
 def is_edited(card: Path) -> bool:
@@ -29,7 +30,7 @@ def _sealed(text: str) -> str:
     return f"{text}{_SEAL}{digest(text)} -->\n"
 
 
-def _text(checkpoint: Checkpoint) -> str:
+def _text(checkpoint: Checkpoint, with_heads: bool) -> str:
     model, task = checkpoint.model, checkpoint.task
     family = family_of(model, task.sample_rate)
     if stock_model(checkpoint) == "LasrEncoder":
@@ -63,9 +64,22 @@ def _text(checkpoint: Checkpoint) -> str:
         if checkpoint.updates
         else ""
     )
+    use, heads = "feature-extraction", "The pretraining heads are not included."
+    if (head := head_of(checkpoint)) is not None:
+        trained = f" after {checkpoint.updates:,} updates of fine-tuning"
+        heads = "`mert predict THIS_FOLDER AUDIO --out answers.csv` gives its answers."
+        if stock_model(checkpoint) == "HubertModel":
+            use, remark = "audio-classification", "It loads as a stock `HubertForSequenceClassification`."
+            function = {"class": "softmax", "tags": "sigmoid", "regression": "none"}[head.target.kind]
+            code = (
+                "from transformers import pipeline\n\n"
+                f'answers = pipeline("{use}", "THIS_FOLDER")(waveform, function_to_apply="{function}")'
+            )
+    elif with_heads:
+        heads = "`heads.pt` has its heads and teacher, for `mert prepare --teacher-from` and `mert launch --init-from`."
     return f"""---
 library_name: {library}
-pipeline_tag: feature-extraction
+pipeline_tag: {use}
 tags: [music, audio, mert]
 ---
 
@@ -82,5 +96,5 @@ It gives {family.framing.rate_hz:g} frames a second. {remark}
 {code}
 ```
 
-The pretraining heads are not included. Before you publish it, add the training music, a licence and your evaluation.
+{heads} Before you publish it, add the training music, a licence and your evaluation.
 """

@@ -41,6 +41,20 @@ class Backbone(nn.Module):
         self.layer_norm, self.post_extract_proj = self.family.entrance(bins, always_project)
         self.dropout_input = Dropout(options.dropout_input)
         self.encoder: Any = self.family.body()
+        self._own_parts = ("mask_emb", *(f"{name}." for name, _ in self.named_children()))
+
+    def encoder_parameters(self) -> list[nn.Parameter]:
+        """Not those of a subclass's heads."""
+        return [parameter for name, parameter in self.named_parameters() if name.startswith(self._own_parts)]
+
+    def freeze_lower_layers(self) -> None:
+        """Leave `trained_layers` to train."""
+        if (count := self.options.trained_layers) >= 0:
+            top = {
+                id(p) for layer in self.encoder.layers[max(0, self.family.layers - count) :] for p in layer.parameters()
+            }
+            for parameter in self.encoder_parameters():
+                parameter.requires_grad_(id(parameter) in top)
 
     def front_end(self, waveform: Tensor, lengths: Tensor | None = None) -> Tensor:
         """[batch, samples] to features [batch, frames, channels], in the type of the weights."""

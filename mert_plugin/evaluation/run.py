@@ -48,16 +48,17 @@ class Evaluation:
     def __init__(self, tables: Sequence[Table]) -> None:
         """Refuses all that the files' bytes show to be wrong."""
         self._tables = tables
+        self.folds: list[Folds] = []  # by the files' bytes; those that are scored also join files with the same samples
         self._jobs: dict[str, Job] = {}
         self._digests = {path: file_digest(path) for path in {path for table in tables for path in table.audio}}
         for table in tables:
-            files = self._files(table)
+            files = self.files(table)
             table.refuse_leaks(files, "a copy of it")
-            Folds(table, files)
+            self.folds.append(Folds(table, files))
             for cell, path, file in zip(table.cells, table.audio, files):
                 self._jobs.setdefault(file, Job(cell, path, file)).rates.add(table.kind.rate_hz)
 
-    def _files(self, table: Table) -> list[str]:
+    def files(self, table: Table) -> list[str]:
         return [self._digests[path] for path in table.audio]
 
     def run(
@@ -73,10 +74,10 @@ class Evaluation:
         Extraction(sources, store, device, tick).run(list(self._jobs.values()), min(8, usable_cores()))
         sounds = {file: store.sound(file).read_text() for file in self._jobs}
         for table in self._tables:
-            table.refuse_leaks([sounds[file] for file in self._files(table)], "the same samples")
+            table.refuse_leaks([sounds[file] for file in self.files(table)], "the same samples")
         outcomes = []
         for table in self._tables:
-            folds = Folds(table, [sounds[file] for file in self._files(table)])
+            folds = Folds(table, [sounds[file] for file in self.files(table)])
             results = self._results(table, folds, sources, store, tick)
             by_name = [{source.name: results[source.key] for source in some} for some in (models, baselines)]
             outcomes.append(Outcome(table, folds, *by_name))
@@ -86,7 +87,7 @@ class Evaluation:
         self, table: Table, folds: Folds, sources: Sequence[Source], store: Store, tick: Callable[[], None]
     ) -> dict[str, Result]:
         """By the key of each source."""
-        kind, files, results = table.kind, self._files(table), {}
+        kind, files, results = table.kind, self.files(table), {}
         counts = store.counts(sources[0].key, kind.rate_hz, files)
         scorer, resamples = Scorer(table, folds, counts, tick), folds.resamples(kind.resamples)
         task = digest(kind.name, kind.truth, table.task.probe, files, table.splits, folds.groups.tolist())

@@ -16,6 +16,9 @@ _REGISTERING_MODULES = (
     "optim.mert_adam",
     "optim.muon",
     "optim.hold_decay",
+    "tasks.finetuning",
+    "models.classifier",
+    "criterions.supervised",
 )
 
 

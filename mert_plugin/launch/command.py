@@ -4,20 +4,28 @@ import argparse
 import json
 import os
 import re
+import shlex
+import sys
 from pathlib import Path
 
-from mert_plugin.errors import EXIT_STOPPED, UserError
+from mert_plugin.config.fields import checked
+from mert_plugin.errors import EXIT_MISTAKE, EXIT_STOPPED, UserError, listed
 from mert_plugin.launch.launcher import DEFAULT_WAIT_SECONDS, launch
-from mert_plugin.launch.plan import PATH_OPTIONS, Request, make_plan
+from mert_plugin.launch.plan import PATH_OPTIONS, Plan, Request, make_plan
 from mert_plugin.launch.summary import describe, summary
+from mert_plugin.launch.sweep import jobs
 from mert_plugin.launch.topology import Placement
+from mert_plugin.status import stop_requested
 
 
 def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("preset", metavar="PRESET", help="a name from `mert presets`, or a YAML file")
     add("rest", nargs="*", metavar="[NODE_RANK] key=value", help="this node's index, then overrides for Hydra")
-    add("--data", help="the corpus (default: data/corpus)")
+    add("--data", action="append", metavar="DATA[:WEIGHT]", help="the corpus (default: data/corpus); repeat it to mix")
+    add("--hours", type=float, metavar="H", help="fit the whole schedule into this much training time")
+    add("--batch-hours", type=float, metavar="B", help="hours of audio in each update")
+    add("-m", "--multirun", action="store_true", help="a sweep: one job for each value of every key=a,b")
     add("--label-dir", metavar="DIR", help="labels and dictionaries, if not in the corpus")
     add("--run-dir", metavar="DIR", help="checkpoints, TensorBoard and the log (default: runs/PRESET)")
     add("--nnodes", type=int, metavar="N", help="number of nodes")
@@ -36,8 +44,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--wait", type=float, default=DEFAULT_WAIT_SECONDS, metavar="SECONDS", help="for other nodes (default: 600)")
     add("--stop-file", type=Path, metavar="FILE", help="after a stop, create FILE and exit with 0 instead of 75")
+    add("--job", type=int, metavar="N", help="only this job of a sweep, counted from 0")
     add("--dry-run", action="store_true", help="print the plan and the torchrun command, and do nothing")
     add("--json", action="store_true", help="with --dry-run, print them as JSON")
+
+
+def _corpora(given: list[str]) -> tuple[list[str], list[float]]:
+    """Their folders, and their weights if they have any. A folder that exists keeps a colon in its name."""
+    folders, weights = [], []
+    for text in dict.fromkeys(given):
+        weighted = None if os.path.isdir(text) else re.fullmatch(r"(?s)(.*):(-?[0-9]*\.?[0-9]+(e-?[0-9]+)?)", text)
+        folders.append(weighted[1] if weighted else text)
+        weights += [checked(f"The weight in --data {text}", float(weighted[2]), float, 1e-9)] if weighted else []
+    if "" in folders:
+        raise UserError("--data is empty. Is a shell variable unset?")
+    if len(weights) not in (0, len(folders)):
+        raise UserError("Give every --data a weight, as in --data NEW:0.8 --data OLD:0.2, or none.")
+    return folders, weights
 
 
 def request_of(arguments: argparse.Namespace) -> Request:
@@ -56,22 +79,55 @@ def request_of(arguments: argparse.Namespace) -> Request:
         arguments.nnodes, arguments.nproc_per_node, node_rank, arguments.master_addr, arguments.master_port
     )
     paths = {name: path for name in PATH_OPTIONS if (path := getattr(arguments, name)) is not None}
+    corpora, weights = _corpora(arguments.data or [])
+    if corpora:
+        paths["data"] = corpora[0]
+    for name in ("hours", "batch_hours"):
+        if (value := getattr(arguments, name)) is not None:
+            checked(f"--{name.replace('_', '-')}", value, float, 1e-6, 1e6)
     for name in (name for name, path in paths.items() if not path):
         raise UserError(f"--{name.replace('_', '-')} is empty. Is a shell variable unset?")
     return Request(
-        arguments.preset, placement, overrides, paths, arguments.strategy, arguments.seed_offset, arguments.env_file
+        *(arguments.preset, placement, overrides, paths, arguments.strategy, arguments.seed_offset, arguments.env_file),
+        *(corpora[1:], weights, arguments.hours, arguments.batch_hours, arguments.multirun),
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.json and not arguments.dry_run:
         raise UserError("--json prints the plan of a dry run. Add --dry-run.")
-    plan = make_plan(request_of(arguments), os.environ, for_this_machine=not arguments.dry_run)
-    if arguments.dry_run:
-        print(json.dumps(summary(plan), indent=1) if arguments.json else f"{describe(plan)}\n\n{plan.command}")
-        return 0
-    status = launch(plan, arguments.wait)
+    requests = jobs(request_of(arguments))
+    if arguments.job is not None:
+        requests = [requests[checked("--job", arguments.job, int, 0, len(requests) - 1)]]
+    plans = [make_plan(request, os.environ, for_this_machine=not arguments.dry_run) for request in requests]
+    if arguments.json:
+        print(json.dumps(list(map(summary, plans)) if arguments.multirun else summary(plans[0]), indent=1))
+    elif arguments.dry_run:
+        print("\n\n".join(f"{describe(plan)}\n\n{plan.command}" for plan in plans))
+    status = 0 if arguments.dry_run else _launch_all(plans, arguments.wait)
     if status == EXIT_STOPPED and arguments.stop_file:
         arguments.stop_file.touch()
         return 0
     return status
+
+
+def _launch_all(plans: list[Plan], wait_seconds: float) -> int:
+    """A job that fails leaves the others to run. A stop ends them all."""
+    if len(plans) == 1:
+        return launch(plans[0], wait_seconds)
+    failed = {}
+    for number, plan in enumerate(plans, start=1):
+        print(f"\nJob {number} of {len(plans)}", flush=True)
+        try:
+            status = EXIT_STOPPED if stop_requested() else launch(plan, wait_seconds)
+        except UserError as error:
+            print(f"error: {error}", file=sys.stderr)
+            status = EXIT_MISTAKE
+        if status == EXIT_STOPPED:
+            return status
+        if status:
+            failed[plan.run.folders().run.name] = status
+    if failed:
+        print(f"error: {len(failed)} of {len(plans)} jobs failed: {listed(failed)}.", file=sys.stderr)
+    print(f"\nTo compare them:\n  {shlex.join(['mert', 'compare', str(plans[0].run.folders().run.parent)])}")
+    return max(failed.values(), default=0)

@@ -3,15 +3,18 @@
 import re
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
 
+from mert_plugin.config.paths import absolute
 from mert_plugin.config.presets import PRESET_DIR
 from mert_plugin.errors import EXIT_STOPPED, UserError
 from mert_plugin.launch.plan import Plan, Request
+from mert_plugin.launch.sweep import jobs
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ def _launch_arguments(request: Request, preset: str, paths: Mapping[str, str], p
     """Nodes and node rank are left out: the launcher reads them from the scheduler, inside the job."""
     flags = {
         **paths,
+        "hours": request.hours,
+        "batch_hours": request.batch_hours,
         "nproc_per_node": processes,
         "master_addr": request.placement.master_addr,
         "master_port": request.placement.master_port,
@@ -63,7 +68,12 @@ def _launch_arguments(request: Request, preset: str, paths: Mapping[str, str], p
         "seed_offset": request.seed_offset or None,
     }
     given = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None]
-    return ["-m", "mert_plugin.launch", preset, *given, *request.overrides]
+    if request.more_data:
+        corpora = zip_longest(
+            [paths["data"], *request.more_data], (f":{w!r}" for w in request.data_weights), fillvalue=""
+        )
+        given = [*(f"--data={folder}{weight}" for folder, weight in corpora), *(g for g in given if g[:7] != "--data=")]
+    return ["-m", "mert_plugin.launch", preset, *given, *["--multirun"] * request.is_sweep, *request.overrides]
 
 
 def _processes(request: Request, plan: Plan, gpus: int) -> int:
@@ -80,6 +90,7 @@ def slurm_job(request: Request, plan: Plan, resources: Resources, python: str, f
         raise UserError(f"--time {resources.time!r} is no Slurm time. Write it as 24:00:00, or 2-00:00:00 with days.")
     directives = {
         "job-name": _name(plan, resources),
+        "array": f"0-{len(jobs(request)) - 1}" if request.is_sweep else None,
         "nodes": plan.topology.nnodes,
         "ntasks-per-node": 1,
         "gres": ":".join(filter(None, ("gpu", kind, str(gpus)))) if gpus else None,
@@ -94,7 +105,11 @@ def slurm_job(request: Request, plan: Plan, resources: Resources, python: str, f
     }
     preset = plan.preset.name if plan.preset.file.parent == PRESET_DIR else str(plan.preset.file)
     paths = request.absolute_paths() | ({"env_file": str(request.env_file.absolute())} if request.env_file else {})
+    request = replace(request, more_data=[str(absolute(path)) for path in request.more_data])
     command = " \\\n    ".join(map(shlex.quote, _launch_arguments(request, preset, paths, processes)[2:]))
+    command += ' --job="$SLURM_ARRAY_TASK_ID"' * request.is_sweep
+    # One task of an array has the array's own number, which would requeue them all.
+    job = "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" if request.is_sweep else "$SLURM_JOB_ID"
     header = "".join(f"#SBATCH --{key}={_word(f'--{key}', value)}\n" for key, value in directives.items() if value)
     return f"""#!/bin/bash
 {header}#SBATCH --requeue
@@ -115,7 +130,7 @@ srun --kill-on-bad-exit=1 --cpus-per-task="${{SLURM_CPUS_PER_TASK:-1}}" \\
 # scancel ends this script too, so a cancelled job stays cancelled.
 if [ -e "$stopped" ]; then
     rm -f -- "$stopped"
-    scontrol requeue "$SLURM_JOB_ID"
+    scontrol requeue "{job}"
 fi
 """
 

@@ -1,6 +1,7 @@
 """From what the user asked for to the plan of a run and its torchrun command. Writes nothing."""
 
 import dataclasses
+import math
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 from mert_plugin.checkpoints.folder import is_hub_name
 from mert_plugin.config.options import STRATEGIES
 from mert_plugin.config.overrides import apply_overrides, override_key
-from mert_plugin.config.paths import absolute, path_override
+from mert_plugin.config.paths import absolute, path_override, path_value
 from mert_plugin.config.presets import PRESET_DIR, Preset, find_preset, load_preset
 from mert_plugin.config.run import RunConfig
 from mert_plugin.devices import Gpu, unusable_gpus, visible_gpus
@@ -43,6 +44,11 @@ class Request:
     strategy: str | None = None
     seed_offset: int = 0
     env_file: Path | None = None
+    more_data: Sequence[str] = ()  # the corpora after the first
+    data_weights: Sequence[float] = ()  # of all
+    hours: float | None = None
+    batch_hours: float | None = None
+    is_sweep: bool = False
 
     def absolute_paths(self) -> dict[str, str]:
         hub = {name for name, path in self.paths.items() if name == "init_from" and is_hub_name(path)}
@@ -81,13 +87,15 @@ class Plan:
         return shlex.join([*(f"{name}={value}" for name, value in self.env_defaults.items()), *self.argv])
 
 
-def make_plan(request: Request, environ: Mapping[str, str], for_this_machine: bool) -> Plan:
-    """Unless it is `for_this_machine`, the plan keeps the preset's topology and looks for no GPU."""
-    if request.env_file is not None:
-        environ = {**environment.read_env_file(request.env_file), **environ}
+def configure(request: Request) -> tuple[Preset, RunConfig, list[str]]:
+    """The preset, the run, and the overrides that lead from one to the other."""
     preset = load_preset(find_preset(request.preset))
     given = [path_override(PATH_OPTIONS[name], path) for name, path in request.absolute_paths().items()]
     given += [f"task.strategy={_strategy(request.strategy)}"] if request.strategy else []
+    given += [f"task.train_hours={request.hours!r}"] if request.hours else []
+    if request.more_data:
+        given.append(f"task.more_data=[{','.join(path_value(absolute(path)) for path in request.more_data)}]")
+        given.append(f"task.data_weights=[{','.join(map(repr, request.data_weights))}]")
     users = {override_key(override) for override in request.overrides}
     overrides = [override for override in given if override_key(override) not in users] + list(request.overrides)
     run = _configure(preset, overrides)
@@ -95,7 +103,27 @@ def make_plan(request: Request, environ: Mapping[str, str], for_this_machine: bo
         seed = f"common.seed={run.common.seed + request.seed_offset}"
         overrides = [override for override in overrides if override_key(override) != "common.seed"] + [seed]
         run = _configure(preset, overrides)
+    return preset, run, overrides
 
+
+def _batch_overrides(run: RunConfig, hours: float, world_size: int) -> list[str]:
+    """The fewest micro-batches that hold so much audio, none larger than the config allows."""
+    crop, limits = run.task.max_sample_size, run.dataset.valid_limits
+    if not crop or "optimization.update_freq" in run.overridden:
+        raise UserError("--batch-hours sets optimization.update_freq from task.max_sample_size. Give only the latter.")
+    wanted = hours * 3600 * run.task.sample_rate / crop / world_size  # clips for each process
+    if wanted < 0.5:
+        raise UserError(f"--batch-hours {hours:g} is less than one crop for each process, {hours / wanted:.2g} hours.")
+    steps = math.ceil(max(1, round(wanted)) / run.dataset.limits.clips(crop))
+    overrides = [f"optimization.update_freq=[{steps}]", f"dataset.max_tokens={max(1, round(wanted / steps)) * crop}"]
+    return overrides + [f"dataset.max_tokens_valid={limits.max_tokens}"] * bool(limits.max_tokens)
+
+
+def make_plan(request: Request, environ: Mapping[str, str], for_this_machine: bool) -> Plan:
+    """Unless it is `for_this_machine`, the plan keeps the preset's topology and looks for no GPU."""
+    if request.env_file is not None:
+        environ = {**environment.read_env_file(request.env_file), **environ}
+    preset, run, overrides = configure(request)
     gpus = ([] if run.common.cpu else visible_gpus(environ)) if for_this_machine else None
     placement = with_environment(request.placement, environ)
     preset_world = run.distributed.distributed_world_size
@@ -105,6 +133,9 @@ def make_plan(request: Request, environ: Mapping[str, str], for_this_machine: bo
         notes.append(warning)
     if for_this_machine and topology.nnodes == 1 and placement.master_port is None:
         topology = dataclasses.replace(topology, master_port=free_port())  # so that two runs can share a machine
+    if request.batch_hours:
+        overrides += _batch_overrides(run, request.batch_hours, topology.world_size)
+        run = _configure(preset, overrides)
     update_freq, note = run.update_freq_for(topology.world_size)
     if note:
         notes.append(note)

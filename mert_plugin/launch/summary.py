@@ -1,10 +1,15 @@
 """A plan as JSON and as text."""
 
+import shutil
 from collections import Counter
+from itertools import zip_longest
 from typing import Any
 
 from mert_plugin.checkpoints.folder import candidates, rollbacks
+from mert_plugin.config.overrides import apply_overrides
+from mert_plugin.config.run import RunConfig
 from mert_plugin.data.layout import Layout
+from mert_plugin.launch.costs import costs
 from mert_plugin.launch.plan import ADDRESS_PLACEHOLDER, Plan
 
 _OPEN_PRECISIONS = {
@@ -25,6 +30,12 @@ def summary(plan: Plan) -> dict[str, Any]:
     precision = run.task.precision
     if plan.gpus is not None:
         precision = run.precision_on(plan.gpus[0].capability if plan.gpus else None)
+    on_cpu = (
+        run.common.cpu
+        or plan.gpus == []
+        or (plan.gpus is None and topology.world_size == 1 and not shutil.which("nvidia-smi"))
+    )
+    scheduler = run.config["lr_scheduler"]
     own = next(iter(candidates(folders.checkpoints)), None)
     rollback = run.resume_from if str(run.resume_from) not in rollbacks(folders.checkpoints) else None
     return {
@@ -41,14 +52,66 @@ def summary(plan: Plan) -> dict[str, Any]:
         "hours_per_update": hours,
         "paper_hours_per_update": run.task.paper_batch_hours or None,
         "paper_update_freq": paper_update_freq,
+        "learning_rate": run.optimization.lr[0],
+        "schedule": scheduler["_name"],
+        "warmup_updates": scheduler.get("warmup_updates", 0),
+        **vars(costs(plan, run.precision_on(None if on_cpu else 8))),
         "labels": run.task.label_names,
         "data": str(Layout.of(run.task).data),
+        "more_data": list(map(str, run.task.corpora[1:])),
+        "data_weights": run.task.corpus_weights,
         "run_dir": str(folders.run),
         "resumes_from": str(rollback or own) if rollback or own else None,
-        "notes": plan.notes,
+        "notes": [*plan.notes, *_batch_notes(plan, hours)],
         "argv": plan.argv,
         "command": plan.command,
     }
+
+
+def _batch_notes(plan: Plan, hours: float | None) -> list[str]:
+    """Where the batch is far from the one that the rate was chosen for."""
+    if not hours:
+        return []
+    notes, paper = [], plan.run.task.paper_batch_hours
+    preset = RunConfig.of(apply_overrides(plan.preset.config, []))
+    if crop := preset.task.max_sample_size:
+        clips = preset.dataset.limits.clips(crop) * preset.optimization.update_freq[-1]
+        ratio = hours * 3600 * preset.task.sample_rate / (crop * clips * preset.distributed.distributed_world_size)
+        if not 2 / 3 < ratio < 3 / 2:
+            notes.append(f"An update has {ratio:.2g} times the audio of the preset's. --batch-hours sets it.")
+    if paper and not 1 / 2 < hours / paper < 2 and plan.run.optimization.lr == preset.optimization.lr:
+        notes.append(
+            f"It trains on {hours:.2g} hours an update at the rate that the paper used for {paper:g}. "
+            f"Give --batch-hours {paper:g}, or choose optimization.lr for this batch."
+        )
+    return notes
+
+
+def _cost_rows(plan: Plan, facts: dict[str, Any]) -> dict[str, str | None]:
+    untimed = "unknown until `mert bench` has run with this preset, batch and model"
+    warmup, timed_on, hours = facts["warmup_updates"], facts["timed_on"], facts["training_hours"]
+    if plan.run.task.train_hours:
+        rising = f"{warmup / plan.run.optimization.max_update:.1%} of the time"
+        updates = f"about {facts['updates']:,}" if facts["updates"] else f"as many as fit; {untimed}"
+    else:
+        rising, updates = f"{warmup:,} updates", f"{facts['updates']:,}" if facts["updates"] else "no limit"
+    pairs = zip(facts["passes_over_corpus"] or (), facts["corpus_hours"] or ())
+    memory, how = facts["peak_memory_bytes"], "as `mert bench` measured" if timed_on else "by an estimate"
+    return {
+        "Updates": updates,
+        "Rate": f"{facts['learning_rate']:g} after a warm-up of {rising}, then {facts['schedule']}",
+        "Parameters": facts["parameters"] and f"{facts['parameters']:,}",
+        "Passes": ", ".join(f"{passes:.3g} × {size:.3g} hours of music" for passes, size in pairs)
+        or "unknown without the corpus and the updates",
+        "Memory": memory and f"{memory / 1e9:.1f} GB for each process, {how}",
+        "Time": f"{hours:.3g} hours" + f", at the speed of {timed_on}" * bool(timed_on) if hours else untimed,
+        "Disk": facts["disk_bytes"] and f"up to {facts['disk_bytes'] / 1e9:.3g} GB of checkpoints",
+    }
+
+
+def _corpora(facts: dict[str, Any]) -> str:
+    shares = [f" ({weight:.0%})" for weight in facts["data_weights"]]
+    return ", ".join(map("".join, zip_longest([facts["data"], *facts["more_data"]], shares, fillvalue="")))
 
 
 def describe(plan: Plan) -> str:
@@ -78,10 +141,11 @@ def describe(plan: Plan) -> str:
         "Precision": _OPEN_PRECISIONS.get(facts["precision"], facts["precision"]),
         "Batch": batch,
         "Paper": paper,
-        "Data": facts["data"],
+        **_cost_rows(plan, facts),
+        "Data": _corpora(facts),
         "Labels": ", ".join(facts["labels"]),
         "Run folder": facts["run_dir"],
         "Start": f"resumes from {facts['resumes_from']}" if facts["resumes_from"] else start,
     }
     lines = [f"{name:<11}{text}" for name, text in rows.items() if text]
-    return "\n".join([*lines, *(f"{'Note':<11}{note}" for note in plan.notes)])
+    return "\n".join([*lines, *(f"{'Note':<11}{note}" for note in facts["notes"])])

@@ -32,6 +32,7 @@ class Terms(NamedTuple):
     output: Tensor  # of the encoder, [clips, frames, width]
     cqt_pair: Tensor | None  # in validation, the true and predicted CQT of the first clip: [2, frames, bins]
     chroma_error: Tensor | None = None
+    register_error: Tensor | None = None
     mel_error: Tensor | None = None
 
 
@@ -64,6 +65,7 @@ class Pretrainer(Backbone):
             self.final_proj = nn.Linear(width, self.final_dim * (sets if options.untie_final_proj else 1))
         self.encoder_cqt_model = CqtHead(options, self.framing, width) if options.audio_cqt_loss_m else None
         self.encoder_mel_model = MelHead(options, self.framing, width) if options.audio_mel_loss_m else None
+        self.freeze_lower_layers()
         if options.feature_grad_mult == 0:
             self.feature_extractor.requires_grad_(False)
 
@@ -127,27 +129,28 @@ class Pretrainer(Backbone):
                 unmasked = self._score(rows.index_select(0, mask.unmasked.places), targets, mask.unmasked, sets)
             terms = Terms(sets, masked, unmasked, penalty, None, x, None)
             if self.encoder_cqt_model is not None:
-                layer = x if options.audio_cqt_layer < 0 else states[options.audio_cqt_layer]
-                terms = self._with_cqt(terms, batch.source, mask, layer, hidden if layer is x else None)
+                terms = self._with_cqt(terms, batch.source, mask, [*states[: self.family.layers], x], hidden)
             if self.encoder_mel_model is not None:
                 terms = terms._replace(mel_error=self.encoder_mel_model.error(hidden, batch.source, mask))
         return terms
 
-    def _with_cqt(self, terms: Terms, source: Tensor, mask: Mask, layer: Tensor, hidden: Tensor | None) -> Terms:
-        """`hidden`: the masked frames of `layer`, if they have been picked already."""
+    def _with_cqt(self, terms: Terms, source: Tensor, mask: Mask, layers: list[Tensor], hidden: Tensor) -> Terms:
+        """`hidden`: the masked frames of the last layer."""
         head = self.encoder_cqt_model
+        layer, register_layer = layers[self.options.audio_cqt_layer], layers[self.options.audio_register_layer]
         assert head is not None
         magnitude = head.spec_layer(source.to(layer.dtype))[:, : layer.shape[1]]
         target = head.compressed(magnitude)
         if head.everywhere:
             error = head.error_everywhere(layer, target, mask)
         else:
-            picked = layer.flatten(0, 1).index_select(0, mask.masked.places) if hidden is None else hidden
+            picked = hidden if layer is layers[-1] else layer.flatten(0, 1).index_select(0, mask.masked.places)
             error = head.error(picked, target, mask.masked)
         return terms._replace(
             cqt_error=error,
             cqt_pair=None if self.training else torch.stack([target[0], head.fc(layer[0])]),
             chroma_error=None if head.chroma is None else head.chroma_error(layer, magnitude, mask),
+            register_error=None if head.register is None else head.register_error(register_layer, magnitude, mask),
         )
 
     def _penalty(self, features: Tensor, mask: Mask) -> Tensor:

@@ -13,6 +13,7 @@ from mert_plugin.dsp.framing import Framing, within
 from mert_plugin.dsp.mel import POWER_FLOOR, LogMel
 
 _CHROMA_FLOOR = 1e-4  # of energy; it spreads silence evenly
+_REGISTER_FLOOR = 1e-2  # of magnitude; silence has no step
 
 
 def mean_over_picks(errors: Tensor, picks: Picks, frames: int) -> Tensor:
@@ -48,6 +49,7 @@ class CqtHead(nn.Module):
         self.spec_layer = ConstantQ(options.audio_cqt_bins, framing.sample_rate_hz, framing.hop_samples)
         self.fc = nn.Linear(width, options.audio_cqt_bins)
         self.chroma = nn.Linear(width, options.audio_cqt_bins // OCTAVES) if options.audio_chroma_loss else None
+        self.register = nn.Linear(width, options.audio_cqt_bins) if options.audio_register_loss else None
 
     def target(self, waveform: Tensor) -> Tensor:
         return self.compressed(self.spec_layer(waveform))
@@ -68,6 +70,18 @@ class CqtHead(nn.Module):
         energy = magnitude.square().unflatten(-1, (OCTAVES, -1)).sum(dim=-2) + _CHROMA_FLOOR
         shares = energy / energy.sum(dim=-1, keepdim=True)
         errors = (shares * (shares.log() - self.chroma(states).log_softmax(dim=-1))).sum(dim=-1)
+        return self._mean(errors, mask)
+
+    def register_error(self, states: Tensor, magnitude: Tensor, mask: Mask) -> Tensor:
+        """The target is the strongest partial at or below each bin, beside the strongest of all: a step that rises at
+        the lowest note, whatever its timbre and level.
+        """
+        assert self.register is not None
+        below = magnitude.cummax(dim=-1).values
+        target = (below / (below[..., -1:] + _REGISTER_FLOOR)).sqrt()
+        return self._mean((self.register(states) - target).square().mean(dim=2), mask)
+
+    def _mean(self, errors: Tensor, mask: Mask) -> Tensor:
         if self.everywhere:
             return mean_over_clips(errors, mask)
         return mean_over_picks(errors.flatten()[mask.masked.places], mask.masked, errors.shape[1])

@@ -4,7 +4,7 @@ import csv
 import io
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,10 +37,18 @@ class Prepared:
     labellings: list[Labelling]
 
 
-def build_corpus(music: Path, data: Path, settings: Settings, teachers: Teachers, share: Share) -> Prepared | None:
-    """None if some rank has yet to start, which will then finish the corpus."""
+def build_corpus(
+    music: Path,
+    data: Path,
+    settings: Settings,
+    teachers: Teachers,
+    share: Share,
+    adopt: Callable[[], None] = lambda: None,
+) -> Prepared | None:
+    """None if some rank has yet to start, which will then finish the corpus. `adopt` brings teachers from elsewhere."""
     if (draft := draft_corpus(music, data, settings, share)) is None:
         return None
+    adopt()
     earlier = [name for name in CORPUS_TEACHERS if (data / TEACHERS_FOLDER / name).is_dir()]
     earlier += [name for name in map(teacher_name, _identities(data)) if (data / TEACHERS_FOLDER / name).is_dir()]
     teachers = teachers | {name: None for name in earlier if name not in teachers}  # or their labels would go stale
@@ -57,11 +65,12 @@ def build_corpus(music: Path, data: Path, settings: Settings, teachers: Teachers
     return Prepared(draft, labellings)
 
 
-def label_corpus(data: Path, teachers: Teachers, share: Share) -> Prepared:
+def label_corpus(data: Path, teachers: Teachers, share: Share, adopt: Callable[[], None] = lambda: None) -> Prepared:
     """Labels the manifests that are there, also those of another tool."""
     layout = Layout(data, data)
     if not layout.splits_found():
         raise UserError(f"{data} has no train.tsv with clips. Run `mert prepare AUDIO_DIR DATA` first.")
+    adopt()
     with holding(data):
         record = read_record(data)
         splits = {name: clips_of_manifest(Manifest(layout.manifest(name))) for name in layout.splits_found()}

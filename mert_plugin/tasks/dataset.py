@@ -9,7 +9,7 @@ from fairseq.data import FairseqDataset
 
 from mert_plugin.data import crops
 from mert_plugin.data.batches import Batch
-from mert_plugin.data.corpus import Split
+from mert_plugin.data.mixture import AnySplit
 from mert_plugin.data.schedule import AUGMENT_STREAM, CropRequest, generator
 from mert_plugin.errors import UserError
 
@@ -22,9 +22,9 @@ class MertDataset(FairseqDataset):
         self.training = name.startswith("train")
 
     @property
-    def split(self) -> Split:
+    def split(self) -> AnySplit:
         """Asked for each time, since the corpus keeps only a few of its shards open."""
-        return self.task.corpus.split(self.name)
+        return self.task.mixture.split(self.name)
 
     @functools.cached_property
     def sizes(self) -> np.ndarray:

@@ -18,6 +18,7 @@ from mert_plugin.config.support import schema
 from mert_plugin.data.batches import Batch
 from mert_plugin.data.corpus import Corpus
 from mert_plugin.data.layout import Layout
+from mert_plugin.data.mixture import Mixture
 from mert_plugin.data.schedule import BatchOrder, CropRequest, Epoch, Position, seed_globals
 from mert_plugin.dsp.corruption import Corruption
 from mert_plugin.errors import UserError
@@ -34,6 +35,7 @@ class MertPretrainingTask(FairseqTask):
         super().__init__(cfg)
         self.options = TaskOptions.of(cfg)
         self.corpus = Corpus(Layout.of(self.options), self.options)
+        self.mixture = Mixture(self.corpus, self.options)
         self.corruption: Corruption | None = None  # the model's, once it is built
         self._stored_label_sets: dict[str, LabelSet] | None = None
 
@@ -67,8 +69,9 @@ class MertPretrainingTask(FairseqTask):
         return model
 
     def load_dataset(self, split: str, combine: bool = False, task_cfg: Any = None, **unused: Any) -> None:
-        self.corpus.layout.require(split, -1, [], self.options.file_labels)
-        self.corpus.split(split)  # which checks it
+        corpus, name = self.mixture.owner(split)
+        corpus.layout.require(name, -1, [], self.options.file_labels)
+        corpus.split(name)  # which checks it
         self.datasets[split] = MertDataset(self, split)
 
     @property

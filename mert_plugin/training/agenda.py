@@ -9,19 +9,20 @@ from dataclasses import dataclass, field
 
 from fairseq.logging import metrics
 
-from mert_plugin.checkpoints.folder import BEST_CHECKPOINT
 from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.config.run import RunConfig
 from mert_plugin.errors import UserError, listed
 from mert_plugin.status import Stopped, stop_requested
+from mert_plugin.training.ranking import Ranking
 from mert_plugin.training.reporter import Reporter
 from mert_plugin.training.saver import Saver
 from mert_plugin.training.state import TrainingState
 from mert_plugin.training.throughput import METERS
-from mert_plugin.training.validation import SCORE_PREFIX, validate
+from mert_plugin.training.validation import validate
 
 logger = logging.getLogger(__name__)
 
+LOSABLE_SHARE = 0.02  # of `task.train_hours`, to a kill
 Scores = Callable[[TrainingState], dict[str, float] | None]
 
 
@@ -45,9 +46,9 @@ def _every(count: int, interval: int) -> bool:
 
 
 def is_finished(run: RunConfig, updates: int, next_epoch: int, seconds: float) -> bool:
-    limits = run.optimization
+    limits, hours = run.optimization, run.task.train_hours
     return (
-        0 < limits.max_update <= updates
+        (3600 * hours <= seconds if hours else 0 < limits.max_update <= updates)
         or 0 < limits.max_epoch < next_epoch
         or 0 < 3600 * limits.stop_time_hours <= seconds
     )
@@ -61,24 +62,29 @@ class Agenda:
     ) -> None:
         self._state, self._run, self._world = state, state.run, state.world
         self._saver, self._reporter, self._scores = saver, reporter, scores
-        metrics_then_and_now = {
-            (c.get("checkpoint") or {}).get("best_checkpoint_metric") for c in (start.config, self._run.config)
-        }
-        self._best: float | None = start.extra.get("best") if len(metrics_then_and_now) == 1 else None
+        self._ranking = Ranking(self._run, start)
         self._began = time.monotonic() - start.extra.get("previous_training_time", 0.0)
         self._saved_at = time.monotonic()
         self._handled = self._logged = self._saved = start.updates  # the last update of each kind
         self._validated = 0
+        minutes = self._run.task.save_interval_minutes
+        self._seconds_between_saves = min(60 * minutes, LOSABLE_SHARE * 3600 * self._run.task.train_hours or math.inf)
+
+    def validate_start(self) -> None:
+        """What a warm start brings along, to compare with."""
+        self._validate()
 
     def due(self, fault: str | None) -> Due:
         """After an update. `fault` is why this rank cannot go on."""
         run, state, now = self._run, self._state, time.monotonic()
         fault = fault or self._saver.failure()
-        finish = is_finished(run, state.updates, state.position.epoch, now - self._began)
-        by_clock = 0 < 60 * run.task.save_interval_minutes <= now - self._saved_at
-        stop, finish, by_clock, any_fault = map(
-            bool, self._world.max([stop_requested(), finish, by_clock, bool(fault)])
+        by_clock = 0 < self._seconds_between_saves <= now - self._saved_at
+        *flags, milliseconds = self._world.max(
+            [stop_requested(), by_clock, bool(fault), int(1e3 * (now - self._began))]
         )
+        stop, by_clock, any_fault = map(bool, flags)
+        finish = is_finished(run, state.updates, state.position.epoch, milliseconds / 1e3)
+        state.rates.set_clock(milliseconds / 1e3, state.updates)
         due = Due(fault=next(filter(None, self._world.gather(fault))) if any_fault else None)
         if not state.epoch:  # before the first update
             return due
@@ -113,16 +119,22 @@ class Agenda:
                 due.stop = score is None
             except UserError as error:  # on all ranks
                 due.fault, due.finish = str(error), False
-        if due.save and score is not None and self._is_best(score):
-            self._best = score
-            due.also_as.append(BEST_CHECKPOINT)
+        if score is not None:
+            self._ranking.see(score)
+            if self._ranking.has_lost_patience and not due.finish:
+                logger.info("The last %d validations were no better.", self._run.checkpoint.patience)
+                due.finish = due.save = True
+            if due.save:
+                self._saver.wait()  # for the names in the folder
+                due.also_as += self._ranking.names(score, state.updates)
         if state.epoch and state.position.epoch > state.epoch:
             state.rates.end_epoch(state.epoch, state.updates, score)
         self._handled = state.updates if due else self._handled
         ends = due.finish or due.stop or bool(due.fault)
         if (due.save or due.stop or (due.fault and state.updates > self._saved)) and not self._run.checkpoint.no_save:
-            extra = {"previous_training_time": time.monotonic() - self._began, "val_loss": score, "best": self._best}
-            self._saver.save(state, extra, due.also_as)
+            extra = {"previous_training_time": time.monotonic() - self._began, "val_loss": score}
+            outdone = self._ranking.outdone(due.also_as, state.updates)
+            self._saver.save(state, extra | self._ranking.state_dict(), due.also_as, outdone)
             self._saved, self._saved_at = state.updates, time.monotonic()
             if due.before_decay:
                 file = shlex.quote(str(self._run.folders().checkpoints / due.also_as[0]))
@@ -143,27 +155,20 @@ class Agenda:
         scalars = {name: value for name, value in metrics.get_smoothed_values(METERS).items() if value is not None}
         metrics.reset_meters(METERS)
         scalars |= {"lr": state.rates.current, **state.throughput.take(last - state.updates if last else None)}
+        if hours := self._run.task.train_hours:
+            scalars["speed/hours_left"] = max(0.0, hours - (time.monotonic() - self._began) / 3600)
         if state.precision.name == "fp16":
             scalars["loss_scale"] = state.precision.loss_scale
         if self._reporter is not None:
             self._reporter.training(state.updates, state.epoch, scalars)
         self._logged = state.updates
 
-    def _is_best(self, score: float) -> bool:
-        options = self._run.checkpoint
-        sign = (
-            -1
-            if options.maximize_best_checkpoint_metric or options.best_checkpoint_metric.startswith(SCORE_PREFIX)
-            else 1
-        )
-        return math.isfinite(score) and (self._best is None or sign * score < sign * self._best)
-
     def _validate(self) -> float | None:
         """The value of `best_checkpoint_metric`, on the first split. None if a stop cut validation short."""
         state, metric = self._state, self._run.checkpoint.best_checkpoint_metric
         self._validated = state.updates
         values: dict[str, float] = {}
-        for split in self._run.dataset.valid_splits:
+        for split in self._run.valid_splits:
             if (result := validate(state, split)) is None:
                 return None
             if self._reporter is not None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from mert_plugin import status
-from mert_plugin.config.overrides import override_key, swept_keys
+from mert_plugin.config.overrides import override_key, sweep_folder, swept_keys
 from mert_plugin.config.paths import decode_path, encode_path
 from mert_plugin.config.presets import Config
 from mert_plugin.config.run import RunConfig
@@ -67,7 +67,7 @@ def _read(config: Config, hydra: dict[str, Any], sweep: Sequence[str] | None) ->
     for key in overridden:
         refuse_unknown(key, {name: section for name, section in config.items() if isinstance(section, dict)})
     if swept := [key for key in swept_keys(sweep or ()) if key not in _FOLDER_OPTIONS]:  # each job needs its own
-        name = urllib.parse.quote(",".join(overrides[key].lstrip("+") for key in swept), safe="=,[]")
+        name = sweep_folder([overrides[key] for key in swept])
         for section, option in (key.split(".") for key in _FOLDER_OPTIONS if key in overridden):
             if config[section][option]:
                 config[section][option] = encode_path(decode_path(config[section][option]) / name)
@@ -83,6 +83,7 @@ def _settle(run: RunConfig) -> None:
     """The config as it is recorded: absolute paths, and none of fairseq's switches for what the plugin does itself."""
     config, folders, layout = run.config, run.folders(), Layout.of(run.task)
     config["task"].update(labels=run.task.label_names, data=encode_path(layout.data), run_dir=encode_path(folders.run))
+    config["task"]["more_data"] = [encode_path(path) for path in run.task.corpora[1:]]
     config["task"]["label_dir"] = encode_path(layout.label_dir) if run.task.label_dir else None
     config["checkpoint"]["save_dir"] = encode_path(folders.checkpoints)
     config["common"].update(dict.fromkeys(_MIXED_PRECISION, False), log_file=None)

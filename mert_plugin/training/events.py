@@ -52,7 +52,7 @@ class EventWriter:
     def __init__(self, folder: Path, updates: int) -> None:
         """`updates`: how many the run has behind it."""
         folder.mkdir(parents=True, exist_ok=True)
-        cut_events(folder, updates)
+        cut_events(folder, updates or -1)  # a warm start validates at step 0
         self._folder, self._size = folder, _FILE_BYTES
         restart = Event(step=updates + 1, session_log=SessionLog(status=SessionLog.START))
         self._write([restart] if updates else [])  # which cuts them for a TensorBoard that has read them already

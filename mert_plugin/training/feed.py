@@ -47,7 +47,7 @@ class Feed:
         run, seed = self._run, self._run.common.seed
         shards, shuffled = run.task.sharding_data, run.task.load_random_data_shard
         name = shard_of(run.dataset.train_subset, shards, shuffled, seed, position.epoch)
-        plan = Epoch(name, self._task.corpus.split(name), seed, position.under(self._limits))
+        plan = Epoch(name, self._task.mixture.split(name), seed, position.under(self._limits))
         self._lengths[position.epoch] = len(plan)
         return plan
 

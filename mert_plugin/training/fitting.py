@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mert_plugin.data.audio import ClipError, read_crop
 from mert_plugin.data.batches import normalised
-from mert_plugin.data.corpus import Split
+from mert_plugin.data.mixture import AnySplit
 from mert_plugin.dsp.fitting import fitted_tensors
 from mert_plugin.errors import UserError
 from mert_plugin.training.world import World
@@ -18,7 +18,7 @@ from mert_plugin.training.world import World
 EXAMPLE_SECONDS, MOST_EXAMPLES = 4, 600
 
 
-def _examples(split: Split) -> list[Tensor]:
+def _examples(split: AnySplit) -> list[Tensor]:
     """The same whatever the seed, so that the runs of a sweep have one teacher."""
     rate_hz, clips = split.options.sample_rate, []
     samples = EXAMPLE_SECONDS * rate_hz
@@ -41,7 +41,7 @@ def _examples(split: Split) -> list[Tensor]:
 
 
 @torch.no_grad()
-def fit_to_corpus(model: nn.Module, split: Split, loaded: Collection[str], world: World) -> None:
+def fit_to_corpus(model: nn.Module, split: AnySplit, loaded: Collection[str], world: World) -> None:
     """Leaves alone a module whose tensors are all among the `loaded`. All ranks get rank 0's result."""
     modules = {module: names for module, names in fitted_tensors(model).items() if not set(names) <= set(loaded)}
 

@@ -4,25 +4,45 @@ from typing import Any
 
 from fairseq.optim.lr_scheduler.reduce_lr_on_plateau import ReduceLROnPlateauLRSchedule
 
+from mert_plugin.config.run import RunConfig
+
 
 class Rates:
-    def __init__(self, scheduler: Any, optimizer: Any) -> None:
-        self._scheduler, self._optimizer = scheduler, optimizer
+    """Under `task.train_hours`, the scheduler is told the share of the time that is spent, as that share of
+    `max_update`. While only the heads train, they get the full rate.
+    """
+
+    def __init__(self, scheduler: Any, optimizer: Any, run: RunConfig, head_updates: int) -> None:
+        self._scheduler, self._optimizer, self._run, self._head_updates = scheduler, optimizer, run, head_updates
+        self._seconds = self._seconds_before = 0.0
 
     @property
     def current(self) -> float:
         return float(self._optimizer.get_lr())
 
+    def _place(self, updates: int, seconds: float) -> float:
+        hours = self._run.task.train_hours
+        return min(1.0, seconds / 3600 / hours) * self._run.optimization.max_update if hours else updates
+
+    def set_clock(self, seconds: float, updates: int) -> None:
+        self._seconds_before, self._seconds = self._seconds, seconds
+        if self._run.task.train_hours:
+            self.after(updates)
+
     def decays_after(self, updates: int) -> bool:
         """Whether this is the last update from which the run can be extended as if it had always been longer."""
-        return bool(updates == getattr(self._scheduler, "decay_start", None))
+        start = getattr(self._scheduler, "decay_start", -1)
+        return bool(self._place(updates - 1, self._seconds_before) < start <= self._place(updates, self._seconds))
 
     def begin_epoch(self, epoch: int, updates: int) -> None:
         self._scheduler.step_begin_epoch(epoch)
         self.after(updates)
 
     def after(self, updates: int) -> None:
-        self._scheduler.step_update(updates)
+        if updates < self._head_updates:
+            self._optimizer.set_lr(self._run.optimization.lr[0])
+        else:
+            self._scheduler.step_update(self._place(updates, self._seconds))
 
     def end_epoch(self, epoch: int, updates: int, score: float | None) -> None:
         self._scheduler.step(epoch, score)

@@ -41,12 +41,12 @@ class Reporter:
         self._run = run
         self._writers: dict[str, EventWriter] = {}
         if (folder := run.folders().tensorboard) is not None:
-            for name in ("train", *run.dataset.valid_splits, *["eval"] * bool(run.suite)):
+            for name in ("train", *run.valid_splits, *["eval"] * bool(run.suite)):
                 self._writers[name] = EventWriter(folder / name, updates)
         self._wandb = _wandb(run) if run.common.wandb_project else None
 
     def training(self, update: int, epoch: int, scalars: Mapping[str, float]) -> None:
-        last = self._run.optimization.max_update
+        last = 0 if self._run.task.train_hours else self._run.optimization.max_update
         parts = [
             f"update {update}{f'/{last}' if last else ''}",
             f"epoch {epoch}",
@@ -68,9 +68,10 @@ class Reporter:
 
     def validation(self, split: str, update: int, result: Validation) -> None:
         scalars = result.scalars
-        parts = [f"{split} at update {update}", *_quality(scalars), f"effective rank {scalars['effective_rank']:.1f}"]
+        parts = [f"{split} at update {update}", *_quality(scalars)]
+        parts += [f"effective rank {scalars['effective_rank']:.1f}"] if "effective_rank" in scalars else []
         self._report(split, update, scalars, parts)
-        if split in self._writers:
+        if split in self._writers and "effective_rank" in scalars:
             from mert_plugin.training.pictures import pictures  # matplotlib takes a while to import
 
             images = [summary.image(name, image, dataformats="HWC") for name, image in pictures(result).items()]

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from mert_plugin.checkpoints.format import Checkpoint
@@ -23,19 +24,21 @@ class Saver:
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
-    def save(self, state: TrainingState, extra: dict[str, Any], also_as: Sequence[str]) -> None:
+    def save(
+        self, state: TrainingState, extra: dict[str, Any], also_as: Sequence[str], outdone: Sequence[Path]
+    ) -> None:
         """All ranks must ask together, as for `wait`."""
         self.wait()
         checkpoint = state.checkpoint(self._fresh, extra)
         if self._world.rank == 0:
-            self._writing = self._thread.submit(self._write, checkpoint, also_as)
+            self._writing = self._thread.submit(self._write, checkpoint, also_as, outdone)
         if sum(4 * parameter.numel() for parameter in state.model.parameters()) < BACKGROUND_BYTES:
             self.wait()
 
-    def _write(self, checkpoint: Checkpoint, also_as: Sequence[str]) -> None:
+    def _write(self, checkpoint: Checkpoint, also_as: Sequence[str], outdone: Sequence[Path]) -> None:
         if broken := [name for name, tensor in checkpoint.weights.items() if not tensor.sum().isfinite()]:
             raise UserError(f"{listed(broken, 3)} overflowed, so nothing was saved. Lower optimization.lr.")
-        self._store.save(checkpoint, also_as)
+        self._store.save(checkpoint, also_as, outdone)
         logger.info("Saved update %d to %s.", checkpoint.updates, ", ".join([str(self._store.last), *also_as]))
 
     def failure(self) -> str | None:

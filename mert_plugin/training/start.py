@@ -1,5 +1,6 @@
 """One rank's run from start to end: checks, building, restoring, and then the loop."""
 
+import dataclasses
 import gc
 import logging
 import sys
@@ -13,8 +14,9 @@ from mert_plugin import status
 from mert_plugin.checkpoints.folder import hold_run
 from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.checkpoints.store import CheckpointStore
+from mert_plugin.checkpoints.teacher_files import TEACHER_FILES, small_teacher_files
 from mert_plugin.config.run import RunConfig
-from mert_plugin.data.corpus import Corpus
+from mert_plugin.data.mixture import Mixture
 from mert_plugin.data.versions import reading
 from mert_plugin.errors import UserError
 from mert_plugin.files import write_text
@@ -22,6 +24,7 @@ from mert_plugin.training.agenda import Agenda, is_finished
 from mert_plugin.training.feed import Feed
 from mert_plugin.training.fitting import fit_to_corpus
 from mert_plugin.training.parts import Parts
+from mert_plugin.training.ranking import Ranking
 from mert_plugin.training.reporter import LogFile, Reporter
 from mert_plugin.training.restore import stored_run, warm_start
 from mert_plugin.training.saver import Saver
@@ -36,6 +39,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _HEADERS_AT_START = 64
+MOST_HEAD_UPDATES = 500
 
 
 def train(run: RunConfig, world: World, notes: list[str]) -> None:
@@ -50,13 +54,14 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
             logger.info("Crops are not transposed, since the label files would no longer fit them.")
         world.agree(run.shared_options(), "Start all nodes with the same options.")
         parts = Parts(run)
-        corpus = parts.task.corpus
-        cleanup.enter_context(reading(corpus.layout.data))
-        world.together(lambda: _check_splits(run, world, corpus))
+        mixture = parts.task.mixture
+        for folder in run.task.corpora:
+            cleanup.enter_context(reading(folder))
+        world.together(lambda: _check_splits(run, world, mixture))
         model, criterion = parts.model_and_criterion()
-        world.together(lambda: _check_crops(run, world, corpus, model.corruption.shortest_samples))
+        world.together(lambda: _check_crops(run, world, mixture, model.corruption.shortest_samples))
         if world.size > 1:
-            world.agree(_contents(run, corpus, model), "Give every node the same corpus.")
+            world.agree(_contents(run, mixture, model), "Give every node the same corpus.")
 
         label_sets = {label_set.name: label_set for label_set in model.label_sets}
         fresh = Checkpoint("this run", run.model, run.task, model.state_dict(), label_sets, run.config)
@@ -68,13 +73,14 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
             _load(stored, parts.task, model, criterion)
         else:
             loaded = warm_start(run.init_from, fresh, world) if run.init_from else set()
-            fit_to_corpus(model, corpus.split(run.splits[0]), loaded, world)
-        start = stored or fresh
+            fit_to_corpus(model, mixture.split(run.splits[0]), loaded, world)
+        fresh.extra = {TEACHER_FILES: world.on_first(lambda: small_teacher_files(fresh))}
+        start = stored or dataclasses.replace(fresh, extra={"head_updates": _head_updates(run, model, loaded)})
         epoch, seconds = (
             (start.extra.get("train_iterator") or {}).get("epoch", 1),
             start.extra.get("previous_training_time", 0),
         )
-        if is_finished(run, start.updates, epoch, seconds):
+        if is_finished(run, start.updates, epoch, seconds) or Ranking(run, start).has_lost_patience:
             logger.info("This run has already finished, at update %d. Raise its limit to go on.", start.updates)
             return
 
@@ -92,6 +98,8 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
         agenda = Agenda(state, start, saver, next(iter(reporters), None), scores)
         del start, stored  # and their tensors
         gc.freeze()  # or each full collection walks all that the imports made, while the device waits
+        if run.init_from and not state.updates and not run.dataset.validate_after_updates:
+            agenda.validate_start()
         trainer.train(agenda)
 
 
@@ -101,6 +109,18 @@ def _scores(run: RunConfig, world: World, fresh: Checkpoint) -> "Scores | None":
     from mert_plugin.training.scores import Scores  # scikit-learn and mir_eval take a second to import
 
     return Scores(run.suite, world, fresh)
+
+
+def _head_updates(run: RunConfig, model: Any, loaded: set[str]) -> int:
+    """Fresh heads would pull a trained encoder about with gradients that mean nothing yet."""
+    updates = run.task.head_warmup_updates if loaded else 0
+    if updates < 0:
+        encoder = set(map(id, model.encoder_parameters()))
+        is_fresh = any(name not in loaded for name, weight in model.named_parameters() if id(weight) not in encoder)
+        updates = min(MOST_HEAD_UPDATES, run.optimization.max_update // 20) if is_fresh else 0
+    if updates:
+        logger.info("Only the heads train for the first %d updates (task.head_warmup_updates).", updates)
+    return updates
 
 
 def _load(stored: Checkpoint, task: Any, model: Any, criterion: Any) -> None:
@@ -117,11 +137,12 @@ def _reporter(run: RunConfig, updates: int) -> Reporter:
     return Reporter(run, updates)
 
 
-def _check_splits(run: RunConfig, world: World, corpus: Corpus) -> None:
-    assert corpus.symbols is not None  # on every rank, also one without a split to check
-    for name in run.splits[world.rank :: world.size]:
-        corpus.check(name, clips=max(8, _HEADERS_AT_START // len(run.splits)))
-        split = corpus.split(name)
+def _check_splits(run: RunConfig, world: World, mixture: Mixture) -> None:
+    assert all(each.symbols is not None for each in mixture.corpora)  # on every rank, also one without a split to check
+    for name in run.all_splits[world.rank :: world.size]:
+        corpus, own_name = mixture.owner(name)
+        corpus.check(own_name, clips=max(8, _HEADERS_AT_START // len(run.splits)))
+        split = corpus.split(own_name)
         logger.info(
             "%s: %d of %d clips are kept, %.2f hours.",
             *(name, len(split.rows), len(split.manifest)),
@@ -129,12 +150,13 @@ def _check_splits(run: RunConfig, world: World, corpus: Corpus) -> None:
         )
 
 
-def _check_crops(run: RunConfig, world: World, corpus: Corpus, least: int) -> None:
+def _check_crops(run: RunConfig, world: World, mixture: Mixture, least: int) -> None:
     crops = {name: getattr(run.task, name) for name in ("max_sample_size", "valid_sample_size")}
     for name, crop in (crops | {"dynamic_crops": min(run.task.crop_schedule.values, default=None)}).items():
         if (crop or least) < least:
             raise UserError(f"task.{name}={getattr(run.task, name)} is too short to mask. Use {least} samples or more.")
-    for split in map(corpus.split, run.splits[world.rank :: world.size]):
+    for corpus, name in map(mixture.owner, run.all_splits[world.rank :: world.size]):
+        split = corpus.split(name)
         if (shortest := split.usable_samples(split.rows).min()) < least:
             raise UserError(
                 f"{split.manifest.path} has a clip of {shortest} samples, too short to mask. "
@@ -142,11 +164,13 @@ def _check_crops(run: RunConfig, world: World, corpus: Corpus, least: int) -> No
             )
 
 
-def _contents(run: RunConfig, corpus: Corpus, model: Any) -> dict[str, Any]:
-    facts: dict[str, Any] = {
-        f"the data in {file}": d for name in run.splits for file, d in corpus.contents(name).items()
-    }
-    facts[f"the audio of {run.splits[0]}.tsv"] = corpus.split(run.splits[0]).examples()
+def _contents(run: RunConfig, mixture: Mixture, model: Any) -> dict[str, Any]:
+    facts: dict[str, Any] = {f"the audio of {run.splits[0]}.tsv": mixture.corpora[0].split(run.splits[0]).examples()}
+    for name in run.all_splits:
+        corpus, own_name = mixture.owner(name)
+        facts |= {
+            f"the data in {name}{file.removeprefix(own_name)}": d for file, d in corpus.contents(own_name).items()
+        }
     return facts | {
         f"the dictionary or teacher of {each.name}": (each.symbols, each.identity) for each in model.label_sets
     }

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from mert_plugin.checkpoints.format import CRITERION_PREFIX, LABEL_KEYS, Checkpoint
 from mert_plugin.config.run import RunConfig
+from mert_plugin.data.batches import UpdateChoices
 from mert_plugin.data.layout import shard_names
 from mert_plugin.data.passes import Packer
 from mert_plugin.data.schedule import Position, crop_limit
 from mert_plugin.errors import UserError
 from mert_plugin.optim.fused_adam import FusedAdam, local
 from mert_plugin.optim.muon import mark_matrices
+from mert_plugin.training.average import Average
 from mert_plugin.training.capture import Capture
 from mert_plugin.training.ledger import PendingUpdate
 from mert_plugin.training.merging import Merging
@@ -73,7 +75,9 @@ class TrainingState:
         self._first_groups = [{k: repr(v) for k, v in g.items() if k != "params"} for g in self._local.param_groups]
         self._load_optimizer(start)
         self.capture.take_over(self.optimizer.optimizer, self.task)
-        self.rates = Rates(parts.scheduler(self.optimizer), self.optimizer)
+        self.head_updates: int = start.extra.get("head_updates", 0)  # during which the encoder stands still
+        self.average = Average(run.ema, self.strategy, start.extra.get("ema") or {}) if run.ema.store_ema else None
+        self.rates = Rates(parts.scheduler(self.optimizer), self.optimizer, run, self.head_updates)
         self.rates.after(0)
         if start.scheduler and start.config["lr_scheduler"]["_name"] == run.config["lr_scheduler"]["_name"]:
             self.rates.load_state_dict(start.scheduler)
@@ -84,7 +88,7 @@ class TrainingState:
         # On a CPU, a run from before merging existed goes on as it began, and so stays exact.
         unmerged = {"count": 1} if start.updates and world.device.type == "cpu" else None
         self.merging = Merging(run, world, start.extra.get("merging", unmerged))
-        split = self.task.corpus.split(shard_names(run.dataset.train_subset, run.task.sharding_data)[0])
+        split = self.task.mixture.split(shard_names(run.dataset.train_subset, run.task.sharding_data)[0])
         crop = min(
             max(crop_limit(run.task, run.dataset.limits, epoch) for epoch in (1, *run.task.crop_schedule.changes)),
             int(split.usable_samples(split.rows).max()),
@@ -116,6 +120,11 @@ class TrainingState:
             self.step.train()
         self.model.set_num_updates(self.updates)
         self.buffers.mark()
+
+    def resting(self, choices: UpdateChoices) -> list[Tensor]:
+        """The parameters that the next update leaves as they are."""
+        idle = self.model.idle_parameters(choices)
+        return [*idle, *self.model.encoder_parameters()] if self.updates < self.head_updates else idle
 
     def take_back(self, entry: PendingUpdate) -> None:
         """To just after the batches of an update that, like all since, has not reached the weights."""
@@ -162,7 +171,10 @@ class TrainingState:
             task_state=_storable("task", {k: v for k, v in self.task.state_dict().items() if k not in LABEL_KEYS}),
             class_names=(type(self.criterion).__name__, type(self.optimizer).__name__),
             extra={
+                **fresh.extra,
                 **extra,
+                **({"ema": self.average.whole()} if self.average else {}),
+                "head_updates": self.head_updates,
                 "train_iterator": self.position.state_dict(),
                 "loss_scaler": self.precision.state_dict(),
                 "merging": self.merging.state_dict(),

@@ -97,10 +97,10 @@ class Replicated:
         own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         for name, parameter in self.step.named_parameters():
             if stored_name(name) in stored and id(parameter) in own:
-                beside = functools.partial(self._beside, parameter)
+                beside = functools.partial(self.beside, parameter)
                 optimizer.state[parameter] = _each_tensor(beside, stored[stored_name(name)])
 
-    def _beside(self, parameter: Tensor, value: Tensor) -> Tensor:
+    def beside(self, parameter: Tensor, value: Tensor) -> Tensor:
         device = parameter.device if value.ndim or not parameter.ndim else "cpu"  # torch counts steps on the host
         dtype = torch.float32 if value.dtype == torch.float16 else value.dtype
         return value.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
@@ -157,10 +157,10 @@ class FullySharded(Replicated):
 
         return StateDictOptions(full_state_dict=True, cpu_offload=True)
 
-    def _beside(self, parameter: Any, value: Any) -> Any:
+    def beside(self, parameter: Any, value: Any) -> Any:
         from torch.distributed.tensor import distribute_tensor
 
-        value = super()._beside(parameter, value)
+        value = super().beside(parameter, value)
         if value.shape != parameter.shape:
             return value
         return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)

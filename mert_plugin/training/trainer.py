@@ -146,7 +146,7 @@ class Trainer:
 
     def _apply(self, passes: list[PassLog], update: int, choices: UpdateChoices) -> Tensor:
         """Clips and steps. Returns the norm of the gradient."""
-        state, idle = self.state, self.state.model.idle_parameters(choices)
+        state, idle = self.state, self.state.resting(choices)
         loss, frames = self.world.sum(torch.stack([log.loss_and_size for log in passes]).double().sum(dim=0))
         scale = frames * state.precision.loss_scale / self.world.size  # the ranks' sums over frames were averaged
         verdict = state.capture.optimizer_step(idle, self._upload.tensor, loss, scale, self._halted)
@@ -163,6 +163,8 @@ class Trainer:
                 state.task.optimizer_step(state.optimizer, state.model, state.updates)
         self._halted = verdict.halted.clone()
         state.buffers.keep(self._halted)
+        if state.average is not None:
+            state.average.add(update, self._halted)
         if (every := self.run.common.empty_cache_freq) > 0 and update % every == 0:
             torch.cuda.empty_cache()
         return verdict.norm.clone()

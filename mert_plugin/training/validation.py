@@ -36,7 +36,8 @@ def check_best_metric(run: RunConfig, scores: Sequence[str]) -> None:
         kinds = [] if run.model.skip_masked else ["loss", "accuracy", "commonest", "labels_true", "labels_predicted"]
         kinds += [] if run.model.skip_nomask else ["loss_unmasked", "accuracy_unmasked"]
         names += ["effective_rank", "loss/feature_penalty", *["loss/cqt"] * run.model.audio_cqt_loss_m]
-        names += ["loss/chroma"] * run.model.audio_chroma_loss + ["loss/mel"] * run.model.audio_mel_loss_m
+        names += ["loss/chroma"] * run.model.audio_chroma_loss + ["loss/register"] * run.model.audio_register_loss
+        names += ["loss/mel"] * run.model.audio_mel_loss_m
         names += [f"{kind}/{label}" for kind in kinds for label in run.task.label_names]
     may_be_the_users = {"task", "criterion"} & set(open_sections(run.config)) and not metric.startswith(SCORE_PREFIX)
     if metric not in names and not may_be_the_users:
@@ -70,7 +71,7 @@ class _Watch:
     def __init__(self, state: TrainingState) -> None:
         self._model, self._world, width = state.model, state.world, state.model.family.width
         self._moments = torch.zeros(width + 1, width + 1, dtype=torch.float64, device=state.world.device)
-        self._counts = self._moments.new_zeros(len(self._model.label_rows), 2, max(self._model.label_rows))
+        self._counts = self._moments.new_zeros(len(self._model.label_rows), 2, max(self._model.label_rows, default=0))
         self._cqt_pair = self._mask = None
         self.latest: Terms | None = None
 
@@ -91,7 +92,9 @@ class _Watch:
             self._cqt_pair, self._mask = terms.cqt_pair.cpu().numpy(), mask.hidden[0].numpy()  # type: ignore[assignment]
 
     def result(self, scalars: dict[str, float]) -> Validation:
-        scalars["effective_rank"], usage = effective_rank(self._world.sum(self._moments)), {}
+        usage = {}
+        if self._model.label_sets:
+            scalars["effective_rank"] = effective_rank(self._world.sum(self._moments))
         for label_set, pair in zip(self._model.label_sets, self._world.sum(self._counts).cpu().numpy()):
             if pair.any():
                 usage[name := label_set.name] = pair[:, : label_set.rows]
@@ -105,7 +108,7 @@ def validate(state: TrainingState, split: str) -> Validation | None:
     """Through the task's `valid_step` and `reduce_metrics`. None if a stop was asked for meanwhile."""
     options, world, task, watch, logs = state.run.dataset, state.world, state.task, _Watch(state), []
     position = Position().under(options.valid_limits)
-    plan = Epoch(split, task.corpus.split(split), options.valid_seed, position, training=False)
+    plan = Epoch(split, task.mixture.split(split), options.valid_seed, position, training=False)
     steps = min(plan.steps(world.size), options.max_valid_steps or len(plan))
     orders = [plan.order(step, world.rank, world.size) for step in range(steps)]
     state.step.eval()

@@ -47,6 +47,15 @@ def test_the_chroma_target_is_the_pitch_class_of_a_tone():
     assert head.chroma.bias.grad.argmin() == 9  # A, counted from C
 
 
+def test_the_register_target_steps_up_at_the_lower_of_two_notes():
+    head, audio = model_of(audio_cqt_bins=84).encoder_cqt_model, tone(1, frequency_hz=110) + tone(1, frequency_hz=880)
+    torch.nn.init.zeros_(head.register.bias)
+    magnitude = head.spec_layer(torch.from_numpy(audio)[None])
+    head.register_error(torch.zeros(1, 26, 16), magnitude, Mask.of(np.ones((1, 26), bool))).backward()
+    target = -42 * head.register.bias.grad
+    assert target[:18].max() < 0.3 and target[21:].min() > 0.95  # 110 Hz is bin 21
+
+
 def test_the_mel_target_is_the_originals():
     from transformers.audio_utils import mel_filter_bank
 

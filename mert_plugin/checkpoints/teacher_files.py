@@ -1,0 +1,50 @@
+"""The files of a corpus's teachers, as they travel in a checkpoint. With them, new music gets the same labels."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.config.label_sets import teacher_name
+from mert_plugin.data.layout import Layout
+from mert_plugin.data.provenance import TEACHERS_FOLDER, identities
+from mert_plugin.errors import UserError
+
+TEACHER_FILES = "teacher_files"  # in `Checkpoint.extra`
+MOST_CARRIED_BYTES = 16 << 20  # in each checkpoint of a run
+
+Files = dict[str, dict[str, torch.Tensor]]  # the bytes of each file of each teacher
+
+
+def paths_in(corpus: Path, teacher: str) -> list[Path]:
+    """What it has fitted or fetched, without what it has written for that corpus."""
+    files = sorted((corpus / TEACHERS_FOLDER / teacher).glob("[!.]*"))
+    return [file for file in files if file.is_file() and file.name != "written.json"]
+
+
+def read_files(paths: list[Path]) -> dict[str, torch.Tensor]:
+    return {path.name: torch.from_numpy(np.fromfile(path, np.uint8)) for path in paths}
+
+
+def _paths(checkpoint: Checkpoint) -> dict[str, list[Path]]:
+    """Of the teachers that the run's corpus still has."""
+    corpus = Layout.of(checkpoint.task).label_dir
+    found = identities(corpus, checkpoint.symbols)
+    same = [label for label, identity in found.items() if checkpoint.label_sets[label].identity in (identity, None)]
+    return {name: paths_in(corpus, name) for name in map(teacher_name, same)}
+
+
+def small_teacher_files(run: Checkpoint) -> Files:
+    sizes = {name: (paths, sum(path.stat().st_size for path in paths)) for name, paths in _paths(run).items()}
+    return {name: read_files(paths) for name, (paths, size) in sizes.items() if size <= MOST_CARRIED_BYTES}
+
+
+def teacher_files(checkpoint: Checkpoint) -> Files:
+    """Of each teacher of label files that is known: from the checkpoint, or else from the corpus that it names."""
+    carried: Files = checkpoint.extra.get(TEACHER_FILES, {})
+    for name in (name for teacher, files in carried.items() for name in (teacher, *files)):
+        if not re.fullmatch(r"\w[\w.-]*", name):
+            raise UserError(f"{checkpoint.source} holds a teacher's file {name!r}, which is no plain name.")
+    return {name: read_files(paths) for name, paths in _paths(checkpoint).items() if name not in carried} | carried

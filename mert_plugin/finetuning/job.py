@@ -1,0 +1,83 @@
+"""One `mert finetune`, from top to bottom: probe, copy, train, score."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from mert_plugin.checkpoints.sources import read_source
+from mert_plugin.config.paths import path_override
+from mert_plugin.data.index_cache import digest
+from mert_plugin.downstream.model import best_device, encoder_of, subclass_name
+from mert_plugin.downstream.predict import Predictor
+from mert_plugin.errors import UserError
+from mert_plugin.evaluation.run import Evaluation
+from mert_plugin.evaluation.scoring import interval
+from mert_plugin.evaluation.sources import ModelSource
+from mert_plugin.evaluation.table import Table
+from mert_plugin.files import read_json, write_json, write_text
+from mert_plugin.finetuning.dataset import clip_file, with_splits, write_dataset
+from mert_plugin.finetuning.recipe import recipe
+from mert_plugin.launch.plan import Plan, Request, make_plan
+from mert_plugin.launch.topology import Placement
+
+RECORD, RESULT = "finetune.json", "result.json"
+
+
+class Finetuning:
+    def __init__(self, source: str, table: Table, folder: Path) -> None:
+        """Refuses what it can before any slow work."""
+        self._source, self._checkpoint, self._folder = source, read_source(source), folder
+        if name := subclass_name(self._checkpoint):
+            raise UserError(f"{source} is a model of your own, {name}. Fine-tune its export, from `mert export`.")
+        self._frozen = ModelSource(source, encoder_of(self._checkpoint), best_device())
+        whole = Evaluation([table])
+        self._table = with_splits(table, whole.folds[0])
+        inputs = digest(self._frozen.key, table.kind.name, table.kind.truth, self._table.splits, whole.files(table))
+        if (folder / RECORD).is_file() and read_json(folder / RECORD).get("inputs") != inputs:
+            raise UserError(f"{folder} was begun with another model, table or target. Give another --out.")
+        if folder.exists() and not (folder / RECORD).is_file() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UserError(f"{folder} holds something other than a fine-tuning. Give a new or an empty folder.")
+        (self._probe,) = Evaluation([self._table]).run([self._frozen], [], best_device())
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(folder / RECORD, {"inputs": inputs})
+
+    def plan(self, layers: int, processes: int | None, user_dir: Path | None, overrides: Sequence[str]) -> Plan:
+        """Writes what the run reads."""
+        table, data, framing = self._table, self._folder / "data", self._frozen.framing
+        assert table.splits is not None
+        config = recipe(self._checkpoint, table.splits.count("train"), "valid" in table.splits, layers)
+        write_text(file := self._folder / "finetune.yaml", yaml.safe_dump(config))
+        paths = {"data": str(data), "run_dir": str(self._folder), "init_from": self._source}
+        overrides = [*overrides, *([path_override("common.user_dir", user_dir)] if user_dir else [])]
+        plan = make_plan(Request(str(file), Placement(1, processes, 0), overrides, paths), os.environ, True)
+        write_dataset(table, data, framing.sample_rate_hz, framing.window_samples + 3 * framing.hop_samples)
+        return plan
+
+    def result(self) -> dict[str, Any]:
+        """Both scores come from the same rows, and so do their intervals."""
+        predictor, kind, folds = Predictor(read_source(self._folder)), self._table.kind, self._probe.folds
+        rows = folds.scored.tolist()
+        marks = kind.mark(rows, [predictor(clip_file(self._folder / "data", row))[None] for row in rows])
+        score, resampled = marks.score(np.ones(len(rows))), list(map(marks.score, folds.resamples(kind.resamples)))
+        (probe,) = self._probe.models.values()
+        gain = score - probe.score
+        result = {
+            "target": self._table.task.name,
+            "kind": kind.name,
+            "metric": kind.metric,
+            "held_out_rows": len(rows),
+            **_figures(score, interval(resampled, score)),
+            **marks.extras,
+            "frozen_probe": _figures(probe.score, probe.interval),
+            "gain": _figures(gain, interval(np.subtract(resampled, probe.resampled), gain)),
+        }
+        write_json(self._folder / RESULT, result)
+        return result
+
+
+def _figures(score: float, ends: tuple[float, float]) -> dict[str, float]:
+    return {"score": score, "low": ends[0], "high": ends[1]}

@@ -1,0 +1,51 @@
+"""The config of a fine-tuning run."""
+
+import math
+from typing import Any
+
+from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.config.options import CLASSIFIER, ENCODER_OPTIONS, FINETUNING_TASK, SUPERVISED
+from mert_plugin.downstream.embed import WINDOW_SECONDS
+
+BATCH_CLIPS, EPOCHS, LEAST_UPDATES = 16, 10, 1000
+RATE_TIMES_WIDTH = 0.05  # a wider model takes smaller steps
+
+
+def recipe(source: Checkpoint, clips: int, has_valid: bool, trained_layers: int) -> dict[str, Any]:
+    """For so many training `clips`."""
+    names = ["conv_feature_layers" if name == "conv_layers" else name for name in ENCODER_OPTIONS]
+    return {
+        "extends": "base",
+        "distributed_training": {"distributed_world_size": 1, "nprocs_per_node": 1},
+        "task": {
+            "_name": FINETUNING_TASK,
+            "labels": [],
+            "sample_rate": source.task.sample_rate,
+            "normalize": source.task.normalize,
+            "max_sample_size": round(WINDOW_SECONDS * source.task.sample_rate),
+            "min_sample_size": 0,
+            "pad_audio": True,
+        },
+        "dataset": {
+            "batch_size": BATCH_CLIPS,
+            "num_workers": 1,
+            "disable_validation": not has_valid,
+            "validate_interval_updates": 250,
+        },
+        "model": {
+            "_name": CLASSIFIER,
+            **{name: getattr(source.model, name) for name in (*names, "dropout")},
+            "attention_dropout": 0.0,
+            "mixture_prob": 0.0,
+            "mask_length": 1,
+            "audio_cqt_loss_m": False,
+            "trained_layers": trained_layers,
+        },
+        "criterion": {"_name": SUPERVISED},
+        "optimization": {
+            "max_update": max(LEAST_UPDATES, EPOCHS * math.ceil(clips / BATCH_CLIPS)),
+            "lr": [RATE_TIMES_WIDTH / source.model.encoder_embed_dim],
+            "clip_norm": 1.0,
+        },
+        "lr_scheduler": {"_name": "hold_decay", "warmup_updates": 100, "decay_share": 0.6},
+    }

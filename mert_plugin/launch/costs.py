@@ -1,0 +1,87 @@
+"""What a run will take: updates, passes over the music, memory, time and disk. None stands for unknown."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from mert_plugin.config.run import shard_names
+from mert_plugin.launch import sizes, timings
+from mert_plugin.launch.plan import Plan
+
+_READ_BYTES = 4 << 20  # of a manifest; the rest is taken to be like it
+
+
+@dataclass(frozen=True)
+class Costs:
+    updates: int | None
+    parameters: int | None
+    corpus_hours: list[float] | None
+    passes_over_corpus: list[float] | None  # the audio that is trained on, in lengths of each corpus
+    peak_memory_bytes: int | None  # of each process
+    training_hours: float | None
+    timed_on: str | None
+    disk_bytes: int | None
+
+
+def _size(manifest: Path, rate_hz: int) -> tuple[float, float]:
+    """Clips and hours."""
+    with open(manifest, "rb") as file:
+        start = file.read(_READ_BYTES)
+    lengths, scale = re.findall(rb"\t(\d{1,12})\r?$", start, re.MULTILINE), manifest.stat().st_size / len(start)
+    return len(lengths) * scale, sum(map(int, lengths)) * scale / rate_hz / 3600
+
+
+def _passes(plan: Plan, updates: int | None, clips: int | None) -> tuple[list[float] | None, list[float] | None]:
+    run, task = plan.run, plan.run.task
+    first = [task.corpora[0] / f"{name}.tsv" for name in shard_names(run.dataset.train_subset, task.sharding_data)]
+    try:
+        each = [
+            [_size(file, task.sample_rate) for file in files]
+            for files in (first, *([c / "train.tsv"] for c in task.corpora[1:]))
+        ]
+        counts, hours = ([sum(size[column] for size in parts) for parts in each] for column in (0, 1))
+        if not updates or not clips:
+            return hours, None
+        shares = task.corpus_weights or [count / sum(counts) for count in counts]
+        in_epoch = min(count / share for count, share in zip(counts, shares))
+        crops = updates * min(in_epoch, clips * plan.update_freq * plan.topology.world_size)
+        crop_hours = task.max_sample_size / task.sample_rate / 3600
+        return hours, [crops * share * min(crop_hours / h, 1 / n) for share, h, n in zip(shares, hours, counts)]
+    except (OSError, ZeroDivisionError):  # a dry run needs no corpus
+        return None, None
+
+
+def _disk_bytes(plan: Plan, parameters: int, updates: int | None) -> int:
+    run, options = plan.run, plan.run.checkpoint
+    milestones = (updates or 0) // options.save_interval_updates if options.save_interval_updates > 0 else 0
+    milestones += run.config["lr_scheduler"]["_name"] == "hold_decay"
+    if options.keep_interval_updates > 0:
+        milestones = min(milestones, options.keep_interval_updates)
+    best = (1 + max(0, options.keep_best_checkpoints)) * bool(run.valid_splits or run.suite)
+    files = 2 + run.task.keep_recent_checkpoints + milestones + best  # a new one is written before the old one goes
+    each = 4 + 8 * (not options.no_save_optimizer_state) + 4 * run.ema.store_ema
+    return 0 if options.no_save else files * each * parameters
+
+
+def costs(plan: Plan, precision: str) -> Costs:
+    run, crop, timing = plan.run, plan.run.task.max_sample_size, timings.recall(plan)
+    clips = run.dataset.limits.clips(crop) if crop else None
+    seconds = timing["seconds_per_update"] * plan.update_freq / timing["update_freq"] if timing else None
+    updates, hours = run.optimization.max_update or None, run.task.train_hours or None
+    if hours:
+        updates = round(3600 * hours / seconds) if seconds else None
+    elif updates and seconds:
+        hours = updates * seconds / 3600
+    parameters = sizes.parameters(run) if sizes.is_known(run) else None
+    memory = timing["peak_memory_bytes"] if timing else None
+    if memory is None and parameters and clips:
+        memory = round(sizes.memory_bytes(run, clips, crop, precision, plan.topology.world_size))
+    return Costs(
+        updates,
+        parameters,
+        *_passes(plan, updates, clips),
+        memory,
+        hours,
+        f"{timing['processes']} × {timing['device']}" if timing else None,
+        _disk_bytes(plan, parameters, updates) if parameters else None,
+    )

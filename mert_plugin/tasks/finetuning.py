@@ -1,0 +1,41 @@
+"""The fairseq task `mert_finetuning`. Its corpus is the one that `mert finetune` writes."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq.tasks import register_task
+
+from mert_plugin.config.options import FINETUNING_TASK
+from mert_plugin.data.batches import Batch
+from mert_plugin.data.schedule import BatchOrder
+from mert_plugin.downstream.head import TARGET, TARGET_FILE, VALUES_FILE, Target
+from mert_plugin.files import read_json
+from mert_plugin.tasks.pretraining import MertPretrainingTask, MertTaskConfig
+
+
+@register_task(FINETUNING_TASK, dataclass=MertTaskConfig)
+class MertFinetuningTask(MertPretrainingTask):
+    @functools.cached_property
+    def target(self) -> Target:
+        return Target(**read_json(self.corpus.layout.data / TARGET_FILE))
+
+    @functools.cached_property
+    def _values(self) -> np.ndarray:
+        return np.load(self.corpus.layout.data / VALUES_FILE)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), TARGET: dataclasses.asdict(self.target)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict({key: value for key, value in state_dict.items() if key != TARGET})
+        self.target = Target(**state_dict[TARGET])
+
+    def make_batch(self, order: BatchOrder) -> Batch:
+        """A clip is named after its row of the table."""
+        batch = super().make_batch(order)
+        values = torch.from_numpy(self._values[[int(Path(name).stem) for name in batch.names]])
+        return batch.replace(extras={**batch.extras, TARGET: values})

@@ -1,0 +1,156 @@
+"""The commands of docs/adapting.md, as they stand there, with tests/fast.yaml for the preset."""
+
+import csv
+import json
+import re
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+import transformers
+
+from mert_plugin.prepare.synthesis import write_music
+from tests.helpers import FAST, ROOT, mert, tone
+from tests.runs import Run, assert_same_weights, launch_forked
+
+SMALL = {
+    "launch": ["common.cpu=true"],
+    "bench": ["common.cpu=true", "--seconds=0"],
+    "finetune": ["common.cpu=true", "optimization.max_update=40", "lr_scheduler.warmup_updates=2"],
+}
+
+
+@pytest.fixture
+def recipe(tmp_path, monkeypatch, capfd):
+    """Runs the commands under a heading, and returns what each printed."""
+    monkeypatch.chdir(tmp_path)
+    for module in ("launch.command", "cli.finetune"):
+        monkeypatch.setattr(f"mert_plugin.{module}.launch", launch_forked)
+
+    def run(heading):
+        section = (ROOT / "docs/adapting.md").read_text().split(f"## {heading}\n")[1]
+        lines, outputs = re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1].replace("\\\n", " ").splitlines(), []
+        for line in lines:
+            _, command, *words = shlex.split(line.replace("MERT_fast_95M", str(FAST)), comments=True)
+            status, printed = mert(capfd, command, *words, *SMALL.get(command, ()))
+            assert status == 0, printed
+            outputs.append(printed)
+        return outputs
+
+    return run
+
+
+def test_continuing(recipe, corpus, fast_run, tmp_path):
+    write_music(tmp_path / "my_music", tracks=3, seconds=4)
+    shutil.copytree(corpus, tmp_path / "data/old")
+    shutil.copytree(fast_run.folder, tmp_path / "runs/first")
+    *_, printed = recipe("Continue on new music")
+    assert '{"split": "valid_old", "num_updates": 0' in printed and "Finished at update 8" in printed
+
+
+def test_planning(recipe, corpus, tmp_path):
+    shutil.copytree(corpus, tmp_path / "data/corpus")
+    timing, plan = recipe("Plan a run")
+    seconds = float(re.search(r"clips in (\S+) s", timing)[1]) * int(re.search(r"update_freq (\d+)", plan)[1])
+    updates = int(re.search(r"Updates +about (\S+)", plan)[1].replace(",", ""))
+    assert updates == pytest.approx(48 * 3600 / seconds, rel=0.01) and "as `mert bench` measured" in plan
+
+
+def test_comparing(recipe, corpus, tmp_path, capfd):
+    shutil.copytree(corpus, tmp_path / "data/corpus")
+    launched, compared = recipe("Compare settings")
+    folders = sorted(path.name for path in (tmp_path / "runs/masks").iterdir())
+    assert folders == [f"model.mask_prob={prob},common.seed={seed}" for prob in (0.5, 0.9) for seed in (1, 2)]
+    entries = [
+        json.loads(line[line.index("{") :]) for line in launched.splitlines() if '"valid", "num_updates": 8' in line
+    ]
+    assert len({entry["commonest/melrvq_0"] for entry in entries}) == 1  # so the masks and the teacher are the same
+    first, second = json.loads(mert(capfd, "compare", "runs/masks", "--json")[1])["groups"]
+    losses = [entry["loss"] for entry in entries[:2]]
+    assert (first["options"], first["seeds"], second["options"]) == (
+        {"model.mask_prob": 0.5},
+        [1, 2],
+        {"model.mask_prob": 0.9},
+    )
+    assert f"{np.mean(losses):.3f} ± {np.std(losses, ddof=1):.3f}" in compared and "different" not in compared
+    shutil.rmtree(tmp_path / "runs/masks" / folders[2])
+    launched, again = recipe("Compare settings")
+    assert launched.count("already finished") == 3 and again == compared
+
+
+def write_tones(folder):
+    """Low and high ones, of several lengths; the first is shorter than a frame."""
+    rng, rows = np.random.default_rng(0), [("path", "genre", "hertz", "tags", "split")]
+    folder.mkdir()
+    for number in range(40):
+        hertz = rng.uniform(200, 300) * (1, 12)[number % 2]
+        soundfile.write(
+            folder / f"{number}.wav", tone(0.01 + 0.1 * bool(number) * (2 + number % 3), 16000, hertz), 16000
+        )
+        split = ("train", "train", "train", "valid", "test")[number % 5]
+        rows.append(
+            (f"{folder.name}/{number}.wav", ("=low", "high")[number % 2], hertz, ("a;b", "b;c")[number % 2], split)
+        )
+    with open(folder.parent / "labels.csv", "w") as file:
+        csv.writer(file).writerows(rows)
+
+
+def answers(path):
+    with open(path) as file:
+        return {row.pop("path"): row for row in csv.DictReader(file)}
+
+
+def test_finetuning(recipe, fast_run, tmp_path, capfd):
+    write_tones(tmp_path / "new_music")
+    (tmp_path / "new_music/0.wav").rename(tmp_path / "0.wav")
+    (tmp_path / "labels.csv").write_text((tmp_path / "labels.csv").read_text().replace("new_music/0.wav", "0.wav"))
+    soundfile.write(tmp_path / "new_music/long.wav", tone(25, 24000, 3000), 24000)
+    shutil.copytree(fast_run.folder, tmp_path / "runs/first")
+    tuned, *_ = recipe("Fine-tune and predict")
+    assert re.search(r"Fine-tuned +100.0%.*\nFrozen probe +100.0%", tuned) and "8 held-out rows" in tuned
+    rows = answers(tmp_path / "answers.csv")
+    assert [rows[f"new_music/{name}.wav"]["genre"] for name in ("1", "2", "long")] == ["high", "'=low", "high"]
+    assert mert(capfd, "predict", "genre_model", "new_music", "--out", "again.csv")[0] == 0
+    assert answers(tmp_path / "again.csv") == rows
+    for arguments, message in (
+        (("predict", "runs/genre", "new_music", "--out", "labels.csv"), "holds something other"),
+        (("predict", "runs/first", "new_music", "--out", "a.csv"), "is not fine-tuned"),
+        (
+            ("finetune", "runs/first", "labels.csv", "--target=hertz", "--out=runs/genre"),
+            "another model, table or target",
+        ),
+        (("finetune", "runs/first", "labels.csv", "--target=hertz", "--out=runs/first"), "holds something other"),
+    ):
+        status, printed = mert(capfd, *arguments)
+        assert status == 2 and message in printed
+
+
+@pytest.mark.parametrize(("target", "layers", "function"), [("hertz", "1", "none"), ("tags", "0", "sigmoid")])
+def test_a_finetuned_hubert_resumes_on_two_ranks_and_is_a_pipeline(
+    recipe, finished_run, tmp_path, capfd, target, layers, function
+):
+    write_tones(tmp_path / "tones")
+    command = ("finetune", finished_run.folder, "labels.csv", "--target", target, "--layers", layers, "--json")
+    command += (
+        "--nproc-per-node=2",
+        "common.cpu=true",
+        "optimization.max_update=6",
+        "checkpoint.save_interval_updates=3",
+    )
+    status, printed = mert(capfd, *command, "--out=whole")
+    assert status == 0 and '"frozen_probe"' in printed, printed
+    shutil.copytree("whole", "parts")
+    assert mert(capfd, *command, "--out=parts", "checkpoint.continue_once=whole/checkpoints/checkpoint_3_3.pt")[0] == 0
+    assert_same_weights(whole := Run(tmp_path / "whole", 0, ""), Run(tmp_path / "parts", 0, ""))
+    before = finished_run.state()["model"]
+    moved = {name[:16] for name, t in whole.state()["model"].items() if name in before and not t.equal(before[name])}
+    assert moved == ({"encoder.layers.2"} if layers == "1" else set())
+
+    soundfile.write("a.wav", audio := tone(1), 24000, "FLOAT")
+    assert mert(capfd, "predict", "whole", "a.wav", "--out=a.csv")[0] == mert(capfd, "export", "whole", "out")[0] == 0
+    ours, pipeline = answers("a.csv")["a.wav"], transformers.pipeline("audio-classification", "out")
+    theirs = {each["label"]: each["score"] for each in pipeline(audio, function_to_apply=function)}
+    assert theirs == pytest.approx({name: float(ours.get(f"score_{name}") or ours[name]) for name in theirs}, rel=1e-4)
+    assert len(theirs) == (1 if target == "hertz" else 3)
