@@ -28,6 +28,7 @@ _CONTEXT.set_forkserver_preload(
         "torch._dynamo",
         "sklearn.cluster",
         "pytest",
+        "tests.quick_copies",
     ]
 )
 TIMEOUT_SECONDS = 240

@@ -1,3 +1,4 @@
+# Learns in under half an hour on one core.
 extends: base_fast
 
 common:
@@ -31,7 +32,7 @@ model:
   audio_register_layer: 2
 
 optimization:
-  max_update: 5000
+  max_update: 4500
   lr: [2.0e-3]
 
 optimizer:

@@ -84,6 +84,8 @@ class RunConfig:
             checked("model.audio_extract_type", self.model.audio_extract_type, str, choices=ENCODER_FAMILIES)
         if self.model.random_codebook > len(self.task.label_names):
             raise UserError(f"model.random_codebook must be at most the {len(self.task.label_names)} label sets.")
+        if len(self.task.corpora) > 1 and not self.dataset.train_subset.startswith("train"):
+            raise UserError("To be mixed with other corpora, dataset.train_subset must begin with `train`. Rename it.")
         if self.task.train_hours and not self.optimization.max_update:
             raise UserError("task.train_hours stretches a schedule of optimization.max_update updates. Set that too.")
         for name, tokens, crop in (

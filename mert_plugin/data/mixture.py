@@ -77,14 +77,14 @@ class Mixture:
 
     def owner(self, name: str) -> tuple[Corpus, str]:
         """Of a split that is not mixed: its corpus, and its name there."""
-        for index, suffix in enumerate(self._options.other_splits(""), start=1):
-            if name.endswith(suffix):
-                return self.corpora[index], name.removesuffix(suffix)
+        for split in ("train", "valid"):
+            if name in (names := self._options.other_splits(split)):
+                return self.corpora[1 + names.index(name)], split
         return self._first, name
 
     def split(self, name: str) -> AnySplit:
         corpus, own_name = self.owner(name)
-        if corpus is not self._first or len(self.corpora) == 1 or not name.startswith("train"):
+        if corpus is not self._first or not name.startswith("train") or len(self.corpora) == 1:
             return corpus.split(own_name)
         if self._mixed is None or self._mixed[0] != name:
             parts = [corpus.split(name), *(other.split("train") for other in self.corpora[1:])]

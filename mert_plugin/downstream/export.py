@@ -32,7 +32,8 @@ def export(checkpoint: Checkpoint, folder: Path, with_heads: bool = False) -> fl
     if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} holds something other than an earlier export. Give a new or an empty folder.")
     rate_hz = checkpoint.task.sample_rate
-    waveform = 0.1 * torch.randn(1, 2 * rate_hz, generator=torch.Generator().manual_seed(0))
+    level = 1.0 if checkpoint.task.normalize else 0.1  # the extractor's epsilon is not ours, which shows in quiet audio
+    waveform = level * torch.randn(1, 2 * rate_hz, generator=torch.Generator().manual_seed(0))
     staged = partial_name(folder)
     staged.mkdir(parents=True)
     try:

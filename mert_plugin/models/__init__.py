@@ -1,1 +1,3 @@
-"""An encoder with its pretraining heads. Only `mert` knows fairseq."""
+"""An encoder with its pretraining heads."""
+
+import fairseq  # noqa: F401  # which imports this package's modules to register them: none may be half done by then

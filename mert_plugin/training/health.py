@@ -37,6 +37,7 @@ class Health:
         self._norms: deque[float] = deque(maxlen=SPIKE_WINDOW)
         self._jumps: deque[bool] = deque(maxlen=SPIKE_RUN)
         self._warned_at = -SPIKE_WINDOW
+        self._is_pretraining = bool(options.label_names)
         self._collapsed_for = dict.fromkeys(options.label_names, 0)
 
     def clips_read(self, clips: int, failed: int) -> None:
@@ -74,7 +75,8 @@ class Health:
         usual = statistics.median(self._norms) if len(self._norms) >= SPIKE_WINDOW // 5 else 0
         self._jumps.append(0 < SPIKE_FACTOR * usual < gradient_norm)
         # One odd batch, such as a silent one, gives a lone jump in a healthy run.
-        if 2 * sum(self._jumps) > SPIKE_RUN and update >= self._warned_at + SPIKE_WINDOW:
+        # So does every hard example of a fine-tuning.
+        if self._is_pretraining and 2 * sum(self._jumps) > SPIKE_RUN and update >= self._warned_at + SPIKE_WINDOW:
             self._warned_at = update
             self._warn(
                 "The gradient norm jumped to %.3g at update %d, from about %.3g. If the loss follows, go back to a "

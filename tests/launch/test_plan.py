@@ -137,7 +137,7 @@ def test_the_gpus_that_there_are(monkeypatch):
         ([MICRO, "optimization.lr=1e-4"], "'optimization.lr=[a]'"),
         ([MICRO, "optimization.max_update", 40], "Write optimization.max_update=VALUE"),
         (["optimization.max_update=40", MICRO], "The preset comes first"),
-        ([MICRO, "--data", "other"], "--data is given twice"),
+        ([MICRO, "--data", "other"], "There is no corpus at"),
         ([MICRO, "some/folder"], "neither a node rank nor"),
     ],
 )
