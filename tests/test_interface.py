@@ -15,7 +15,7 @@ from mert_plugin.config.presets import PRESET_DIR
 from mert_plugin.launch.plan import Request, make_plan
 from mert_plugin.launch.summary import summary
 from mert_plugin.prepare.synthesis import write_music
-from tests.helpers import ROOT, assert_close, prepare
+from tests.helpers import FAST, ROOT, assert_close, prepare
 from tests.runs import train
 
 FORMAT_1 = ROOT / "tests" / "format_1"
@@ -63,6 +63,14 @@ def test_a_checkpoint_and_an_export_of_format_1_still_open(corpus, tmp_path):
         assert_close(mert_plugin.load(FORMAT_1 / source)(expected["waveform"]).last_hidden_state, expected["final"])
     resumed = train(corpus, tmp_path, f"checkpoint.continue_once={FORMAT_1}/checkpoint.pt").ok()
     assert [entry["loss"] for entry in resumed.logged()] == pytest.approx(expected["later_losses"], rel=1e-3)
+
+
+def test_so_does_an_export_of_mert_fast_with_its_heads(corpus, tmp_path):
+    expected = torch.load(FORMAT_1 / "fast_states.pt")
+    assert_close(mert_plugin.load(FORMAT_1 / "fast_export")(expected["waveform"]).last_hidden_state, expected["final"])
+    options = (f"checkpoint.finetune_from_model={FORMAT_1}/fast_export", "optimization.max_update=1")
+    first = train(corpus, tmp_path, *options, preset=FAST).ok().logged("valid")[0]
+    assert first["loss/melrvq_0"] == pytest.approx(expected["loss"], rel=1e-3)
 
 
 def test_a_corpus_of_format_1_keeps_its_splits_and_its_teacher(tmp_path, capsys):

@@ -116,10 +116,11 @@ def test_finetuning(recipe, fast_run, tmp_path, capfd):
     assert answers(tmp_path / "again.csv") == rows
     for arguments, message in (
         (("predict", "runs/genre", "new_music", "--out", "labels.csv"), "holds something other"),
+        (("finetune", "runs/first", "labels.csv", "--target=genre", "--layers=0", "--out=runs/genre"), "or --layers"),
         (("predict", "runs/first", "new_music", "--out", "a.csv"), "is not fine-tuned"),
         (
             ("finetune", "runs/first", "labels.csv", "--target=hertz", "--out=runs/genre"),
-            "another model, table or target",
+            "another model, table, target",
         ),
         (("finetune", "runs/first", "labels.csv", "--target=hertz", "--out=runs/first"), "holds something other"),
     ):
@@ -152,5 +153,5 @@ def test_a_finetuned_hubert_resumes_on_two_ranks_and_is_a_pipeline(
     assert mert(capfd, "predict", "whole", "a.wav", "--out=a.csv")[0] == mert(capfd, "export", "whole", "out")[0] == 0
     ours, pipeline = answers("a.csv")["a.wav"], transformers.pipeline("audio-classification", "out")
     theirs = {each["label"]: each["score"] for each in pipeline(audio, function_to_apply=function)}
-    assert theirs == pytest.approx({name: float(ours.get(f"score_{name}") or ours[name]) for name in theirs}, rel=1e-4)
+    assert theirs == pytest.approx({name: float(ours[f"score_{name}"]) for name in theirs}, rel=1e-4)
     assert len(theirs) == (1 if target == "hertz" else 3)

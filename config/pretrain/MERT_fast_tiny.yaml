@@ -1,4 +1,4 @@
-# Learns in under half an hour on one core.
+# Learns in a quarter of an hour on one core.
 extends: base_fast
 
 common:
@@ -18,6 +18,7 @@ dataset:
   validate_interval_updates: 500
 
 model:
+  frozen_projection: true
   encoder_layers: 3
   encoder_embed_dim: 192
   encoder_ffn_embed_dim: 192
@@ -32,7 +33,7 @@ model:
   audio_register_layer: 2
 
 optimization:
-  max_update: 4500
+  max_update: 2200
   lr: [2.0e-3]
 
 optimizer:

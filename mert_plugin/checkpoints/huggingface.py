@@ -1,6 +1,7 @@
 """Hugging Face folders, and HuBERT's layout, which the published MERT weights have. Needs no transformers."""
 
 import dataclasses
+import logging
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -13,10 +14,12 @@ from torch import Tensor
 
 from mert_plugin.checkpoints import lasr
 from mert_plugin.checkpoints.format import FORMAT_VERSION, Checkpoint, checkpoint_state, read_checkpoint, safe_load
-from mert_plugin.checkpoints.teacher_files import TEACHER_FILES, teacher_files
+from mert_plugin.checkpoints.teacher_files import TEACHER_FILES, teacher_files, untaught
 from mert_plugin.config.options import SAMPLE_RATE_HZ, ModelOptions, TaskOptions
-from mert_plugin.errors import UserError
+from mert_plugin.errors import UserError, listed
 from mert_plugin.files import read_json, write_json
+
+logger = logging.getLogger(__name__)
 
 OWN_MODEL_TYPE = "mert_plugin"  # for a model that HubertModel cannot express
 HEADS = "heads.pt"
@@ -145,7 +148,9 @@ def read_folder(folder: Path) -> Checkpoint:
 def write_heads(checkpoint: Checkpoint, encoder_tensors: Collection[str], folder: Path) -> None:
     """All that the encoder's files lack: a checkpoint without the encoder's tensors."""
     weights = {name: tensor.clone() for name, tensor in checkpoint.weights.items() if name not in encoder_tensors}
-    extra = {"encoder_tensors": list(encoder_tensors), TEACHER_FILES: teacher_files(checkpoint)}
+    if lost := untaught(checkpoint, files := teacher_files(checkpoint)):
+        logger.warning("The teacher of %s was not found, so the export has heads but no teacher.", listed(lost, 3))
+    extra = {"encoder_tensors": list(encoder_tensors), TEACHER_FILES: files}
     heads = dataclasses.replace(checkpoint.for_sharing(), weights=weights, extra=extra)
     torch.save(checkpoint_state(heads), folder / HEADS)
 

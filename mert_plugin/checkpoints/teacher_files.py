@@ -48,3 +48,8 @@ def teacher_files(checkpoint: Checkpoint) -> Files:
         if not re.fullmatch(r"\w[\w.-]*", name):
             raise UserError(f"{checkpoint.source} holds a teacher's file {name!r}, which is no plain name.")
     return {name: read_files(paths) for name, paths in _paths(checkpoint).items() if name not in carried} | carried
+
+
+def untaught(checkpoint: Checkpoint, files: Files) -> list[str]:
+    """Its label sets whose teacher is not among `files`."""
+    return [name for name in checkpoint.symbols if teacher_name(name) not in files]

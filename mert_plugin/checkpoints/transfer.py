@@ -68,6 +68,8 @@ def fit_for_warm_start(stored: Checkpoint, run: Checkpoint) -> tuple[dict[str, T
     offered, notes = _projections_as_in(run.weights, stored.weights), []
     fitted = _fitted_teachers(stored, run)
     offered = {name: t for name, t in offered.items() if name in fitted or not name.startswith("teachers.")}
+    if stored.task_state.get("target"):  # a fine-tuned head answers another question
+        offered = {name: t for name, t in offered.items() if not name.startswith("head.")}
     is_refitted = not fitted and any(each.identity == FITTED_BY_RUN for each in run.label_sets.values())
     if (
         stored.task.label_names != run.task.label_names or is_refitted

@@ -60,10 +60,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise UserError(f"{arguments.checkpoint} is a table. Give the model first, then the table.")
     name = targets[0] if len(targets) == 1 else arguments.kind
     task = Task(name, absolute(arguments.labels), targets, arguments.kind, arguments.group)
-    job = Finetuning(arguments.checkpoint, read_table(task), absolute(arguments.out))
     layers, user_dir = int(arguments.layers.replace("all", "-1")), arguments.user_dir and absolute(arguments.user_dir)
+    job = Finetuning(arguments.checkpoint, read_table(task), layers, absolute(arguments.out))
     with _output_on_stderr() if arguments.json else nullcontext():
-        if status := launch(job.plan(layers, arguments.nproc_per_node, user_dir, arguments.overrides)):
+        if status := launch(job.plan(arguments.nproc_per_node, user_dir, arguments.overrides)):
             return status
     result = job.result()
     if arguments.json:

@@ -141,6 +141,7 @@ class ModelOptions(Options):
     feature_extractor_cqt: bool = option(False, "join CQT magnitudes to the front end's features")
     feature_extractor_cqt_bins: int = option(84, "their bins, over seven octaves", least=7, most=1344)
     feature_grad_mult: float = option(1.0, "scales the front end's gradient; 0 freezes it", least=0)
+    frozen_projection: bool = option(False, "leave the projection of the features at its initial weights")
     encoder_layers: int = option(12, "Transformer layers", least=1, most=1000)
     encoder_embed_dim: int = option(768, "width", least=1)
     encoder_ffn_embed_dim: int = option(3072, "width of the feed-forward blocks", least=1)
@@ -235,6 +236,8 @@ class ModelOptions(Options):
             raise UserError("Rotary positions need heads of an even width. Change model.encoder_attention_heads.")
         if is_conformer and self.depthwise_conv_kernel_size % 2 == 0:
             raise UserError(f"model.depthwise_conv_kernel_size={self.depthwise_conv_kernel_size} must be odd.")
+        if self.audio_cqt_loss_m and self.audio_chroma_loss and self.audio_cqt_bins % 7:
+            raise UserError(f"model.audio_cqt_bins={self.audio_cqt_bins} must be a multiple of its 7 octaves.")
         for name in ("audio_cqt_layer", "audio_register_layer"):
             if getattr(self, name) > self.encoder_layers:
                 raise UserError(f"model.{name} must be at most model.encoder_layers={self.encoder_layers}.")

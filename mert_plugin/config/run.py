@@ -103,6 +103,11 @@ class RunConfig:
                 )
 
     @property
+    def warmup_updates(self) -> int:
+        """0 for a schedule without that option."""
+        return int(checked("lr_scheduler.warmup_updates", self.config["lr_scheduler"].get("warmup_updates") or 0, int))
+
+    @property
     def user_dir(self) -> Path | None:
         """The user's own code."""
         folder = own_user_dir(self.config)

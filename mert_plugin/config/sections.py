@@ -126,6 +126,8 @@ class OptimizationOptions(FairseqOptions):
 
     def check(self) -> None:
         self.lr = parse_numbers("optimization.lr", self.lr)
+        if not self.lr:
+            raise UserError("optimization.lr=[] has no rate. Give one, such as 'optimization.lr=[5e-4]'.")
         counts = parse_numbers("optimization.update_freq", self.update_freq)
         self.update_freq = [checked("optimization.update_freq", count, int, least=1) for count in counts or [0]]
         if self.merge_batches != "auto" and (type(self.merge_batches) is not int or self.merge_batches < 1):

@@ -76,7 +76,7 @@ def _text(checkpoint: Checkpoint, with_heads: bool) -> str:
                 f'answers = pipeline("{use}", "THIS_FOLDER")(waveform, function_to_apply="{function}")'
             )
     elif with_heads:
-        heads = "`heads.pt` has its heads and teacher, for `mert prepare --teacher-from` and `mert launch --init-from`."
+        heads = "`heads.pt` has its heads, and any teacher that was at hand, for `--init-from` and `--teacher-from`."
     return f"""---
 library_name: {library}
 pipeline_tag: {use}

@@ -30,12 +30,13 @@ class Predictor:
     def columns(self) -> list[str]:
         """The answer, then each score."""
         target = self.target
-        return target.outputs if target.kind == "regression" else [target.name, *(f"score_{n}" for n in target.outputs)]
+        answers = target.outputs if target.kind == "regression" else [target.name]
+        return [*answers, *(f"score_{name}" for name in target.outputs)]
 
     def cells(self, answers: np.ndarray) -> list[str]:
         outputs, numbers = self.target.outputs, [f"{value:.6g}" for value in answers]
         if self.target.kind == "regression":
-            return numbers
+            return numbers * 2  # with scores, the file cannot be taken for a table of labels, nor one for it
         chosen = (
             [outputs[answers.argmax()]] if self.target.kind == "class" else itertools.compress(outputs, answers > 0.5)
         )

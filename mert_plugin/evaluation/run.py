@@ -48,18 +48,32 @@ class Evaluation:
     def __init__(self, tables: Sequence[Table]) -> None:
         """Refuses all that the files' bytes show to be wrong."""
         self._tables = tables
-        self.folds: list[Folds] = []  # by the files' bytes; those that are scored also join files with the same samples
         self._jobs: dict[str, Job] = {}
         self._digests = {path: file_digest(path) for path in {path for table in tables for path in table.audio}}
         for table in tables:
             files = self.files(table)
             table.refuse_leaks(files, "a copy of it")
-            self.folds.append(Folds(table, files))
+            Folds(table, files)
             for cell, path, file in zip(table.cells, table.audio, files):
                 self._jobs.setdefault(file, Job(cell, path, file)).rates.add(table.kind.rate_hz)
 
     def files(self, table: Table) -> list[str]:
         return [self._digests[path] for path in table.audio]
+
+    def listen(
+        self,
+        sources: Sequence[Source],
+        device: torch.device,
+        cache: Path | None = None,
+        tick: Callable[[], None] = lambda: None,
+    ) -> tuple[Store, list[Folds]]:
+        """Stores the features. Each table's folds keep together the files that have the same samples."""
+        store = Store(cache or cache_folder() / "features", max(source.framing.sample_rate_hz for source in sources))
+        Extraction(sources, store, device, tick).run(list(self._jobs.values()), min(8, usable_cores()))
+        sounds = [[store.sound(file).read_text() for file in self.files(table)] for table in self._tables]
+        for table, own in zip(self._tables, sounds):
+            table.refuse_leaks(own, "the same samples")
+        return store, list(map(Folds, self._tables, sounds))
 
     def run(
         self,
@@ -70,14 +84,9 @@ class Evaluation:
         tick: Callable[[], None] = lambda: None,
     ) -> list[Outcome]:
         sources = [*models, *baselines]
-        store = Store(cache or cache_folder() / "features", max(source.framing.sample_rate_hz for source in sources))
-        Extraction(sources, store, device, tick).run(list(self._jobs.values()), min(8, usable_cores()))
-        sounds = {file: store.sound(file).read_text() for file in self._jobs}
-        for table in self._tables:
-            table.refuse_leaks([sounds[file] for file in self.files(table)], "the same samples")
+        store, all_folds = self.listen(sources, device, cache, tick)
         outcomes = []
-        for table in self._tables:
-            folds = Folds(table, [sounds[file] for file in self.files(table)])
+        for table, folds in zip(self._tables, all_folds):
             results = self._results(table, folds, sources, store, tick)
             by_name = [{source.name: results[source.key] for source in some} for some in (models, baselines)]
             outcomes.append(Outcome(table, folds, *by_name))

@@ -28,28 +28,30 @@ RECORD, RESULT = "finetune.json", "result.json"
 
 
 class Finetuning:
-    def __init__(self, source: str, table: Table, folder: Path) -> None:
-        """Refuses what it can before any slow work."""
-        self._source, self._checkpoint, self._folder = source, read_source(source), folder
+    def __init__(self, source: str, table: Table, layers: int, folder: Path) -> None:
+        """`layers`: how many of the top ones train; -1 for all. Refuses what it can before any slow work."""
+        self._source, self._checkpoint, self._layers, self._folder = source, read_source(source), layers, folder
         if name := subclass_name(self._checkpoint):
             raise UserError(f"{source} is a model of your own, {name}. Fine-tune its export, from `mert export`.")
         self._frozen = ModelSource(source, encoder_of(self._checkpoint), best_device())
         whole = Evaluation([table])
-        self._table = with_splits(table, whole.folds[0])
-        inputs = digest(self._frozen.key, table.kind.name, table.kind.truth, self._table.splits, whole.files(table))
+        inputs = digest(
+            self._frozen.key, table.kind.name, table.kind.truth, table.splits, table.groups, whole.files(table), layers
+        )
         if (folder / RECORD).is_file() and read_json(folder / RECORD).get("inputs") != inputs:
-            raise UserError(f"{folder} was begun with another model, table or target. Give another --out.")
+            raise UserError(f"{folder} was begun with another model, table, target or --layers. Give another --out.")
         if folder.exists() and not (folder / RECORD).is_file() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} holds something other than a fine-tuning. Give a new or an empty folder.")
+        self._table = with_splits(table, whole.listen([self._frozen], best_device())[1][0])
         (self._probe,) = Evaluation([self._table]).run([self._frozen], [], best_device())
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / RECORD, {"inputs": inputs})
 
-    def plan(self, layers: int, processes: int | None, user_dir: Path | None, overrides: Sequence[str]) -> Plan:
+    def plan(self, processes: int | None, user_dir: Path | None, overrides: Sequence[str]) -> Plan:
         """Writes what the run reads."""
         table, data, framing = self._table, self._folder / "data", self._frozen.framing
         assert table.splits is not None
-        config = recipe(self._checkpoint, table.splits.count("train"), "valid" in table.splits, layers)
+        config = recipe(self._checkpoint, table.splits.count("train"), "valid" in table.splits, self._layers)
         write_text(file := self._folder / "finetune.yaml", yaml.safe_dump(config))
         paths = {"data": str(data), "run_dir": str(self._folder), "init_from": self._source}
         overrides = [*overrides, *([path_override("common.user_dir", user_dir)] if user_dir else [])]

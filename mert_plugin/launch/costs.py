@@ -15,6 +15,7 @@ _READ_BYTES = 4 << 20  # of a manifest; the rest is taken to be like it
 class Costs:
     updates: int | None
     parameters: int | None
+    clips_per_epoch: int | None
     corpus_hours: list[float] | None
     passes_over_corpus: list[float] | None  # the audio that is trained on, in lengths of each corpus
     peak_memory_bytes: int | None  # of each process
@@ -31,24 +32,30 @@ def _size(manifest: Path, rate_hz: int) -> tuple[float, float]:
     return len(lengths) * scale, sum(map(int, lengths)) * scale / rate_hz / 3600
 
 
-def _passes(plan: Plan, updates: int | None, clips: int | None) -> tuple[list[float] | None, list[float] | None]:
+def _passes(
+    plan: Plan, updates: int | None, clips: int | None
+) -> tuple[int | None, list[float] | None, list[float] | None]:
+    """The clips of an epoch; and for each corpus, its hours and the passes over it."""
     run, task = plan.run, plan.run.task
-    first = [task.corpora[0] / f"{name}.tsv" for name in shard_names(run.dataset.train_subset, task.sharding_data)]
+    shards = [task.corpora[0] / f"{name}.tsv" for name in shard_names(run.dataset.train_subset, task.sharding_data)]
+    manifests = [shards, *([folder / "train.tsv"] for folder in task.corpora[1:])]
     try:
-        each = [
-            [_size(file, task.sample_rate) for file in files]
-            for files in (first, *([c / "train.tsv"] for c in task.corpora[1:]))
-        ]
+        each = [[_size(file, task.sample_rate) for file in files] for files in manifests]
         counts, hours = ([sum(size[column] for size in parts) for parts in each] for column in (0, 1))
+        at_once = [counts[0] / len(shards), *counts[1:]]
+        shares = task.corpus_weights or [count / sum(at_once) for count in at_once]
+        in_epoch = round(min(count / share for count, share in zip(at_once, shares)))
         if not updates or not clips:
-            return hours, None
-        shares = task.corpus_weights or [count / sum(counts) for count in counts]
-        in_epoch = min(count / share for count, share in zip(counts, shares))
+            return in_epoch, hours, None
         crops = updates * min(in_epoch, clips * plan.update_freq * plan.topology.world_size)
         crop_hours = task.max_sample_size / task.sample_rate / 3600
-        return hours, [crops * share * min(crop_hours / h, 1 / n) for share, h, n in zip(shares, hours, counts)]
+        return (
+            in_epoch,
+            hours,
+            [crops * share * min(crop_hours / h, 1 / n) for share, h, n in zip(shares, hours, counts)],
+        )
     except (OSError, ZeroDivisionError):  # a dry run needs no corpus
-        return None, None
+        return None, None, None
 
 
 def _disk_bytes(plan: Plan, parameters: int, updates: int | None) -> int:

@@ -7,7 +7,7 @@ from mert_plugin.data.layout import Layout
 
 _USUAL_CODES = 1024  # of label files that are not there yet
 _MELSPEC_BINS, _MELSPEC_HOP = 120, 320
-_PROCESS_BYTES = 0.72e9  # Python, torch and fairseq on a CPU; about the same for a CUDA context
+_PROCESS_BYTES = 0.42e9  # Python, torch and fairseq on a CPU; about the same for a CUDA context
 
 
 def is_known(run: RunConfig) -> bool:

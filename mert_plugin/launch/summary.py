@@ -9,6 +9,7 @@ from mert_plugin.checkpoints.folder import candidates, rollbacks
 from mert_plugin.config.overrides import apply_overrides
 from mert_plugin.config.run import RunConfig
 from mert_plugin.data.layout import Layout
+from mert_plugin.errors import UserError
 from mert_plugin.launch.costs import costs
 from mert_plugin.launch.plan import ADDRESS_PLACEHOLDER, Plan
 
@@ -38,6 +39,12 @@ def summary(plan: Plan) -> dict[str, Any]:
     scheduler = run.config["lr_scheduler"]
     own = next(iter(candidates(folders.checkpoints)), None)
     rollback = run.resume_from if str(run.resume_from) not in rollbacks(folders.checkpoints) else None
+    needs, notes = costs(plan, run.precision_on(None if on_cpu else 8)), [*plan.notes, *_batch_notes(plan, hours)]
+    if clips and needs.clips_per_epoch and needs.clips_per_epoch < clips * plan.update_freq * topology.world_size:
+        notes.append(
+            f"An update ends with its epoch, which has only {needs.clips_per_epoch} clips, so updates are smaller "
+            "than that. Add music, cut it into shorter segments, or lower the weight of a small corpus."
+        )
     return {
         "preset": plan.preset.name,
         **vars(topology),
@@ -54,32 +61,39 @@ def summary(plan: Plan) -> dict[str, Any]:
         "paper_update_freq": paper_update_freq,
         "learning_rate": run.optimization.lr[0],
         "schedule": scheduler["_name"],
-        "warmup_updates": scheduler.get("warmup_updates", 0),
-        **vars(costs(plan, run.precision_on(None if on_cpu else 8))),
+        "warmup_updates": run.warmup_updates,
+        **vars(needs),
         "labels": run.task.label_names,
         "data": str(Layout.of(run.task).data),
         "more_data": list(map(str, run.task.corpora[1:])),
         "data_weights": run.task.corpus_weights,
         "run_dir": str(folders.run),
         "resumes_from": str(rollback or own) if rollback or own else None,
-        "notes": [*plan.notes, *_batch_notes(plan, hours)],
+        "notes": notes,
         "argv": plan.argv,
         "command": plan.command,
     }
+
+
+def _presets_own(plan: Plan) -> RunConfig | None:
+    """None for a file that is whole only with its overrides."""
+    try:
+        return RunConfig.of(apply_overrides(plan.preset.config, []))
+    except UserError:
+        return None
 
 
 def _batch_notes(plan: Plan, hours: float | None) -> list[str]:
     """Where the batch is far from the one that the rate was chosen for."""
     if not hours:
         return []
-    notes, paper = [], plan.run.task.paper_batch_hours
-    preset = RunConfig.of(apply_overrides(plan.preset.config, []))
-    if crop := preset.task.max_sample_size:
-        clips = preset.dataset.limits.clips(crop) * preset.optimization.update_freq[-1]
-        ratio = hours * 3600 * preset.task.sample_rate / (crop * clips * preset.distributed.distributed_world_size)
+    notes, paper, own = [], plan.run.task.paper_batch_hours, _presets_own(plan)
+    if own and (crop := own.task.max_sample_size):
+        clips = own.dataset.limits.clips(crop) * own.optimization.update_freq[-1]
+        ratio = hours * 3600 * own.task.sample_rate / (crop * clips * own.distributed.distributed_world_size)
         if not 2 / 3 < ratio < 3 / 2:
             notes.append(f"An update has {ratio:.2g} times the audio of the preset's. --batch-hours sets it.")
-    if paper and not 1 / 2 < hours / paper < 2 and plan.run.optimization.lr == preset.optimization.lr:
+    if paper and own and not 1 / 2 < hours / paper < 2 and plan.run.optimization.lr == own.optimization.lr:
         notes.append(
             f"It trains on {hours:.2g} hours an update at the rate that the paper used for {paper:g}. "
             f"Give --batch-hours {paper:g}, or choose optimization.lr for this batch."

@@ -66,6 +66,8 @@ class Pretrainer(Backbone):
         self.encoder_cqt_model = CqtHead(options, self.framing, width) if options.audio_cqt_loss_m else None
         self.encoder_mel_model = MelHead(options, self.framing, width) if options.audio_mel_loss_m else None
         self.freeze_lower_layers()
+        if options.frozen_projection:
+            self.post_extract_proj.requires_grad_(False)
         if options.feature_grad_mult == 0:
             self.feature_extractor.requires_grad_(False)
 

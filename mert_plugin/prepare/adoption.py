@@ -1,11 +1,12 @@
 """`--teacher-from`: gives a corpus the teachers of another corpus, of a run or of an export."""
 
+import json
 import logging
 import shutil
 from pathlib import Path
 
 from mert_plugin.checkpoints.sources import read_source
-from mert_plugin.checkpoints.teacher_files import Files, paths_in, read_files, teacher_files
+from mert_plugin.checkpoints.teacher_files import Files, paths_in, read_files, teacher_files, untaught
 from mert_plugin.config.label_sets import teacher_name
 from mert_plugin.config.paths import absolute
 from mert_plugin.data.layout import Layout
@@ -30,7 +31,7 @@ def teachers_of(source: str) -> Files:
             "and --init-from will warm up fresh heads."
         )
     files = teacher_files(checkpoint)
-    if lost := [name for name in checkpoint.symbols if teacher_name(name) not in files]:
+    if lost := untaught(checkpoint, files):
         raise UserError(
             f"Neither {source} nor {Layout.of(checkpoint.task).label_dir} holds the teacher of {listed(lost, 3)}. "
             "Give --teacher-from the corpus that it was trained on."
@@ -38,6 +39,11 @@ def teachers_of(source: str) -> Files:
     if not files:
         logger.info("%s computes its labels during training, so the corpus needs none.", source)
     return files
+
+
+def _essence(files: dict[str, bytes]) -> object:
+    """Where EnCodec was read from makes no difference."""
+    return json.loads(files["model.json"])["identity"] if "model.json" in files else files
 
 
 def adopt(data: Path, teachers: Files, source: str) -> None:
@@ -54,7 +60,8 @@ def adopt(data: Path, teachers: Files, source: str) -> None:
                 shutil.rmtree(staged)
                 if not folder.exists():  # else another rank was first
                     raise
-        if {path.name: path.read_bytes() for path in paths_in(data, name)} != contents:
+        own = {path.name: path.read_bytes() for path in paths_in(data, name)}
+        if _essence(own) != _essence(contents):
             raise UserError(
                 f"{data} has another {name} teacher than {source}. To label it all anew, remove {folder} and "
                 f"the {name} label files; runs on the old labels can then not go on."

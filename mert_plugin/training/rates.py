@@ -6,14 +6,17 @@ from fairseq.optim.lr_scheduler.reduce_lr_on_plateau import ReduceLROnPlateauLRS
 
 from mert_plugin.config.run import RunConfig
 
+HEAD_SHARE = 0.05  # of a run, at most, for fresh heads alone
+
 
 class Rates:
     """Under `task.train_hours`, the scheduler is told the share of the time that is spent, as that share of
-    `max_update`. While only the heads train, they get the full rate.
+    `max_update`. While only the heads train, they get the full rate; the encoder's warm-up begins after that.
     """
 
     def __init__(self, scheduler: Any, optimizer: Any, run: RunConfig, head_updates: int) -> None:
-        self._scheduler, self._optimizer, self._run, self._head_updates = scheduler, optimizer, run, head_updates
+        self._scheduler, self._optimizer, self._run = scheduler, optimizer, run
+        self.head_updates = head_updates  # during which the encoder stands still
         self._seconds = self._seconds_before = 0.0
 
     @property
@@ -26,7 +29,9 @@ class Rates:
 
     def set_clock(self, seconds: float, updates: int) -> None:
         self._seconds_before, self._seconds = self._seconds, seconds
-        if self._run.task.train_hours:
+        if hours := self._run.task.train_hours:
+            if seconds >= HEAD_SHARE * 3600 * hours:
+                self.head_updates = min(self.head_updates, updates)
             self.after(updates)
 
     def decays_after(self, updates: int) -> bool:
@@ -39,10 +44,13 @@ class Rates:
         self.after(updates)
 
     def after(self, updates: int) -> None:
-        if updates < self._head_updates:
-            self._optimizer.set_lr(self._run.optimization.lr[0])
-        else:
-            self._scheduler.step_update(self._place(updates, self._seconds))
+        peak = self._run.optimization.lr[0]
+        if updates < self.head_updates:
+            self._optimizer.set_lr(peak)
+            return
+        self._scheduler.step_update(self._place(updates, self._seconds))
+        if (since := updates - self.head_updates + 1) <= min(self.head_updates, self._run.warmup_updates):
+            self._optimizer.set_lr(min(self.current, peak * since / min(self.head_updates, self._run.warmup_updates)))
 
     def end_epoch(self, epoch: int, updates: int, score: float | None) -> None:
         self._scheduler.step(epoch, score)

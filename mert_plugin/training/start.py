@@ -25,6 +25,7 @@ from mert_plugin.training.feed import Feed
 from mert_plugin.training.fitting import fit_to_corpus
 from mert_plugin.training.parts import Parts
 from mert_plugin.training.ranking import Ranking
+from mert_plugin.training.rates import HEAD_SHARE
 from mert_plugin.training.reporter import LogFile, Reporter
 from mert_plugin.training.restore import stored_run, warm_start
 from mert_plugin.training.saver import Saver
@@ -117,7 +118,7 @@ def _head_updates(run: RunConfig, model: Any, loaded: set[str]) -> int:
     if updates < 0:
         encoder = set(map(id, model.encoder_parameters()))
         is_fresh = any(name not in loaded for name, weight in model.named_parameters() if id(weight) not in encoder)
-        updates = min(MOST_HEAD_UPDATES, run.optimization.max_update // 20) if is_fresh else 0
+        updates = min(MOST_HEAD_UPDATES, int(HEAD_SHARE * run.optimization.max_update + 1e-9)) if is_fresh else 0
     if updates:
         logger.info("Only the heads train for the first %d updates (task.head_warmup_updates).", updates)
     return updates

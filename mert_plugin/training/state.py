@@ -75,9 +75,8 @@ class TrainingState:
         self._first_groups = [{k: repr(v) for k, v in g.items() if k != "params"} for g in self._local.param_groups]
         self._load_optimizer(start)
         self.capture.take_over(self.optimizer.optimizer, self.task)
-        self.head_updates: int = start.extra.get("head_updates", 0)  # during which the encoder stands still
         self.average = Average(run.ema, self.strategy, start.extra.get("ema") or {}) if run.ema.store_ema else None
-        self.rates = Rates(parts.scheduler(self.optimizer), self.optimizer, run, self.head_updates)
+        self.rates = Rates(parts.scheduler(self.optimizer), self.optimizer, run, start.extra.get("head_updates", 0))
         self.rates.after(0)
         if start.scheduler and start.config["lr_scheduler"]["_name"] == run.config["lr_scheduler"]["_name"]:
             self.rates.load_state_dict(start.scheduler)
@@ -124,7 +123,7 @@ class TrainingState:
     def resting(self, choices: UpdateChoices) -> list[Tensor]:
         """The parameters that the next update leaves as they are."""
         idle = self.model.idle_parameters(choices)
-        return [*idle, *self.model.encoder_parameters()] if self.updates < self.head_updates else idle
+        return [*idle, *self.model.encoder_parameters()] if self.updates < self.rates.head_updates else idle
 
     def take_back(self, entry: PendingUpdate) -> None:
         """To just after the batches of an update that, like all since, has not reached the weights."""
@@ -174,7 +173,7 @@ class TrainingState:
                 **fresh.extra,
                 **extra,
                 **({"ema": self.average.whole()} if self.average else {}),
-                "head_updates": self.head_updates,
+                "head_updates": self.rates.head_updates,
                 "train_iterator": self.position.state_dict(),
                 "loss_scaler": self.precision.state_dict(),
                 "merging": self.merging.state_dict(),

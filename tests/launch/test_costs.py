@@ -59,6 +59,9 @@ def test_a_batch_far_from_the_papers_or_the_presets_is_told(capsys):
         (["--data=a:1", "--data=b"], "every --data a weight"),
         (["--data=a:0", "--data=b:1"], "weight in --data a:0"),
         (["--data=a:1", "--data=./a:2"], "named twice"),
+        (["optimization.lr=[]"], "has no rate"),
+        (["lr_scheduler.warmup_updates=1e3x"], "must be a whole number"),
+        (["model.audio_chroma_loss=true", "model.audio_cqt_bins=128"], "multiple of its 7 octaves"),
         (["--hours=nan"], "--hours"),
         (["--batch-hours=0.00001"], "less than one crop"),
         (["-m", "common.seed=1"], "several values"),
@@ -70,6 +73,12 @@ def test_a_batch_far_from_the_papers_or_the_presets_is_told(capsys):
 def test_mistakes(capsys, arguments, message):
     status, printed = mert(capsys, "launch", "MERT_tiny", "--dry-run", *arguments)
     assert status == 2 and message in printed, printed
+
+
+def test_a_file_that_is_whole_only_with_its_overrides_is_planned(tmp_path, corpus, capsys):
+    (tmp_path / "long.yaml").write_text("extends: MERT_fast_95M\ntask: {max_sample_size: 24000000}")
+    facts = dry_run(capsys, tmp_path / "long.yaml", "dataset.max_tokens=48000000", "--data", corpus)
+    assert facts["clips_per_batch"] == 2 and "has only 14 clips" in str(facts["notes"])
 
 
 def test_a_slurm_array_runs_one_job_of_the_sweep_in_each_task(capsys):

@@ -35,6 +35,7 @@ def test_it_fits_its_teacher_once_keeps_short_clips_and_resumes_exactly(corpus, 
     weights, first_epoch = resumed.state()["model"], [e for e in fast_run.logged() if e["epoch"] == 1]
     assert "Fitting" not in resumed.output and weights["teachers.melrvq.melrvq_1"].std() > 0
     assert sum(entry["bsz"] for entry in first_epoch) == 14 and "loss/chroma" in first_epoch[0]
+    assert "post_extract_proj.weight" not in read_source(tmp_path).optimizer  # it is frozen
     untrained = encoder_of(read_source(tmp_path), trained=False).feature_extractor.statistics
     assert torch.equal(untrained, weights["feature_extractor.statistics"]) and untrained[0].any()
 

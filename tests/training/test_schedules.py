@@ -86,6 +86,14 @@ def test_hours_hold_the_whole_schedule_across_a_kill(corpus, tmp_path):
     assert "already finished" in train(corpus, tmp_path, *options, preset=FAST).ok().output
 
 
+def test_fresh_heads_get_a_twentieth_of_the_hours_and_the_encoder_a_warm_up(corpus, finished_run, tmp_path):
+    options = (f"checkpoint.finetune_from_model={finished_run.folder}", "task.labels=[rq_1]", "task.train_hours=1")
+    options += ("optimization.max_update=100000", "optimization.stop_time_hours=0.1", "dataset.disable_validation=true")
+    run = train(corpus, tmp_path, *options, "lr_scheduler.warmup_updates=3", before_update=(minute_an_update,)).ok()
+    assert "the first 500 updates" in run.output and run.state()["extra_state"]["head_updates"] == 3
+    assert [entry["lr"] / 3e-3 for entry in run.logged()][:4] == pytest.approx([1, 1, 1 / 3, 2 / 3])
+
+
 def given_scores(trainer, scores, stop_at=0):
     agenda.Agenda._validate = lambda self: scores[self._state.updates - 1]
     signal_at(trainer, stop_at)
