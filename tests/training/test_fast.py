@@ -50,7 +50,12 @@ def test_so_it_does_on_two_ranks(corpus, tmp_path, fast_run, strategy):
 
 
 def test_the_captured_step_is_the_same_update(corpus, tmp_path):
-    options = ("optimizer._name=adam", "model.encoder_layers=1", "optimization.max_update=4")
+    options = (
+        "optimizer._name=adam",
+        "model.encoder_layers=1",
+        "model.audio_register_layer=1",
+        "optimization.max_update=4",
+    )
     plain = fast(corpus, tmp_path / "plain", *options).ok()
     captured = fast(corpus, tmp_path / "run", *options, "task.capture=true", before_update=(with_backend,)).ok()
     assert 2 <= captured.output.count("compiled on rank 0") <= 3 and "could not" not in captured.output
