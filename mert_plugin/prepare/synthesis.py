@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import soundfile
+import soxr
 
 from mert_plugin.config.options import SAMPLE_RATE_HZ
 from mert_plugin.files import whole_file, write_text
@@ -87,13 +88,17 @@ def write_music(folder: Path, tracks: int = 20, seconds: float = 15) -> None:
 
 
 def write_chord_test(folder: Path, clips: int = 144, seconds: float = 1.0) -> Path:
-    """Excerpts of pieces that `write_music` does not make, and a table with the `root` of each one's chord."""
+    """Excerpts of pieces that `write_music` does not make, and a table with the `root` of each one's chord.
+
+    They lie in three octaves: within one, even an untrained model names nearly every root.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     rows = ["path,root"]
     for number in range(clips):
-        piece = compose(np.random.default_rng([2, number]), seconds)
+        piece = compose(rng := np.random.default_rng([2, number]), seconds)
+        audio = soxr.resample(piece.audio, 2.0 ** rng.integers(-1, 2), 1)
         with whole_file(folder / f"{number}.flac", sync=False) as file:
-            soundfile.write(file, piece.audio, SAMPLE_RATE_HZ, format="FLAC")
+            soundfile.write(file, audio, SAMPLE_RATE_HZ, format="FLAC")
         rows.append(f"{number}.flac,root {piece.chords[0][1][0] % 12}")
     write_text(folder / "chords.csv", "\n".join(rows) + "\n")
     return folder / "chords.csv"

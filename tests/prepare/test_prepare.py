@@ -185,6 +185,8 @@ def test_the_demo_synthesises_trains_and_points_to_tensorboard(tmp_path, capfd, 
     monkeypatch.chdir(tmp_path)
     status, printed = mert(capfd, "demo", "--updates", 2)
     assert status == 0 and "valid at update 2" in printed and f"--logdir {tmp_path}/runs/demo/tensorboard" in printed
+    untrained = int(printed.partition("The same model, untrained")[2].partition("%")[0])
+    assert 30 < untrained < 90  # the chords can be heard, and leave room to learn
 
 
 def test_with_nothing_to_do_no_audio_is_read_and_no_torch_imported(labelled):
