@@ -6,19 +6,15 @@ from torch import Tensor, nn
 
 from mert_plugin.config.options import ModelOptions
 from mert_plugin.encoders.dropout import Dropout, attention
-from mert_plugin.encoders.precision import autocast_dtype, full_precision
-from mert_plugin.encoders.stack import Dropped, Stack
+from mert_plugin.encoders.precision import full_precision
+from mert_plugin.encoders.stack import Dropped, Stack, normal_linear
 
 ROTARY_BASE = 10_000.0
 
 
 def linear(inputs: int, outputs: int, scale: float = 1.0, bias: bool = False) -> nn.Linear:
     """Its outputs begin with `scale` times the deviation of its inputs."""
-    layer = nn.Linear(inputs, outputs, bias, device="meta").to_empty(device=torch.get_default_device())
-    nn.init.normal_(layer.weight, std=scale / inputs**0.5)
-    if bias:
-        nn.init.zeros_(layer.bias)
-    return layer
+    return normal_linear(inputs, outputs, scale / inputs**0.5, bias)
 
 
 class FeedForward(nn.Module):
@@ -41,9 +37,9 @@ class RotaryAttention(nn.Module):
         self.o_proj = linear(width, width, 0.25)
 
     def forward(self, x: Tensor, present: Tensor | None, cos: Tensor, sin: Tensor) -> Tensor:
-        x = x.to(autocast_dtype(x))
-        q, k, v = (part(x).unflatten(-1, (self.heads, -1)) for part in (self.q_proj, self.k_proj, self.v_proj))
-        dtype = cos.dtype if x.is_cpu else x.dtype  # a CPU's attention is slower in bf16
+        qkv = F.linear(x, torch.cat([part.weight for part in (self.q_proj, self.k_proj, self.v_proj)]))
+        q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).unbind(2)
+        dtype = cos.dtype if x.is_cpu else qkv.dtype  # a CPU's attention is slower in bf16
         q, k = (torch.addcmul(part * cos, part.roll(part.shape[-1] // 2, -1), sin) for part in (q, k))
         q, k, v = (part.to(dtype).transpose(1, 2) for part in (q, k, v))
         with full_precision(x):

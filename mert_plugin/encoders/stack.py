@@ -1,4 +1,4 @@
-"""What the bodies share: a stack of layers, with layerdrop and recomputation."""
+"""What the bodies share: linear layers, and a stack of layers with layerdrop and recomputation."""
 
 from collections.abc import Collection
 
@@ -7,6 +7,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 Dropped = Collection[int] | Tensor
+
+
+def normal_linear(inputs: int, outputs: int, deviation: float, bias: bool) -> nn.Linear:
+    """Its weights are drawn once, and its bias begins at zero."""
+    layer = nn.Linear(inputs, outputs, bias, device="meta").to_empty(device=torch.get_default_device())
+    nn.init.normal_(layer.weight, std=deviation)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer
 
 
 class Stack(nn.Module):

@@ -8,14 +8,11 @@ from mert_plugin.config.options import ModelOptions
 from mert_plugin.encoders.dropout import Dropout, attention
 from mert_plugin.encoders.positional import PositionalConv
 from mert_plugin.encoders.recompute import recomputed
-from mert_plugin.encoders.stack import Dropped, Stack
+from mert_plugin.encoders.stack import Dropped, Stack, normal_linear
 
 
 def _linear(inputs: int, outputs: int, scale: float = 1.0) -> nn.Linear:
-    linear = nn.Linear(inputs, outputs, device="meta").to_empty(device=torch.get_default_device())
-    nn.init.normal_(linear.weight, std=0.02 * scale)
-    nn.init.zeros_(linear.bias)
-    return linear
+    return normal_linear(inputs, outputs, 0.02 * scale, bias=True)
 
 
 class SelfAttention(nn.Module):
