@@ -19,6 +19,7 @@ from mert_plugin.errors import UserError
 
 FORMAT_VERSION = 1
 LABEL_KEYS = ("symbols", "teachers", "dictionaries")  # of a task's state; the last is the original's
+TARGET = "target"  # in the state of a fine-tuning task
 CRITERION_PREFIX = "criterion."  # of its parameters in `Checkpoint.optimizer`
 
 # Options of the original that change what the encoder computes. Weights trained with them do not load here.

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.checkpoints.format import TARGET, Checkpoint
 from mert_plugin.config.label_sets import FITTED_BY_RUN
 from mert_plugin.config.options import ENCODER_OPTIONS, HEAD_OPTIONS, differences, overrides_back
 from mert_plugin.errors import UserError, listed
@@ -68,7 +68,7 @@ def fit_for_warm_start(stored: Checkpoint, run: Checkpoint) -> tuple[dict[str, T
     offered, notes = _projections_as_in(run.weights, stored.weights), []
     fitted = _fitted_teachers(stored, run)
     offered = {name: t for name, t in offered.items() if name in fitted or not name.startswith("teachers.")}
-    if stored.task_state.get("target"):  # a fine-tuned head answers another question
+    if stored.task_state.get(TARGET):  # a fine-tuned head answers another question
         offered = {name: t for name, t in offered.items() if not name.startswith("head.")}
     is_refitted = not fitted and any(each.identity == FITTED_BY_RUN for each in run.label_sets.values())
     if (

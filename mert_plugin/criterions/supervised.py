@@ -9,10 +9,10 @@ from fairseq.criterions import FairseqCriterion, register_criterion
 from fairseq.logging import metrics
 from torch import Tensor
 
+from mert_plugin.checkpoints.format import TARGET
 from mert_plugin.config.options import SUPERVISED
 from mert_plugin.criterions.mert import MertCriterionConfig
 from mert_plugin.data.batches import Batch
-from mert_plugin.downstream.head import TARGET
 
 LABEL_SMOOTHING = 0.1
 

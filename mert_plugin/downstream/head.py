@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.checkpoints.format import TARGET, Checkpoint
 from mert_plugin.encoders import family_of
 
-TARGET = "target"  # in a task's state
 TARGET_FILE, VALUES_FILE = "target.json", "values.npy"  # in the corpus
 GAIN = 20.0  # on the head's weights, which so learn that much faster than the encoder's
 

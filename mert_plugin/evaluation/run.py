@@ -1,6 +1,6 @@
 """An evaluation from top to bottom: tables, features, folds, probes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,11 +45,12 @@ def models_and_baselines(checkpoints: dict[str, Checkpoint], device: torch.devic
 
 
 class Evaluation:
-    def __init__(self, tables: Sequence[Table]) -> None:
-        """Refuses all that the files' bytes show to be wrong."""
+    def __init__(self, tables: Sequence[Table], digests: Mapping[Path, str] | None = None) -> None:
+        """Refuses all that the files' bytes show to be wrong. `digests`: of an evaluation of the same files."""
         self._tables = tables
         self._jobs: dict[str, Job] = {}
-        self._digests = {path: file_digest(path) for path in {path for table in tables for path in table.audio}}
+        paths = {path for table in tables for path in table.audio}
+        self.digests = digests or {path: file_digest(path) for path in paths}
         for table in tables:
             files = self.files(table)
             table.refuse_leaks(files, "a copy of it")
@@ -58,7 +59,7 @@ class Evaluation:
                 self._jobs.setdefault(file, Job(cell, path, file)).rates.add(table.kind.rate_hz)
 
     def files(self, table: Table) -> list[str]:
-        return [self._digests[path] for path in table.audio]
+        return [self.digests[path] for path in table.audio]
 
     def listen(
         self,

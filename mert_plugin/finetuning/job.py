@@ -43,7 +43,7 @@ class Finetuning:
         if folder.exists() and not (folder / RECORD).is_file() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} holds something other than a fine-tuning. Give a new or an empty folder.")
         self._table = with_splits(table, whole.listen([self._frozen], best_device())[1][0])
-        (self._probe,) = Evaluation([self._table]).run([self._frozen], [], best_device())
+        (self._probe,) = Evaluation([self._table], whole.digests).run([self._frozen], [], best_device())
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / RECORD, {"inputs": inputs})
 
