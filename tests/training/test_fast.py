@@ -70,7 +70,9 @@ def test_a_run_that_is_extended_from_before_its_decay_is_the_longer_run(corpus, 
     assert_same_weights(fast(corpus, tmp_path, f"checkpoint.continue_once={milestone}").ok(), fast_run)
 
 
-def test_muon_is_torchs_for_the_marked_matrices_and_adam_for_the_rest():
+@pytest.mark.parametrize("has_bf16", [True, False])
+def test_muon_is_torchs_for_the_marked_matrices_and_adam_for_the_rest(has_bf16, monkeypatch):
+    monkeypatch.setattr("mert_plugin.optim.muon.cpu_has_bf16", lambda: has_bf16)
     torch.manual_seed(0)
     ours = [torch.nn.Parameter(torch.randn(6, 4)) for _ in range(2)]
     theirs, ours[0].param_group = [torch.nn.Parameter(p.detach().clone()) for p in ours], MATRICES
@@ -85,7 +87,13 @@ def test_muon_is_torchs_for_the_marked_matrices_and_adam_for_the_rest():
             other.grad = grad
         for optimizer in optimizers:
             optimizer.step()
-    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(ours[1], theirs[1])
+    torch.testing.assert_close(ours[0], theirs[0], rtol=0, atol=0 if has_bf16 else 5e-3)  # each step is about 0.05
+
+    with torch.profiler.profile(record_shapes=True) as profile:
+        optimizers[0].step()
+    products = {event.input_dtypes[0] for event in profile.events() if event.name in ("aten::mm", "aten::addmm")}
+    assert products == {"c10::BFloat16" if has_bf16 else "float"}
 
 
 def test_crops_are_transposed_within_their_reach_and_only_in_training(tmp_path):
