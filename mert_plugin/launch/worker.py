@@ -1,5 +1,6 @@
 """What torchrun starts: `fairseq-hydra-train`, with a report to the launcher at its start and its end."""
 
+import gc
 import os
 import sys
 import warnings
@@ -21,9 +22,12 @@ def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that its errors arrive here
     warnings.filterwarnings("ignore", r"(?s).*hydra\.cc/docs/\S*upgrades/")  # a newer Hydra's advice to fairseq
     with status.reported_exit():
+        gc.disable()  # collections would take a fifth of the imports' time
         from fairseq_cli.hydra_train import cli_main
         from hydra.errors import HydraException
 
+        gc.freeze()
+        gc.enable()
         try:
             cli_main()
         except HydraException as error:
