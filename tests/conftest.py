@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,10 @@ from tests.runs import WITH_PICTURES, train
 _TOPOLOGY = ("NNODES", "NPROC", "NODE_RANK", "MASTER_", "SLURM_", "SKYPILOT_", "RANK", "WORLD_SIZE", "LOCAL_")
 for name in [name for name in os.environ if name.startswith(_TOPOLOGY)]:
     del os.environ[name]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the imports made
 
 
 @pytest.fixture(scope="session", autouse=True)

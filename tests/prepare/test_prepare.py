@@ -153,9 +153,10 @@ def result_of(data):
 
 def test_it_continues_after_a_kill_to_the_same_result(labelled, tmp_path):
     command, expected = labelled
-    for sign_of_work in ("*.flac", "*.npy"):
+    for sign_of_work in (".flac", ".npy"):
         process = subprocess.Popen([sys.executable, *command, tmp_path], stderr=subprocess.DEVNULL)
-        while not any(tmp_path.rglob(sign_of_work)):
+        # Unlike `rglob`, `os.walk` passes over a folder that vanishes under it.
+        while not any(name.endswith(sign_of_work) for _, _, names in os.walk(tmp_path) for name in names):
             assert process.poll() is None
             time.sleep(0.002)
         process.kill()

@@ -177,7 +177,8 @@ def killed_prepare(at, *arguments, has_links=True):
 
 
 @pytest.mark.parametrize("has_links", [True, False])
-def test_a_kill_at_every_point_leaves_the_old_corpus_or_the_new(tmp_path, capsys, has_links):
+def test_a_kill_at_every_point_leaves_the_old_corpus_or_the_new(tmp_path, capsys, monkeypatch, has_links):
+    monkeypatch.setattr(os, "sync", lambda: None)
     music, data = tmp_path / "music", tmp_path / "data"
     for number in (1, 2):
         write_piece(music / f"{number}.wav", number)
@@ -197,7 +198,7 @@ def test_a_kill_at_every_point_leaves_the_old_corpus_or_the_new(tmp_path, capsys
             found = contents(copy)
             assert found in (old, new), at
             seen.add("old" if found == old else "new")
-        killed_prepare(-1, music, copy, "--prune", "--shards=2")
+        prepare(capsys, music, copy, "--prune", "--shards=2")
         assert contents(copy) == new and len(segments(copy)) == 4, at
         assert not [path for path in copy.iterdir() if path.is_symlink()]
     assert seen == {"old", "new"} | (set() if has_links else {"refused"})
