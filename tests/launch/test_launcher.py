@@ -81,6 +81,7 @@ def test_term_to_every_process_as_a_scheduler_sends_it(corpus, tmp_path):
     assert_all_gone(processes)
 
 
+@pytest.mark.long
 def test_a_short_form_of_the_kill_script():
     result = subprocess.run(
         [sys.executable, "-m", "scripts.kill_and_resume", "--kills=2"], cwd=ROOT, capture_output=True, text=True

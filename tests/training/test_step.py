@@ -133,7 +133,8 @@ def with_backend(trainer, fails=False, stop_at=0):
     signal_at(trainer, stop_at)
 
 
-def test_the_captured_step_is_the_same_update_in_few_whole_graphs(tmp_path, ranks=2):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_the_captured_step_is_the_same_update_in_few_whole_graphs(tmp_path, ranks):
     """Layerdrop is on, masks vary, and some clips are shorter than the crop. A graph break would be a failure."""
     data, steady = (
         write_corpus(tmp_path / "data", clips=28),
