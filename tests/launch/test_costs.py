@@ -18,7 +18,8 @@ ODD = ("model.extractor_mode=layer_norm", "model.conv_bias=true", "model.feature
 @pytest.mark.parametrize(
     ("preset", "overrides"),
     [
-        *((f"MERT_{name}", ()) for name in ("tiny", "95M", "95M_bestrq", "330M", "fast_tiny", "fast_95M", "fast_330M")),
+        *((f"MERT_{name}", ()) for name in ("tiny", "95M", "95M_bestrq", "330M")),
+        *((f"MERT_fast_{size}", ()) for size in ("tiny", "small", "95M", "330M")),
         ("MERT_tiny", (*ODD, "model.audio_mel_loss_m=true", "model.untie_final_proj=false")),
         ("MERT_tiny", ("model.encoder_embed_dim=192", "model.final_dim=0")),
     ],

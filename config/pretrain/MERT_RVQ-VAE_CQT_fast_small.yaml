@@ -1,0 +1,2 @@
+# This preset under the original's prefix.
+extends: MERT_fast_small
