@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -78,8 +79,9 @@ def test_a_corpus_of_format_1_keeps_its_splits_and_its_teacher(tmp_path, capsys)
     write_music(tmp_path / "music", tracks=3, seconds=4)
     prepare(capsys, tmp_path / "music", data)
     assert (data / "valid.tsv").read_text() == (FORMAT_1 / "corpus/valid.tsv").read_text()
-    then, now = ((folder / "valid.kmeans_logmel").read_text().split() for folder in (FORMAT_1 / "corpus", data))
-    assert sum(map(str.__eq__, then, now)) > 0.97 * len(then)  # ties may fall either way
+    then, now = (np.loadtxt(folder / "valid.kmeans_logmel", dtype=int) for folder in (FORMAT_1 / "corpus", data))
+    centroids = np.load(FORMAT_1 / "corpus/teachers/kmeans/fitted.npz")["kmeans_logmel"]
+    np.testing.assert_allclose(centroids[now], centroids[then], atol=1e-5)  # some are twins: the CPU picks either
 
 
 def test_a_corpus_of_format_2_knows_its_tracks_under_other_names(tmp_path, capsys):

@@ -166,10 +166,12 @@ def test_it_continues_after_a_kill_to_the_same_result(labelled, tmp_path):
 
 
 def test_ranks_of_torchrun_reach_the_same_result(labelled, tmp_path):
-    command, expected = labelled
+    command, _ = labelled
+    half_the_cores = {**os.environ, "LOCAL_WORLD_SIZE": "2"}  # as a rank has: the thread count changes the rounding
+    subprocess.run([sys.executable, *command, tmp_path / "alone"], check=True, capture_output=True, env=half_the_cores)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
-    subprocess.run([*torchrun, *command, tmp_path], check=True, capture_output=True)
-    assert result_of(tmp_path) == expected
+    subprocess.run([*torchrun, *command, tmp_path / "ranks"], check=True, capture_output=True)
+    assert result_of(tmp_path / "ranks") == result_of(tmp_path / "alone")
 
 
 def test_tasks_of_a_slurm_array_divide_the_work_even_one_after_the_other(labelled, tmp_path, capsys, monkeypatch):
