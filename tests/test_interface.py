@@ -81,7 +81,7 @@ def test_a_corpus_of_format_1_keeps_its_splits_and_its_teacher(tmp_path, capsys)
     assert (data / "valid.tsv").read_text() == (FORMAT_1 / "corpus/valid.tsv").read_text()
     then, now = (np.loadtxt(folder / "valid.kmeans_logmel", dtype=int) for folder in (FORMAT_1 / "corpus", data))
     centroids = np.load(FORMAT_1 / "corpus/teachers/kmeans/fitted.npz")["kmeans_logmel"]
-    np.testing.assert_allclose(centroids[now], centroids[then], atol=1e-5)  # some are twins: the CPU picks either
+    assert_close(centroids[now], centroids[then], 2e-6)  # some are twins: the CPU picks either
 
 
 def test_a_corpus_of_format_2_knows_its_tracks_under_other_names(tmp_path, capsys):
