@@ -7,7 +7,7 @@ from mert_plugin.config.paths import absolute
 from mert_plugin.encoders import family_of
 from mert_plugin.encoders.loading import stock_model
 from mert_plugin.errors import UserError
-from mert_plugin.inference.export import export
+from mert_plugin.inference.export.job import export
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

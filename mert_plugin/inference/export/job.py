@@ -13,8 +13,8 @@ from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.checkpoints.huggingface import as_hubert, write_folder, write_heads, write_layout
 from mert_plugin.encoders.loading import encoder_of, load_encoder, stock_model, subclass_name
 from mert_plugin.errors import UserError, listed
-from mert_plugin.inference.export_folder import export_folder
-from mert_plugin.inference.model_card import CARD, is_edited, model_card
+from mert_plugin.inference.export.folder import export_folder
+from mert_plugin.inference.export.model_card import CARD, is_edited, model_card
 from mert_plugin.models.heads.classifier import ClassifierHead, head_of
 
 logger = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from mert_plugin.checkpoints.format import TARGET, Checkpoint
 from mert_plugin.checkpoints.huggingface import HEADS, read_folder
 from mert_plugin.encoders import family_of
 from mert_plugin.errors import UserError
+from mert_plugin.inference.export.model_card import CARD, is_edited
 from mert_plugin.inference.identity import run_identities
-from mert_plugin.inference.model_card import CARD, is_edited
 from mert_plugin.storage.outputs import Output, Work, claimed
 from mert_plugin.storage.text import read_json
 

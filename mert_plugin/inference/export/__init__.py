@@ -1,0 +1,1 @@
+"""`mert export`: a Hugging Face folder, its model card and an ONNX graph."""
