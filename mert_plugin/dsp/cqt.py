@@ -6,6 +6,7 @@ projected onto these first, which shortens the long low-frequency kernels most.
 """
 
 import functools
+from typing import cast
 
 import numpy as np
 import torch
@@ -62,6 +63,16 @@ class _Octave(nn.Module):
         projected = F.pad((hops @ self.basis).flatten(1), (span // 2, span // 2 - rank))
         return torch.hypot(*(projected.unfold(1, span, rank * stride).contiguous() @ self.kernels).chunk(2, dim=-1))
 
+    def convolved(self, padded: Tensor, stride: int) -> Tensor:
+        """Compute the same from audio [batch, 1, samples] by convolutions, which can be exported for any length."""
+        hop, rank = self.basis.shape
+        kernels = self.kernels.unflatten(0, (-1, rank)).permute(2, 1, 0)
+        projected = F.conv1d(padded, self.basis.T[:, None], stride=hop)
+        reach = kernels.shape[2] // 2
+        parts = F.conv1d(F.pad(projected, (reach, reach - 1)), kernels, stride=stride).mT.contiguous()
+        real, imaginary = parts.square().chunk(2, dim=-1)
+        return (real + imaginary).sqrt()
+
 
 class ConstantQ(nn.Module):
     """A CQT over seven octaves from 32.7 Hz, with a Hann window, centred frames and zero padding."""
@@ -75,5 +86,8 @@ class ConstantQ(nn.Module):
     def forward(self, waveform: Tensor) -> Tensor:
         """Map audio [batch, samples] to magnitudes [batch, samples // hop + 1, bins]."""
         hop = self._hop
+        if torch.compiler.is_exporting():
+            padded = F.pad(waveform, (0, hop))[:, None]
+            return torch.cat([cast(_Octave, octave).convolved(padded, self._stride) for octave in self.octaves], dim=-1)
         hops = F.pad(waveform, (0, hop - waveform.shape[1] % hop)).unflatten(1, (-1, hop))
         return torch.cat([octave(hops, self._stride) for octave in self.octaves], dim=-1)

@@ -35,6 +35,13 @@ def within(counts: Tensor, size: int) -> Tensor:
     return torch.arange(size, device=counts.device) < counts[:, None]
 
 
+def first_frames(x: Tensor, count: int) -> Tensor:
+    """Return `x[:, :count]`. torch.export cannot prove that such a slice fits at every length, so it gets an index."""
+    if torch.compiler.is_exporting():
+        return x.index_select(1, torch.arange(count, device=x.device))
+    return x[:, :count]
+
+
 def silenced(waveform: Tensor, is_masked: Tensor, framing: Framing) -> Tensor:
     """Zero each sample of `waveform` [batch, samples] whose nearest frame `is_masked` [batch, frames]."""
     offsets = torch.arange(waveform.shape[1], device=waveform.device) - int(framing.first_middle)

@@ -24,17 +24,22 @@ def mel_filters(rate_hz: int, bins: int = MEL_BINS) -> np.ndarray:
 class LogMel(nn.Module):
     window: Tensor
     filters: Tensor
+    has_exact_fft = False  # see `set_exact_fft`
 
     def __init__(self, rate_hz: int, hop_samples: int, bins: int = MEL_BINS) -> None:
         super().__init__()
         self.hop_samples = hop_samples
-        self.register_buffer("window", torch.hann_window(FFT_SAMPLES), persistent=False)
+        window = torch.hann_window(FFT_SAMPLES).clone()  # torch gives a view, of which torch.export.save would warn
+        self.register_buffer("window", window, persistent=False)
         self.register_buffer("filters", torch.tensor(mel_filters(rate_hz, bins), dtype=torch.float32), persistent=False)
 
     def spectrum(self, waveform: Tensor) -> Tensor:
         exact = torch.promote_types(waveform.dtype, torch.float32)  # there is no FFT in half precision
         padded = nn.functional.pad(waveform.to(exact), (FFT_SAMPLES // 2, FFT_SAMPLES // 2))
-        return torch.fft.rfft(padded.unfold(1, FFT_SAMPLES, self.hop_samples) * self.window)
+        frames = padded.unfold(1, FFT_SAMPLES, self.hop_samples) * self.window
+        if not self.has_exact_fft or frames.is_mps:  # Apple's GPUs have no float64
+            return torch.fft.rfft(frames)
+        return torch.view_as_complex(torch.view_as_real(torch.fft.rfft(frames.double())).to(frames.dtype))
 
     def power(self, waveform: Tensor) -> Tensor:
         real, imaginary = torch.view_as_real(self.spectrum(waveform)).square().unbind(-1)
@@ -63,3 +68,14 @@ class LogMelMagnitude(LogMel):
             magnitude = torch.linalg.vector_norm(torch.view_as_real(spectrum), dim=-1)
         parts = [magnitude[..., rows] @ self.filters[rows, bins].to(magnitude.dtype) for rows, bins in self._bands]
         return torch.log(torch.cat(parts, dim=-1) + MAGNITUDE_FLOOR)
+
+
+def set_exact_fft(model: nn.Module, is_exact: bool) -> None:
+    """Choose whether the model's spectrograms take their FFT in float64.
+
+    In float32, the rounding errors of a frame's loud bins land in its empty ones, where the logarithm magnifies them.
+    They differ between FFT libraries, and move a model's features by up to 1e-3. Training does not mind that.
+    """
+    for module in model.modules():
+        if isinstance(module, LogMel):
+            module.has_exact_fft = is_exact

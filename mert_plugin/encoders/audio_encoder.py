@@ -50,6 +50,10 @@ class AudioEncoder(nn.Module):
 
         Each clip gets the same states in a batch as it gets alone.
         """
+        exact = torch.promote_types(self._first_tensor().dtype, torch.float32)  # half precision is too coarse for audio
+        if torch.compiler.is_exporting() and isinstance(waveform, Tensor):  # a list of clips would fix the batch size
+            counts = None if lengths is None else torch.as_tensor(lengths)
+            return self.states(torch.atleast_2d(waveform).to(exact), counts)
         given = [waveform] if isinstance(waveform, Audio) and waveform.ndim == 1 else list(waveform)
         clips = [clip if isinstance(clip, Tensor) else torch.from_numpy(np.array(clip)) for clip in given]
         if lengths is not None:
@@ -59,7 +63,6 @@ class AudioEncoder(nn.Module):
             raise ValueError(f"Each clip must be mono, [samples], with at least {shortest} samples.")
         if not all(clip.is_floating_point() for clip in clips):
             raise ValueError("Give floating-point samples, with full scale at 1.")
-        exact = torch.promote_types(self._first_tensor().dtype, torch.float32)  # half precision is too coarse for audio
         batch = pad_sequence([clip.to(self.device, exact) for clip in clips], batch_first=True)
         counts = torch.tensor([len(clip) for clip in clips])
         return self.states(batch, None if (counts == batch.shape[1]).all() else counts)

@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 
 from mert_plugin.config.options.model import ModelOptions
 from mert_plugin.dsp.cqt import ConstantQ
-from mert_plugin.dsp.framing import within
+from mert_plugin.dsp.framing import first_frames, within
 from mert_plugin.encoders.family import family_of
 from mert_plugin.encoders.layers.dropout import Dropout
 from mert_plugin.encoders.layers.precision import full_precision
@@ -23,6 +24,10 @@ class States(NamedTuple):
     def layers(self) -> tuple[Tensor, ...]:
         """`hidden_states`, with the last one replaced by the model's output."""
         return (*self.hidden_states[:-1], self.last_hidden_state)
+
+
+# torch.export.save needs a name for the type of a program's result, and has no public way to give a named tuple one.
+_pytree._register_namedtuple(States, serialized_type_name="mert_plugin.States")
 
 
 class Backbone(nn.Module):
@@ -70,7 +75,7 @@ class Backbone(nn.Module):
         if self.feature_extractor_cqt is not None:
             with full_precision(waveform):
                 cqt = self.feature_extractor_cqt(waveform.to(self.mask_emb.dtype))
-            features = torch.cat([features.to(cqt.dtype), cqt[:, : features.shape[1]]], dim=-1)
+            features = torch.cat([features.to(cqt.dtype), first_frames(cqt, features.shape[1])], dim=-1)
         return features.to(self.mask_emb.dtype)
 
     def project(self, features: Tensor) -> Tensor:
@@ -87,7 +92,7 @@ class Backbone(nn.Module):
         states: list[Tensor] = []
         if frames is None:
             output = self.encoder(x, states=states)
-            return States(tuple(states), output, torch.full((len(x),), x.shape[1]))
+            return States(tuple(states), output, torch.full((x.shape[0],), x.shape[1]))
         present = within(frames.to(x.device), x.shape[1])
         states.append(self.encoder(x, present, states=states))
         *states, output = (torch.where(present[..., None], state, 0) for state in states)

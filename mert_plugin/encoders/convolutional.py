@@ -55,12 +55,14 @@ class WaveformBlock(ConvBlock):
             variance = ((covariance @ weight.double()) * weight).sum(dim=1, keepdim=True).to(weight.dtype)
             scaled = weight * norm.weight * torch.rsqrt(variance + norm.eps)
             bias = norm.bias if conv.bias is None else norm.bias + 0 * conv.bias
-            folded = torch.cat([scaled, bias.to(scaled.dtype).expand(len(x), 1, -1)], dim=1)
+            folded = torch.cat([scaled, bias.to(scaled.dtype).expand(x.shape[0], 1, -1)], dim=1)
             with_ones = F.pad(centred, (0, 1), value=1.0)
             return recomputed(lambda weights, rows: F.gelu(torch.bmm(rows, weights).to(dtype)), folded, with_ones)
 
     def _centred(self, patches: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | int]:
         """Subtract each clip's mean from its patches and zero the padding. Also return each clip's patch count."""
+        if lengths is None and torch.compiler.is_exporting():  # onnxruntime's float32 sums drift over a long clip
+            return patches - patches.double().mean(dim=1, keepdim=True).to(patches.dtype), patches.shape[1]
         if lengths is None:
             return patches - patches.mean(dim=1, keepdim=True), patches.shape[1]
         counts = (lengths - self.kernel) // self.stride + 1

@@ -15,6 +15,7 @@ from mert_plugin.config.paths import absolute
 from mert_plugin.data.raw_audio import normalised
 from mert_plugin.dsp.fitting import fitted_tensors
 from mert_plugin.dsp.framing import within
+from mert_plugin.dsp.mel import set_exact_fft
 from mert_plugin.encoders import family_of
 from mert_plugin.encoders.audio_encoder import AudioEncoder
 from mert_plugin.encoders.backbone import Backbone, States
@@ -30,6 +31,9 @@ OpenModel = Checkpoint | ExternalEncoder  # ours, from which an encoder can be b
 
 
 def _normalised_clips(waveform: Tensor, lengths: Tensor | None) -> Tensor:
+    if lengths is None and torch.compiler.is_exporting():  # onnxruntime's float32 sums drift over a long clip
+        centred = waveform.double() - waveform.double().mean(dim=1, keepdim=True)
+        return (centred / (centred.square().mean(dim=1, keepdim=True) + 1e-5).sqrt()).to(waveform.dtype)
     if lengths is None:
         return normalised(waveform)
     is_present = within(lengths.to(waveform.device), waveform.shape[1])
@@ -103,7 +107,9 @@ def encoder_of(checkpoint: Checkpoint, trained: bool = True) -> AudioEncoder:
     """Build a checkpoint's encoder. The caller's random state is unchanged, and untrained weights are repeatable."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return (_subclass if subclass_name(checkpoint) else MusicEncoder)(checkpoint, trained)
+        encoder = (_subclass if subclass_name(checkpoint) else MusicEncoder)(checkpoint, trained)
+    set_exact_fft(encoder, True)
+    return encoder
 
 
 def open_model(source: str | Path) -> OpenModel:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mert_plugin.config.options.model import CONFORMER_HOP_SAMPLES
 from mert_plugin.dsp.fitting import Examples
-from mert_plugin.dsp.framing import Framing
+from mert_plugin.dsp.framing import Framing, first_frames
 from mert_plugin.dsp.mel import FFT_SAMPLES, LogMelMagnitude
 from mert_plugin.encoders.family import CONFORMER_OPTIONS, Family, register_encoder
 from mert_plugin.encoders.layers.conformer import Conformer, linear
@@ -32,7 +32,7 @@ class StandardMel(nn.Module):
 
     def forward(self, waveform: Tensor, lengths: Tensor | None = None) -> Tensor:
         with full_precision(waveform):
-            frames = self.log_mel(waveform)[:, : self._framing.frames(waveform.shape[1])]
+            frames = first_frames(self.log_mel(waveform), self._framing.frames(waveform.shape[1]))
             return (frames - self.statistics[0]) / self.statistics[1]
 
 

@@ -50,6 +50,9 @@ class ExternalEncoder(AudioEncoder):
         return None
 
     def states(self, waveform: Tensor, lengths: Tensor | None = None) -> States:
+        if lengths is None and torch.compiler.is_exporting():  # grouping the clips would fix the batch size
+            stacked = self._in_pieces(waveform)
+            return States(stacked.unbind(), stacked[-1], torch.full(stacked.shape[1:2], stacked.shape[2]))
         counts = [waveform.shape[1]] * len(waveform) if lengths is None else lengths.tolist()
         rows_of = defaultdict(list)
         for row, samples in enumerate(counts):
@@ -86,7 +89,7 @@ class ExternalEncoder(AudioEncoder):
         padded = self.framing.frames(max(waveform.shape[1], self.longest_samples or self.padded_samples))
         most = padded + _SPARE_FRAMES if self.gives_frames else 1
         kept = [layer[:, :frames] for layer in layers if layer.ndim == 3 and layer.shape[1] <= most]
-        if [layer.shape for layer in kept] != [(len(waveform), frames, self.width)] * (self.depth + 1):
+        if [layer.shape for layer in kept] != [(waveform.shape[0], frames, self.width)] * (self.depth + 1):
             raise UserError(
                 f"For audio of shape {list(waveform.shape)}, {self.source or type(self).__name__} should give "
                 f"{self.depth + 1} layers of shape [{len(waveform)}, {frames}, {self.width}], but gave "

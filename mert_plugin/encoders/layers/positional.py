@@ -16,6 +16,9 @@ def grouped_correlation(x: Tensor, weight: Tensor) -> Tensor:
     """
     (batch, frames, width), (_, inputs, kernel) = x.shape, weight.shape
     size, groups = 2 * kernel, width // inputs
+    if torch.compiler.is_exporting():  # other runtimes have no complex matrix product
+        padded = F.pad(x, (0, 0, kernel // 2, (kernel - 1) // 2))
+        return F.conv1d(padded.mT, weight, groups=groups).mT.contiguous()
     hop = size - kernel + 1  # the outputs of a block that do not wrap round
     count = -(-frames // hop)
     padded = F.pad(x.mT, (kernel // 2, count * hop + kernel - 1 - frames - kernel // 2))

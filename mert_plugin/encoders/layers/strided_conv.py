@@ -11,6 +11,8 @@ from mert_plugin.encoders.layers.precision import autocast_dtype
 
 def strided_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     """Convolve `x` [batch, time, inputs] with a `Conv1d` weight [outputs, inputs, kernel]."""
+    if torch.compiler.is_exporting():
+        return F.conv1d(x.mT, weight, bias, stride).mT.contiguous()
     # the matmuls run clip by clip, which is slow for many narrow clips
     if x.is_cpu and (len(x) <= 8 or x.shape[2] > 32):
         dtype = autocast_dtype(x)

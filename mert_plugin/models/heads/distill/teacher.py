@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mert_plugin.dsp.fitting import Examples
 from mert_plugin.dsp.framing import Framing, within
+from mert_plugin.dsp.mel import set_exact_fft
 from mert_plugin.dsp.resampling import Resampler
 from mert_plugin.encoders.loading import load_encoder
 from mert_plugin.errors import UserError
@@ -29,6 +30,7 @@ class FeatureTeacher(nn.Module):
         super().__init__()
         with torch.device("cpu"):  # also where the student is built on the meta device
             model = load_encoder(source).requires_grad_(False)
+            set_exact_fft(model, False)
             self.resampler = Resampler(student.sample_rate_hz, model.sample_rate)
         layer = round(2 * model.depth / 3) if layer is None else layer
         if not -model.depth - 1 <= layer <= model.depth:
