@@ -1,19 +1,43 @@
-"""Pretrain MERT with fairseq and Hydra. Importing this package imports neither them nor torch."""
+"""Pretrain MERT with fairseq and Hydra, and use the result. Importing this package imports neither them nor torch."""
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pathlib import Path
+    import os
 
-    from mert_plugin.encoders.audio_encoder import AudioEncoder
+    from mert_plugin.encoders.backbone import States
+    from mert_plugin.errors import UserError
+    from mert_plugin.inference.audio_input import AudioError, AudioInput
+    from mert_plugin.inference.model import Model
 
 __version__ = "0.1.0"
+__all__ = ["AudioError", "AudioInput", "Model", "States", "UserError", "load"]
+
+_TYPES = {  # each is imported when it is first used
+    "AudioError": "mert_plugin.inference.audio_input",
+    "AudioInput": "mert_plugin.inference.audio_input",
+    "Model": "mert_plugin.inference.model",
+    "States": "mert_plugin.encoders.backbone",
+    "UserError": "mert_plugin.errors",
+}
 
 
-def load(path: str | Path) -> AudioEncoder:
-    """Load an encoder in eval mode: from a checkpoint, run folder, Hugging Face folder, hub name or .onnx file."""
-    from mert_plugin.encoders.loading import load_encoder
+def load(path: str | os.PathLike[str]) -> Model:
+    """Load a model in eval mode, on the CPU: a checkpoint, run folder, Hugging Face folder, hub name or .onnx file."""
+    from mert_plugin.inference.model import load_model
 
-    return load_encoder(path)
+    return load_model(path)
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _TYPES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_TYPES[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -27,6 +27,7 @@ def test_the_wheel_trains_through_both_entry_points_and_uninstalls(corpus, tmp_p
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))  # the .pth files there are not read
 
     assert run(python, "-c", "import mert_plugin; print(mert_plugin.__file__)").startswith(str(site))
+    assert (site / "mert_plugin/py.typed").is_file()
     short = [
         "optimization.max_update=1",
         "task.max_sample_size=9600",

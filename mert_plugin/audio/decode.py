@@ -33,6 +33,18 @@ def decode(path: Path, rate_hz: int, consume: Callable[[Iterator[np.ndarray]], T
     return consume(resampled(downmixed(_checked(_blocks(path, damage or Damage()))), rate_hz))
 
 
+def from_samples(samples: np.ndarray, from_hz: int, to_hz: int) -> Iterator[np.ndarray]:
+    """Yield the mono blocks that a file would give if it held `samples` [frames, channels], as floats or as PCM."""
+    parts = (samples[first : first + _BLOCK_FRAMES] for first in range(0, len(samples), _BLOCK_FRAMES))
+    return resampled(downmixed(_checked((_full_scale(part), from_hz) for part in parts)), to_hz)
+
+
+def _full_scale(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "f":
+        return values.astype(np.float32, copy=False)
+    return np.multiply(values, 2.0 ** (1 - 8 * values.itemsize), dtype=np.float32) - (values.dtype.kind == "u")
+
+
 def _checked(blocks: Blocks) -> Blocks:
     for block, rate_hz in blocks:
         if rate_hz < _LEAST_RATE_HZ:
@@ -47,11 +59,9 @@ def _checked(blocks: Blocks) -> Blocks:
 def _floats(frame: Any) -> tuple[np.ndarray, int]:
     values = frame.to_ndarray()
     values = values.T if frame.format.is_planar else values.reshape(frame.samples, -1)
-    if values.dtype.kind != "f":
-        values = np.multiply(values, 2.0 ** (1 - frame.format.bits), dtype=np.float32) - (values.dtype.kind == "u")
-    elif frame.format.name == "fltp":  # as from a lossy codec, where a flipped bit can give any level
+    if frame.format.name == "fltp":  # as from a lossy codec, where a flipped bit can give any level
         values = values.clip(-LOUDEST, LOUDEST)
-    return values.astype(np.float32, copy=False), frame.sample_rate
+    return _full_scale(values), frame.sample_rate
 
 
 def _blocks(path: Path, damage: Damage) -> Blocks:

@@ -1,0 +1,135 @@
+"""What `mert_plugin.load` returns: an encoder that also takes files, and audio of any sample rate and length."""
+
+import functools
+import operator
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from mert_plugin.encoders.audio_encoder import Audio, AudioEncoder
+from mert_plugin.encoders.backbone import States
+from mert_plugin.encoders.loading import WINDOW_SECONDS, open_model, trained_encoder
+from mert_plugin.errors import UserError
+from mert_plugin.inference.audio_input import AudioError, AudioInput, AudioPath, read_audio
+from mert_plugin.inference.embed import OVERLAP_SECONDS, Embedder
+
+
+class Model(AudioEncoder):
+    """A trained model. It is still an instance of its encoder's class, with the same attributes and state dict."""
+
+    def embed(
+        self,
+        audio: AudioInput,
+        sample_rate: int | None = None,
+        *,
+        layers: int | Sequence[int] | None = None,
+        pool: bool = False,
+        window: float = WINDOW_SECONDS,
+        overlap: float = OVERLAP_SECONDS,
+    ) -> np.ndarray:
+        """Return what `mert embed` writes for one track: float32 [layers, frames, width].
+
+        Args:
+            audio: A path, or samples: [samples], [2, samples] or [samples, channels], as floats or integer PCM.
+            sample_rate: The rate of the samples in Hz. A file has its own.
+            layers: The layers to return, by default all. 0 is the first layer's input, and -1 the model's output.
+            pool: Whether to take the mean over time, which gives [layers, width].
+            window: The length, in seconds, of the windows in which long audio is encoded.
+            overlap: The overlap between windows, in seconds.
+        """
+        chosen = None if layers is None else list(map(operator.index, np.atleast_1d(layers)))
+        if chosen == []:
+            raise UserError("layers is empty. Name at least one layer, or leave it out to get all of them.")
+        try:
+            embedder = Embedder(self, chosen, window, overlap)
+        except UserError as error:  # it names the command's flags
+            raise UserError(str(error).replace("--", "")) from None
+        with _in_eval_mode(self):
+            return read_audio(audio, sample_rate, self.sample_rate, functools.partial(_embedded, embedder, pool))
+
+    def forward(
+        self,
+        waveform: Audio | AudioPath | Sequence[Audio] | Sequence[AudioPath],
+        lengths: Tensor | Sequence[int] | None = None,
+    ) -> States:
+        """Encode mono audio at `sample_rate`: [samples], [batch, samples] with optional `lengths`, or a list of clips.
+
+        A path, or a list of paths, is read and encoded as in `embed`: in windows, and without gradients.
+        """
+        given = waveform if isinstance(waveform, list | tuple) else [waveform]
+        paths = [each for each in given if isinstance(each, str | os.PathLike)]
+        if not paths:
+            return super().forward(cast(Audio, waveform), lengths)
+        if len(paths) < len(given) or lengths is not None:
+            raise AudioError("Files cannot be combined with arrays or with `lengths`. Give only paths, or only arrays.")
+        embedded = functools.partial(_embedded, Embedder(_EveryState(self)), False)
+        with _in_eval_mode(self):
+            tracks = [torch.from_numpy(read_audio(path, None, self.sample_rate, embedded)) for path in paths]
+        batch = pad_sequence([track.transpose(0, 1) for track in tracks], batch_first=True).to(self._first_tensor())
+        *hidden_states, output = (layer.contiguous() for layer in batch.unbind(2))
+        return States(tuple(hidden_states), output, torch.tensor([track.shape[1] for track in tracks]))
+
+    if TYPE_CHECKING:
+        __call__ = forward
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[type], dict[str, Any]]:
+        """Pickle finds a class by its name, which leads only to the encoder's class."""
+        return _unpickled, (type(self).__bases__[1],), self.__getstate__()
+
+
+class _EveryState(AudioEncoder):
+    """Presents a model's output as one more layer, because `Embedder` returns only `States.layers`."""
+
+    def __init__(self, model: AudioEncoder) -> None:
+        super().__init__()
+        self.model, self.framing, self.gives_frames = model, model.framing, model.gives_frames
+        self.width, self.depth = model.width, model.depth + 1
+
+    def states(self, waveform: Tensor, lengths: Tensor | None = None) -> States:
+        states = self.model.states(waveform, lengths)
+        return states._replace(hidden_states=(*states.hidden_states, states.last_hidden_state))
+
+
+def _embedded(embedder: Embedder, pool: bool, blocks: Iterator[np.ndarray]) -> np.ndarray:
+    if not pool:
+        return np.concatenate(list(embedder.states(blocks)), axis=1)
+    sums, counts = zip(*((piece.sum(axis=1, dtype=np.float64), piece.shape[1]) for piece in embedder.states(blocks)))
+    return (np.sum(sums, axis=0) / sum(counts)).astype(np.float32)
+
+
+@contextmanager
+def _in_eval_mode(model: AudioEncoder) -> Iterator[None]:
+    in_training = [module for module in model.modules() if module.training]
+    for module in in_training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in in_training:
+            module.training = True
+
+
+@functools.cache
+def _model_class(encoder_class: type) -> type[Model]:
+    """Add `Model`'s methods to an encoder's class. The encoders cannot have them, since they lie below `inference`."""
+    return type(encoder_class.__name__, (Model, encoder_class), {"__doc__": Model.__doc__})
+
+
+def _unpickled(encoder_class: type) -> Model:
+    return object.__new__(_model_class(encoder_class))
+
+
+def load_model(source: str | os.PathLike[str]) -> Model:
+    opened = open_model(os.fspath(source))
+    encoder = trained_encoder(opened)
+    if not isinstance(encoder, Model):  # a user's loader may return the same object twice
+        if taken := [name for name in ("embed", "predict") if hasattr(encoder, name)]:
+            raise UserError(f"{type(encoder).__name__}.{taken[0]} has the name of a method of every model. Rename it.")
+        encoder.__class__ = _model_class(cast(type, type(encoder)))
+    return cast(Model, encoder)
