@@ -41,7 +41,7 @@ TOYS = {
 
 def test_no_benchmark_is_left_out():
     programs = {file.stem for file in (ROOT / "benchmarks").glob("*.py") if "def main(" in file.read_text()}
-    assert programs == TOYS.keys()
+    assert programs == {*TOYS, "annotation"}  # which tests/finetuning runs, since it needs a fine-tuned model
 
 
 @pytest.mark.parametrize("name", TOYS)

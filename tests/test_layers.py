@@ -12,7 +12,7 @@ PACKAGE = ROOT / "mert_plugin"
 LAYERS = [
     *("hooks", "cli", "bench", "finetuning", "launch", "training", "hear", "harnesses", "evaluation", "inference"),
     *("tasks", "criterions", "models", "optim", "prepare", "teachers", "encoders", "checkpoints", "data", "tables"),
-    *("audio", "dsp", "compat", "config", "runtime", "storage", "groups", "errors"),
+    *("music", "audio", "dsp", "compat", "config", "runtime", "storage", "groups", "errors"),
 ]
 USING_A_MODEL = {"finetuning", "evaluation", "inference"}
 MOST_MODULES = 13

@@ -26,7 +26,7 @@ from mert_plugin.encoders import family_of
 from mert_plugin.inference.embed import Embedder
 from mert_plugin.inference.predict import Predictor
 from mert_plugin.models.heads import HeadSetup
-from mert_plugin.models.heads.classifier import ClassifierHead
+from mert_plugin.models.heads.tasks import ClassifierHead
 from mert_plugin.storage.outputs import Work, claimed
 from tests.helpers import ROOT, files_of, mert, tone
 from tests.runs import CONTEXT, TIMEOUT_SECONDS

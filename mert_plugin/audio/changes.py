@@ -4,13 +4,15 @@ Each change takes mono float32 [samples] and their rate, and returns as many sam
 """
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import av
 import numpy as np
 import soxr
 from scipy import fft
+
+from mert_plugin.audio.decode import resampled
 
 Change = Callable[[np.ndarray, int], np.ndarray]
 
@@ -55,6 +57,13 @@ def equalize(audio: np.ndarray, rate_hz: int) -> np.ndarray:
     """Raise the bass and the treble and lower the middle, as `EQ_DB` says."""
     octaves, gains_db = np.log2(list(EQ_DB)), list(EQ_DB.values())
     return _filtered(audio, rate_hz, lambda hz: 10 ** (np.interp(np.log2(hz.clip(1)), octaves, gains_db) / 20))
+
+
+def transposed(blocks: Iterable[np.ndarray], rate_hz: int, semitones: int) -> Iterator[np.ndarray]:
+    """Play a stream faster or slower, as on a tape. Unlike the changes above, this alters its length."""
+    played_hz = round(rate_hz * 2 ** (semitones / 12))
+    yield from resampled(((block, played_hz) for block in blocks), rate_hz)
+    yield np.zeros(1, np.float32)  # so that even the shortest clip keeps a sample
 
 
 CHANGES: dict[str, Change] = {

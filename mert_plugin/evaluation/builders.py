@@ -13,10 +13,10 @@ import yaml
 from mert_plugin.audio.synthesis import compose
 from mert_plugin.config.options.task import SAMPLE_RATE_HZ
 from mert_plugin.errors import UserError, listed
+from mert_plugin.music.keys import KEYS, NOTES
 from mert_plugin.prepare.library import find_audio
 from mert_plugin.storage.text import open_text, read_json
 from mert_plugin.storage.writes import whole_file, write_text
-from mert_plugin.tables.cells import KEYS, NOTES
 from mert_plugin.tables.code_pages import read_sheet
 from mert_plugin.tables.faults import Faults, each
 from mert_plugin.tables.sheet import Cell, Sheet, tidy

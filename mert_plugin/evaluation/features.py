@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from mert_plugin.audio.changes import CHANGES
+from mert_plugin.audio.changes import CHANGES, transposed
 from mert_plugin.audio.decode import windows
 from mert_plugin.audio.fingerprint import fingerprint_of
 from mert_plugin.encoders.loading import WINDOW_SECONDS
@@ -36,8 +36,8 @@ BATCH_SECONDS = {"cpu": 20, "cuda": 320}
 WAITING_BATCHES = 8  # their windows are sorted by length, so that there is little padding
 
 
-def clip_key(file: str, span: Span, change: str = "") -> str:
-    """Name the features of an excerpt under one of the `CHANGES`, given the digest of its file."""
+def clip_key(file: str, span: Span, change: str | int = "") -> str:
+    """Name the features of an excerpt under one of the `CHANGES` or a transposition, given the digest of its file."""
     key = file if span == WHOLE else file + index_cache.digest(*span)
     return key + index_cache.digest(change) if change else key
 
@@ -51,7 +51,7 @@ class Job:
     digest: str
     rates: set[int] = field(default_factory=set)  # the frame rates that tasks need; 0 is one vector a clip
     span: Span = WHOLE
-    change: str = ""  # a key of `CHANGES`, or empty for the clean audio
+    change: str | int = ""  # a key of `CHANGES`, a transposition in semitones, or empty for the clean audio
     identical: list[tuple[Cell, Path]] = field(default_factory=list)  # other files with the same bytes
 
     @property
@@ -181,9 +181,11 @@ class Extraction:
             for job in jobs:
                 with faults.caught():
                     blocks = recording.blocks(job.cell, job.span)
+                    if isinstance(job.change, int):
+                        blocks = transposed(blocks, self._rate_hz, job.change)
+                    change = CHANGES.get(str(job.change), lambda audio, rate_hz: audio.copy())
                     for index, (audio, is_last) in enumerate(windows(() if faults else blocks, size, step)):
-                        audio = CHANGES[job.change](audio, self._rate_hz) if job.change else audio.copy()
-                        yield Window(job, audio, index == 0, is_last)
+                        yield Window(job, change(audio, self._rate_hz), index == 0, is_last)
 
     def _batches(self, some: list[Window]) -> Iterator[list[Window]]:
         some = sorted(some, key=lambda window: -len(window.audio))

@@ -14,7 +14,7 @@ from mert_plugin.evaluation.copies import Copies, Link, clip_fingerprints, find_
 from mert_plugin.evaluation.features import Extraction, Job, clip_key
 from mert_plugin.evaluation.folds import Folds
 from mert_plugin.evaluation.overlap import Clip, Overlap
-from mert_plugin.evaluation.scoring import Result, Scorer
+from mert_plugin.evaluation.scoring import SCORING_VERSION, Result, Scorer, transposed_copies
 from mert_plugin.evaluation.sources import ModelSource, Source, hand_made
 from mert_plugin.evaluation.store import Sound, Store
 from mert_plugin.evaluation.table import Table
@@ -78,8 +78,10 @@ class Evaluation:
                     self._add_jobs(table, range(len(files)), "")
                     for change in changes:
                         self._add_jobs(table, scored, change)
+                    for row, semitones in transposed_copies(table):
+                        self._add_jobs(table, [row], semitones)
 
-    def _add_jobs(self, table: Table, rows: Sequence[int], change: str) -> None:
+    def _add_jobs(self, table: Table, rows: Sequence[int], change: str | int) -> None:
         for row in rows:
             cell, path = table.cells[row], table.audio[row]
             new = Job(cell, path, self._digests[path], span=table.span(row), change=change)
@@ -155,10 +157,12 @@ class Evaluation:
         kind, clips, results = table.kind, self.clip_keys(table), {}
         for changed in (self.clip_keys(table, change) for change in self._changes):
             clips += [changed[row] for row in folds.scored]
+        files = self._file_digests(table)
+        clips += [clip_key(files[row], table.span(row), semitones) for row, semitones in transposed_copies(table)]
         counts = store.counts(sources[0].key, kind.rate_hz, clips)
         scorer, resamples = Scorer(table, folds, counts, tick, self._changes), folds.resamples(kind.resamples)
         division = table.splits, table.folds, folds.groups.tolist(), sorted(folds.left_out)
-        task = digest(kind.name, kind.truth, table.task.probe, clips, *division)
+        task = digest(SCORING_VERSION, kind.name, kind.truth, table.task.probe, clips, *division)
         for source in sources:
             file = store.folder / source.key / f"{task}.json"
             with suppress(UserError, TypeError):

@@ -14,6 +14,7 @@ from mert_plugin.evaluation.kinds import Classes, Metrics
 from mert_plugin.evaluation.table import Table
 from mert_plugin.tables.faults import each
 
+SCORING_VERSION = 1  # raise it when features are probed or scored differently
 MOST_FITTED = 100_000  # samples; a larger training set is thinned at random
 
 
@@ -38,8 +39,16 @@ def interval(resampled: Sequence[float] | np.ndarray, value: float) -> tuple[flo
     return min(float(low), value), max(float(high), value)
 
 
+def transposed_copies(table: Table) -> list[tuple[int, int]]:
+    """List the row and the semitones of each transposed copy that a probe may be fitted to."""
+    rows = (row for row, part in enumerate(table.parts) if part != "test")
+    return [(row, semitones) for row in rows for semitones in table.kind.transpositions(row)]
+
+
 class Scorer:
-    """Its features are those of a list of clips: the table's rows, and then the scored rows under each change."""
+    """Its features are those of a list of clips: the table's rows, the scored rows under each change, and then the
+    `transposed_copies`. A copy is used for fitting and selection wherever its row is, and is never scored.
+    """
 
     def __init__(
         self, table: Table, folds: Folds, samples: Sequence[int], tick: Callable[[], None], changes: Sequence[str] = ()
@@ -47,16 +56,22 @@ class Scorer:
         """`samples` says how many samples each clip has. `tick` is called often, and may raise."""
         self._kind, self._folds, self._probe, self._tick = table.kind, folds, probes.BY_NAME[table.task.probe], tick
         self._path, self._ends, rows = table.task.table, np.cumsum([0, *samples]), len(table.audio)
-        self._targets = np.concatenate(each(lambda row: table.kind.targets(row, samples[row]), range(rows)))
+        copies, first_copy = transposed_copies(table), rows + len(changes) * len(folds.scored)
+        own = each(lambda row: table.kind.targets(row, samples[row]), range(rows))
+        unlabelled = np.full((sum(samples[rows:first_copy]), own[0].shape[1]), np.nan, own[0].dtype)
+        moved = [table.kind.transpositions(row)[semitones] for row, semitones in copies]
+        self._targets = np.concatenate([*own, unlabelled, *moved])
+        self._first_copy, self._copied_rows = first_copy, np.array([row for row, _ in copies], int)
         self._is_labelled = ~np.isnan(self._targets[:, 0])
-        self._changed_clips = dict(zip(changes, np.arange(rows, len(samples)).reshape(-1, len(folds.scored))))
+        self._changed_clips = dict(zip(changes, np.arange(rows, first_copy).reshape(-1, len(folds.scored))))
 
     def _samples(self, clips: np.ndarray) -> np.ndarray:
         return np.concatenate([np.arange(self._ends[clip], self._ends[clip + 1]) for clip in clips])
 
     def _labelled_samples(self, rows: np.ndarray) -> np.ndarray:
         """Return the samples of some rows that a probe can be fitted or selected on."""
-        samples = self._samples(rows)
+        copies = self._first_copy + np.flatnonzero(np.isin(self._copied_rows, rows))
+        samples = self._samples(np.concatenate([rows, copies]))
         samples = samples[self._is_labelled[samples]]
         if len(samples) > MOST_FITTED:
             return np.sort(np.random.default_rng(0).choice(samples, MOST_FITTED, replace=False))

@@ -13,7 +13,7 @@ from mert_plugin.errors import UserError
 from mert_plugin.storage.digests import digest
 from mert_plugin.storage.writes import whole_file
 
-VERSION = 2  # raise it when features are made or probed differently
+VERSION = 2  # raise it when features are made differently
 HEADER_BYTES = 8  # the number of layers and the width; float32 [samples, layers, width] follows
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from mert_plugin.errors import UserError, listed
 from mert_plugin.evaluation import labels
+from mert_plugin.evaluation.class_folders import class_folders
 from mert_plugin.evaluation.kinds import BY_NAME, Kind, Labels
 from mert_plugin.tables.annotations import Annotation, read_annotation
 from mert_plugin.tables.cells import names
@@ -91,8 +92,11 @@ class _TableReader:
     """Each step reads some columns of the rows that earlier steps have kept."""
 
     def __init__(self, task: Task) -> None:
-        self._faults, self._given = Faults(), task
-        self._sheet = sheet = Sheet(task.table, task.targets, encoding=task.encoding)
+        if task.table.is_dir():
+            sheet, task = class_folders(task), replace(task, kind="class")
+        else:
+            sheet = Sheet(task.table, task.targets, encoding=task.encoding)
+        self._faults, self._given, self._sheet = Faults(), task, sheet
         each(sheet.column, (*task.targets, *task.ignore))
         grouping = [task.group] if task.group and task.group.casefold() != "split" else []
         self._free = sheet.columns_except(sheet.key, *task.targets, *task.ignore, *grouping)
@@ -218,7 +222,8 @@ def _refuse_hidden_labels(table: Table) -> None:
             raise UserError(f"{table.task.table}: no class is in two folds, so none can be learnt. Give other folds.")
         return
     for part in (part for part in ("test", "valid") if part in rows and "train" in rows):
-        if kind.name != "regression" and classes[part] and not classes[part] & classes["train"]:
+        needs_examples = kind.name not in ("regression", "key")  # a key is also learnt by transposing other keys
+        if needs_examples and classes[part] and not classes[part] & classes["train"]:
             raise UserError(
                 f"{table.task.table}: no {part} class ({listed(sorted(classes[part]))}) is in the training rows. {fix}"
             )

@@ -11,15 +11,16 @@ import soundfile
 from tqdm import tqdm
 
 from mert_plugin.data.corpus.manifest import write_manifest
-from mert_plugin.data.corpus.targets import TARGET_FILE, Target, values_file
+from mert_plugin.data.corpus.targets import TARGET_FILE
 from mert_plugin.errors import UserError
 from mert_plugin.evaluation.folds import Folds
 from mert_plugin.evaluation.labels import rows_by_clip
 from mert_plugin.evaluation.table import UNUSED, Table
+from mert_plugin.finetuning.targets import write_targets
 from mert_plugin.runtime.parallel import in_threads
 from mert_plugin.runtime.processes import usable_cores
 from mert_plugin.storage.text import open_text
-from mert_plugin.storage.writes import whole_file, write_json
+from mert_plugin.storage.writes import whole_file
 from mert_plugin.tables.clips import Recording
 from mert_plugin.tables.faults import each, refuse
 
@@ -72,23 +73,13 @@ def _copy(table: Table, rows: Sequence[int], data: Path, rate_hz: int, least_sam
 def write_dataset(table: Table, data: Path, rate_hz: int, least_samples: int) -> None:
     """Write the corpus for a table that has splits. Short clips are padded with silence to `least_samples`."""
     assert table.splits is not None
-    rows, kind = range(len(table.audio)), table.kind
     clip_file(data, 0).parent.mkdir(parents=True, exist_ok=True)
-    used = [row for row in rows if table.splits[row] != UNUSED]
+    used = [row for row, split in enumerate(table.splits) if split != UNUSED]
     files = [[used[place] for place in own] for own in rows_by_clip([table.audio[row] for row in used])]
     errors = in_threads(lambda own: _copy(table, own, data, rate_hz, least_samples), files, usable_cores())
     refuse(filter(None, tqdm(errors, "Copying", len(files), unit="file", delay=2, disable=None)))
     lengths = {row: int(soundfile.info(clip_file(data, row)).frames) for row in used}
-
-    values = np.concatenate([kind.targets(row, 1) for row in rows]).astype(np.float64)
-    means, deviations = np.zeros(len(kind.outputs)), np.ones(len(kind.outputs))
-    if kind.name == "regression":
-        training = values[np.array(table.splits) == "train"]
-        means, deviations = training.mean(axis=0), np.where(np.ptp(training, axis=0) > 0, training.std(axis=0), 1)
-    for split in set(table.splits) - {UNUSED}:
-        own = [row for row in rows if table.splits[row] == split]
+    splits = {split: [row for row in used if table.splits[row] == split] for split in set(table.splits) - {UNUSED}}
+    for split, own in splits.items():
         write_manifest(data / f"{split}.tsv", "audio", [(clip_file(data, row).name, lengths[row]) for row in own])
-        with whole_file(values_file(data, split)) as out:
-            np.save(out, ((values[own] - means) / deviations).astype(np.float32))
-    target = Target(table.task.name, kind.name, list(kind.outputs), means.tolist(), deviations.tolist())
-    write_json(data / TARGET_FILE, dataclasses.asdict(target))
+    write_targets(table, splits, data)

@@ -10,12 +10,14 @@ import numpy as np
 import yaml
 
 from mert_plugin.checkpoints.sources import read_source
+from mert_plugin.checkpoints.weights import weights_identity
 from mert_plugin.config.paths import path_override
 from mert_plugin.data.corpus.targets import TARGET_FILE
 from mert_plugin.encoders.loading import best_device, encoder_of, release_gpu_memory, subclass_name
 from mert_plugin.errors import UserError
 from mert_plugin.evaluation.copies import named_pairs
 from mert_plugin.evaluation.folds import Folds
+from mert_plugin.evaluation.kinds import Beats, Kind, Metrics, Segments
 from mert_plugin.evaluation.run import Evaluation
 from mert_plugin.evaluation.scoring import interval
 from mert_plugin.evaluation.sources import ModelSource
@@ -84,7 +86,9 @@ class Finetuning:
         """Write the run's config and corpus, and return its launch plan."""
         table, data, framing = self._table, self._folder / "data", self._framing
         assert table.splits is not None
-        config = recipe(self._checkpoint, table.splits.count("train"), "valid" in table.splits, self._layers)
+        config = recipe(
+            self._checkpoint, table.kind, table.splits.count("train"), "valid" in table.splits, self._layers
+        )
         self._output.record(self._work)
         write_text(file := self._folder / "finetune.yaml", yaml.safe_dump(config))
         paths = {"data": str(data), "run_dir": str(self._folder), "init_from": self._source}
@@ -95,9 +99,10 @@ class Finetuning:
 
     def result(self) -> dict[str, Any]:
         """Score the fine-tuned model, on the same rows and bootstrap resamples as the frozen probe."""
-        predictor, kind, folds = Predictor(read_source(self._folder)), self._table.kind, self._folds
+        tuned, kind, folds = read_source(self._folder), self._table.kind, self._folds
+        predictor = Predictor(tuned)
         rows = folds.scored.tolist()
-        measured = kind.measure(rows, [predictor(clip_file(self._folder / "data", row))[None] for row in rows])
+        measured = _measured(kind, rows, [predictor(clip_file(self._folder / "data", row)) for row in rows])
         score, resampled = (
             measured.score(np.ones(len(rows))),
             list(map(measured.score, folds.resamples(kind.resamples))),
@@ -108,6 +113,7 @@ class Finetuning:
             "target": self._table.task.name,
             "kind": kind.name,
             "metric": kind.metric,
+            "weights": weights_identity(tuned.weights),
             "held_out_rows": len(rows),
             **_figures(score, interval(resampled, score)),
             **measured.extras,
@@ -116,6 +122,14 @@ class Finetuning:
         }
         write_json(self._folder / RESULT, result)
         return result
+
+
+def _measured(kind: Kind, rows: Sequence[int], predictions: Sequence[Any]) -> Metrics:
+    if isinstance(kind, Beats):
+        return kind.measure_beats(rows, [each.beats for each in predictions], [each.downbeats for each in predictions])
+    if isinstance(kind, Segments):
+        return kind.measure_segments(rows, [each.segments for each in predictions])
+    return kind.measure(rows, [np.array([list(each.scores.values())]) for each in predictions])
 
 
 def _figures(score: float, ends: tuple[float, float]) -> dict[str, float]:

@@ -7,12 +7,20 @@ from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.config.options.task import CLASSIFIER, FINETUNING_TASK, SUPERVISED
 from mert_plugin.encoders import family_of
 from mert_plugin.encoders.loading import WINDOW_SECONDS
+from mert_plugin.evaluation.kinds import Kind, Segments
 
 BATCH_CLIPS, EPOCHS, LEAST_UPDATES = 16, 10, 1000
 LR_TIMES_WIDTH = 0.05  # a wider model gets a lower learning rate
 
 
-def recipe(source: Checkpoint, clips: int, has_valid: bool, trained_layers: int) -> dict[str, Any]:
+def _transposition(kind: Kind) -> dict[str, Any]:
+    """Transposition changes pitch and speed together. It is used only where the labels are known to follow it."""
+    if kind.name == "key" or (isinstance(kind, Segments) and kind.are_chords):
+        return {"transpose_semitones": 6, "whole_semitones": True, "random_eq_db": 6}
+    return {"transpose_semitones": 4, "random_eq_db": 6} if kind.name == "beats" else {}
+
+
+def recipe(source: Checkpoint, kind: Kind, clips: int, has_valid: bool, trained_layers: int) -> dict[str, Any]:
     """Return the fine-tuning config for a training split of `clips` clips."""
     names = family_of(source.model, source.task.sample_rate).weight_options
     return {
@@ -27,6 +35,7 @@ def recipe(source: Checkpoint, clips: int, has_valid: bool, trained_layers: int)
             "min_sample_size": 0,
             "pad_audio": True,
             "random_gain_db": [-18, 6],
+            **_transposition(kind),
         },
         "dataset": {
             "batch_size": BATCH_CLIPS,

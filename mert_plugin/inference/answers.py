@@ -13,9 +13,11 @@ import numpy as np
 from mert_plugin.audio.decode import Damage, DecodeError
 from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.checkpoints.weights import weights_identity
+from mert_plugin.data.corpus.targets import Target
+from mert_plugin.inference.annotation_files import AnnotationFolder, segments_text, times_text
 from mert_plugin.inference.embedding_folder import SAMPLES_COMPARED, audio_digest
 from mert_plugin.inference.identity import run_identities
-from mert_plugin.inference.predict import Predictor
+from mert_plugin.inference.predict import BeatPrediction, ClipPrediction, Prediction, Predictor, SegmentPrediction
 from mert_plugin.storage.digests import digest
 from mert_plugin.storage.outputs import Output, Work
 from mert_plugin.storage.writes import write_text
@@ -23,13 +25,31 @@ from mert_plugin.tables.writing import as_cell, csv_text
 
 _SAVE_SECONDS = 1.0
 _SAVE_SHARE = 0.05  # the largest share of time spent saving: a long file is saved less often
+_BEATS, _DOWNBEATS, _SEGMENTS, _PLOT = ".beats.txt", ".downbeats.txt", ".lab", ".png"
+
+
+def _columns(target: Target) -> list[str]:
+    """The prediction, and for a whole clip each output's score. Those tell the file from a table of labels."""
+    if target.kind == "segments":
+        return [target.name]
+    if target.kind == "beats":
+        further = [*["downbeats"] * (len(target.outputs) - 1), "tempo"]
+        return [target.name, *(f"predicted_{name}" if name == target.name.casefold() else name for name in further)]
+    answers = target.outputs if target.kind == "regression" else [target.name]
+    return [*answers, *(f"score_{name}" for name in target.outputs)]
+
+
+def _suffixes(target: Target) -> list[str]:
+    """The endings of the annotation files that each row names."""
+    return {"beats": [_BEATS, _DOWNBEATS][: len(target.outputs)], "segments": [_SEGMENTS]}.get(target.kind, [])
 
 
 class AnswerFile:
-    def __init__(self, output: Output, checkpoint: Checkpoint, files: Sequence[Path]) -> None:
+    def __init__(self, output: Output, checkpoint: Checkpoint, files: Sequence[Path], plots: bool = False) -> None:
         """Keep this model's earlier predictions. Replace an earlier checkpoint's, if `files` covers all their audio."""
         self._output, self._predictor = output, Predictor(checkpoint)
-        self._header, self._model = ["path", *self._predictor.columns], weights_identity(checkpoint.weights)
+        self._suffixes, self._plots = _suffixes(self._predictor.target), plots
+        self._header, self._model = ["path", *_columns(self._predictor.target)], weights_identity(checkpoint.weights)
         self._subjects = {"another model": run_identities(checkpoint, output.folder)}
         self._is_saved, self._due = True, 0.0
         self.rows = {} if output.is_empty() else self._read()  # by their first cell
@@ -40,6 +60,7 @@ class AnswerFile:
         output.require_same(Work(subjects=self._subjects))
         output.require_own([output.path.name])
         progress = output.earlier.progress if output.earlier else {}
+        self._files = AnnotationFolder(output.path, progress.get("files", {}))
         if progress.get("model") != self._model:
             if others := self.rows.keys() - {self._name(audio) for audio in files}:
                 raise output.refusal(f"holds another checkpoint's predictions for other audio, such as {min(others)}")
@@ -64,7 +85,9 @@ class AnswerFile:
         found = ((path, self.rows[name]) for name, path in paths.items() if name in self.rows and path.is_file())
         for audio, row in itertools.islice(found, SAMPLES_COMPARED):
             with suppress(DecodeError, ValueError):
-                scores = self._predictor(audio)
+                if not isinstance(prediction := self._predictor(audio), ClipPrediction):
+                    return False
+                scores = list(prediction.scores.values())
                 if np.allclose(np.array(row[-len(scores) :], float), scores, rtol=1e-2, atol=1e-9):
                     return True
         return False
@@ -77,21 +100,41 @@ class AnswerFile:
         """Predict for one audio file, unless this model's prediction for its current content is already stored."""
         name, content, damage = self._name(audio), audio_digest(audio), Damage()
         seal = digest(self._model, content)
-        if name in self.rows and self._seals.get(name) == seal:
+        is_current = name in self.rows and self._seals.get(name) == seal
+        if is_current and self._files.has(name, [*self._suffixes, *[_PLOT] * self._plots]):
             return damage
         try:
-            self.rows[name] = [name, *self._predictor.cells(self._predictor(audio, damage))]
+            prediction = self._predictor(audio, damage)
+            if not (is_current and self._files.has(name, self._suffixes)):
+                self._files.forget(name)
+                self.rows[name] = [name, *self._cells(name, audio, prediction)]
+            if self._plots:
+                from mert_plugin.inference.plots import plot  # matplotlib takes a while to import
+
+                self._files.write(name, audio, _PLOT, plot(audio, prediction))
         except DecodeError:
             if content and name in self.rows:  # the prediction for the file's earlier content
                 del self.rows[name]
+                self._files.forget(name)
                 self._is_saved = False
             raise
         self._is_saved, self._seals[name] = False, seal
         if (former := self._former.pop(seal, name)) != name and self._seals[former] == seal and self._is_gone(former):
             self.rows.pop(former, None)  # the audio has moved
+            self._files.forget(former)
         if time.monotonic() >= self._due:
             self.save()
         return damage
+
+    def _cells(self, name: str, audio: Path, prediction: Prediction) -> list[str]:
+        if isinstance(prediction, SegmentPrediction):
+            return [self._files.write(name, audio, _SEGMENTS, segments_text(prediction.segments))]
+        if isinstance(prediction, BeatPrediction):
+            lists = (times for times in (prediction.beats, prediction.downbeats) if times is not None)
+            files = [self._files.write(name, audio, *pair) for pair in zip(self._suffixes, map(times_text, lists))]
+            return [*files, f"{prediction.tempo:.2f}" if prediction.tempo else ""]
+        numbers = [f"{value:.6g}" for value in prediction.scores.values()]
+        return [*(numbers if self._predictor.target.kind == "regression" else [prediction.label]), *numbers]
 
     def _is_gone(self, name: str) -> bool:
         """Tell whether a row's audio file is missing. `as_cell` may have put an apostrophe before its name."""
@@ -103,6 +146,7 @@ class AnswerFile:
         start, output = time.monotonic(), self._output
         write_text(output.staged / output.path.name, csv_text([self._header, *self.rows.values()]))
         seals = {name: seal for name, seal in self._seals.items() if name in self.rows}
-        output.publish(Work(subjects=self._subjects, progress={"model": self._model, "rows": seals}))
+        progress = {"model": self._model, "rows": seals, "files": self._files.written}
+        output.publish(Work(subjects=self._subjects, progress=progress))
         end = time.monotonic()
         self._is_saved, self._due = True, end + max(_SAVE_SECONDS, (end - start) / _SAVE_SHARE)

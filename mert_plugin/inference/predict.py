@@ -1,43 +1,102 @@
 """A fine-tuned model's predictions for tracks of any length."""
 
-import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+from scipy import ndimage
 
-from mert_plugin.audio.decode import Damage
+from mert_plugin.audio.decode import Damage, decode
 from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.encoders.audio_encoder import AudioEncoder
 from mert_plugin.encoders.loading import best_device, encoder_of
 from mert_plugin.errors import UserError
 from mert_plugin.inference.embed import Embedder
-from mert_plugin.models.heads.classifier import head_of
+from mert_plugin.models.heads.tasks import BeatHead, TimedHead, head_of
+from mert_plugin.music.beats import find_downbeats, tempo_bpm, track_beats
+from mert_plugin.music.segments import Segment, as_segments, smoothed
+
+
+@dataclass(frozen=True)
+class ClipPrediction:
+    """The answer for a class, a key, tags or numbers."""
+
+    labels: list[str]  # the class or the key, or the tags that are more likely than not; none for numbers
+    scores: dict[str, float]  # the probability of each class, key or tag, or each number in its own unit
+
+    @property
+    def label(self) -> str:
+        """The class or the key, or the tags joined by `;`."""
+        return ";".join(self.labels)
+
+
+@dataclass(frozen=True)
+class BeatPrediction:
+    beats: np.ndarray  # in seconds
+    downbeats: np.ndarray | None  # the beats that begin a bar; None if the model has not learnt them
+    tempo: float | None  # in beats per minute; None if there are fewer than two beats
+
+
+@dataclass(frozen=True)
+class SegmentPrediction:
+    segments: list[Segment]  # they cover the track
+
+
+Prediction = ClipPrediction | BeatPrediction | SegmentPrediction
 
 
 class Predictor:
-    """Predicts from the hidden states averaged over the whole track, which is exact because the head is linear."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, encoder: AudioEncoder | None = None) -> None:
+        """`encoder` is the checkpoint's own, if it has been built already."""
         if (head := head_of(checkpoint)) is None:
             raise UserError(f"{checkpoint.source} is not fine-tuned. Give the --out folder of `mert finetune`.")
         self._head, self.target = head, head.target
-        self._embedder = Embedder(encoder_of(checkpoint).to(best_device()))
+        self._embedder = Embedder(encoder_of(checkpoint).to(best_device()) if encoder is None else encoder)
+        self.sample_rate = checkpoint.task.sample_rate
 
-    def __call__(self, audio: Path, damage: Damage | None = None) -> np.ndarray:
-        return self._head.answers(torch.from_numpy(self._embedder.pooled(audio, damage))[None])[0].numpy()
+    def __call__(self, audio: Path, damage: Damage | None = None) -> Prediction:
+        return decode(audio, self.sample_rate, self.predict, damage)
 
-    @property
-    def columns(self) -> list[str]:
-        """The CSV column names: the prediction, then a score for each output."""
-        target = self.target
-        answers = target.outputs if target.kind == "regression" else [target.name]
-        return [*answers, *(f"score_{name}" for name in target.outputs)]
+    @torch.no_grad()
+    def predict(self, blocks: Iterator[np.ndarray]) -> Prediction:
+        """Predict for a track, given as mono float32 blocks at the model's sample rate."""
+        if not isinstance(head := self._head, TimedHead):
+            return self._for_clip(blocks)
+        samples, peak = 0, 0.0
 
-    def cells(self, answers: np.ndarray) -> list[str]:
-        outputs, numbers = self.target.outputs, [f"{value:.6g}" for value in answers]
-        if self.target.kind == "regression":
-            return numbers * 2  # the score columns tell a prediction file from a table of labels
-        chosen = (
-            [outputs[answers.argmax()]] if self.target.kind == "class" else itertools.compress(outputs, answers > 0.5)
-        )
-        return [";".join(chosen), *numbers]
+        def measured() -> Iterator[np.ndarray]:
+            nonlocal samples, peak
+            for block in blocks:
+                samples, peak = samples + len(block), max(peak, np.abs(block).max(initial=0))
+                yield block
+
+        pieces = (torch.from_numpy(piece)[:, None].unbind() for piece in self._embedder.states(measured()))
+        mixed = torch.cat([head.mixed(layers) for layers in pieces], dim=1)
+        probabilities, seconds = head.probabilities(head.logits(mixed))[0].numpy(), samples / self.sample_rate
+        if isinstance(head, BeatHead):
+            return _beats(probabilities * (peak > 0), head, seconds)
+        path = smoothed(probabilities, self.target.segment_seconds * head.rate_hz)
+        times = head.grid.seconds(np.arange(len(path)))
+        return SegmentPrediction(as_segments(path, self.target.outputs, times, seconds))
+
+    def _for_clip(self, blocks: Iterator[np.ndarray]) -> ClipPrediction:
+        """Predict from the hidden states averaged over the whole track, which is exact because the head is linear."""
+        total, frames = np.zeros(()), 0
+        for piece in self._embedder.states(blocks):
+            total, frames = total + piece.sum(axis=1, dtype=np.float64), frames + piece.shape[1]
+        means = torch.from_numpy((total / frames).astype(np.float32))
+        scores = dict(zip(self.target.outputs, self._head.answers(means[:, None, None].unbind())[0].tolist()))
+        if self.target.kind == "tags":
+            return ClipPrediction([name for name, score in scores.items() if score > 0.5], scores)
+        return ClipPrediction([] if self.target.kind == "regression" else [max(scores, key=scores.__getitem__)], scores)
+
+
+def _beats(probabilities: np.ndarray, head: BeatHead, seconds: float) -> BeatPrediction:
+    places = track_beats(probabilities[:, 0], head.rate_hz)
+    beats, downbeats = head.grid.seconds(places).clip(0, seconds), None
+    if probabilities.shape[1] > 1:
+        nearby = ndimage.maximum_filter1d(probabilities[:, 1], 5)
+        downbeats = beats[find_downbeats(nearby[np.rint(places).astype(int)])]
+    return BeatPrediction(beats, downbeats, tempo_bpm(beats))

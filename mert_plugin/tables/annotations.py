@@ -8,7 +8,7 @@ import io
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from mert_plugin.tables.sheet import Cell, words
 from mert_plugin.tables.suite import Task
 
 MOST_SECONDS = 30_000
+MOST_BAR_BEATS = 16
 _HEADER_WITHIN_ROWS = 5
 _TIME_WORDS = {"time", "times", "timestamp", "start", "onset", "begin", "seconds", "sec", "s"}
 _END_WORDS = {"end", "stop", "offset"}
@@ -36,6 +37,7 @@ _OTHER_UNITS = {"ms", "milliseconds", "sample", "samples", "frame", "frames"}
 class Annotation:
     times: np.ndarray  # seconds: [beats], or [segments, 2] with gaps allowed
     labels: list[str]  # of segments
+    downbeats: np.ndarray | None = None  # the times of the beats that begin a bar, if the annotation says
 
 
 def _lines(cell: Cell, task: Task) -> list[Cell]:
@@ -153,22 +155,44 @@ def _beat_cells(lines: Sequence[Cell]) -> list[Cell]:
     return [replace(cell, text=cell.text.rstrip(",;")) for cell in grid.column(0)]
 
 
+def _bar_starts(columns: Iterable[Sequence[str]]) -> np.ndarray | None:
+    """Tell which beats begin a bar, from the first column that counts them in their bars: 1 2 3 4 1, or 7.4 8.1."""
+    for texts in columns:
+        for pattern in (r"([0-9]{1,2})(?:[.,]0+)?", r"[0-9]+[.:]([0-9]{1,2})"):
+            counts = [int(match[1]) for text in texts if (match := re.fullmatch(pattern, text))]
+            if len(counts) < max(3, len(texts)):
+                continue
+            first = min(counts)
+            is_regular = [later in (first, earlier + 1) for earlier, later in itertools.pairwise(counts)]
+            if first in (0, 1) and 0 < max(counts) - first < MOST_BAR_BEATS and np.mean(is_regular) > 0.9:
+                starts = np.equal(counts, first)
+                if starts[1:].any() and starts.mean() < 0.6:  # else it numbers the bars or the rows
+                    return starts
+    return None
+
+
 def _beats(cell: Cell, task: Task) -> Annotation:
+    columns: Iterable[Sequence[str]] = ()
     if re.fullmatch(r"\[.*\]|[-+0-9.,;|eE\s]+", cell.text, re.DOTALL):
         text = " ".join(cell.text.strip("[]").split())
         lines = _beat_cells([replace(cell, text=text)]) if text else []
         times = np.array(each(_seconds, lines))
     elif cell.text.lower().endswith(".jams"):
-        times = np.array([beat.time for beat in read_jams(cell.path(), "beats", task)])
-        lines = [cell] * len(times)
+        found = read_jams(cell.path(), "beats", task)
+        lines, times = [cell] * len(found), np.array([beat.time for beat in found])
+        columns = [[str(beat.value.get("position") if isinstance(beat.value, dict) else beat.value) for beat in found]]
     elif (times := _by_mir_eval(mir_eval.io.load_events, lines := _lines(cell, task))) is None:
+        grid = _Grid(lines)
         times = np.array(each(_seconds, lines := _beat_cells(lines)))
+        others = ([cell.text for cell in grid.column(n)] for n in range(max(map(len, grid.rows), default=0)))
+        columns = [texts for texts in others if len(texts) == len(lines) and texts != [cell.text for cell in lines]]
     _check_range(lines, times)
     refuse(
         lines[index].error(f"the beat at {times[index]:g} s is earlier than the one before it. Sort the beats.")
         for index in np.flatnonzero(np.diff(times) < 0) + 1
     )
-    return Annotation(times, [])
+    starts = _bar_starts(columns)
+    return Annotation(times, [], None if starts is None else times[starts])
 
 
 def _saved_segments(lines: Sequence[Cell]) -> tuple[list[Cell], np.ndarray, list[str]]:
@@ -236,5 +260,8 @@ def read_annotation(cell: Cell, task: Task, span: Span = WHOLE) -> Annotation:
     if span.start_s and whole.times.min() < span.start_s and whole.times.max() <= seconds + 0.01 < np.inf:
         raise cell.error("its times seem to count from the start of the excerpt. Count from the start of the file.")
     if times.ndim == 1:
-        return Annotation(times[(times >= 0) & (times < seconds)], [])
+        beats = times[(times >= 0) & (times < seconds)]
+        return Annotation(
+            beats, [], None if whole.downbeats is None else np.intersect1d(beats, whole.downbeats - span.start_s)
+        )
     return _kept(times.clip(0, seconds), whole.labels)

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from mert_plugin.errors import listed
+from mert_plugin.music.keys import KEYS, NOTES
 from mert_plugin.tables.faults import each, refuse
 from mert_plugin.tables.sheet import Cell, tidy
 
 logger = logging.getLogger(__name__)
 
-NOTES = ("C", "C#", "D", "Eb", "E", "F", "F#", "G", "Ab", "A", "Bb", "B")
-KEYS = [f"{note} {mode}" for mode in ("major", "minor") for note in NOTES]
 NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none")
 
 # Letter case counts: `Na` is a drum stroke. The words after `#` are the errors of spreadsheets.

@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,7 +46,8 @@ class Cell:
     line: int
 
     def error(self, message: str) -> UserError:
-        return BadRows(Fault(f"{self.file}, line {self.line}: {message}", self.file, self.line))
+        place = self.file if self.file.is_dir() else f"{self.file}, line {self.line}"  # a folder may serve as a table
+        return BadRows(Fault(f"{place}: {message}", self.file, self.line))
 
     def path(self) -> Path:
         """Return the existing file that this cell names."""
@@ -87,6 +88,18 @@ class Sheet:
             later_lines = [part for cell in row for part in cell.strip().splitlines()[1:]]
             if any(part.count(delimiter) >= width - 1 for part in later_lines):
                 raise self._unclosed(line)
+
+    @classmethod
+    def of_columns(cls, path: Path, columns: Mapping[str, Sequence[str]]) -> "Sheet":
+        """Build a sheet that comes from no CSV file. Its first column has the paths, relative to `path`'s parent."""
+        sheet = cls.__new__(cls)
+        sheet.path, sheet._header, sheet._width = path, list(columns), len(columns)
+        sheet._names, sheet._rows = (
+            list(map(_column_name, columns)),
+            list(enumerate(map(list, zip(*columns.values())), 1)),
+        )
+        sheet.key = sheet._names[0]
+        return sheet
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -31,6 +31,10 @@ def _split_word(text: str) -> str | None:
     return _SPLITS.get(rest[0]) if len(rest) == 1 else None
 
 
+def is_split_name(text: str) -> bool:
+    return _split_word(text) is not None
+
+
 def _named_splits(cells: Sequence[Cell]) -> list[str]:
     """Map cells to train, valid and test. `dev` and `eval` fill whichever roles the other names leave free."""
     said = {text: _split_word(text) for text in {cell.text for cell in cells}}

@@ -99,3 +99,32 @@ def test_an_excerpt_has_its_own_part_of_the_beats(tmp_path):
     assert table_from(tmp_path, text, "beats").kind.texts == ["0.500 1.500", "0.500 1.250"]
     with pytest.raises(UserError, match="count from the start of the excerpt"):
         table_from(tmp_path, "path,target,start,end\n0.wav,0.5 1.5,2,4", "beats")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{time}\t{count}",  # Ballroom, GTZAN-Rhythm
+        "{time} {count} {bar}",  # Harmonix
+        "{time},{bar}.{count}",  # Sonic Visualiser
+        "{time}\t{time}\t{count}",  # Audacity
+        "{time};{count}.0",
+    ],
+)
+def test_a_column_that_counts_beats_gives_the_downbeats(tmp_path, line):
+    lines = [line.format(time=0.25 + n / 2, count=(n + 2) % 3 + 1, bar=(n + 2) // 3 + 1) for n in range(8)]
+    assert annotation_of(tmp_path, "beats", "\n".join(lines)).downbeats.tolist() == [0.75, 2.25, 3.75]
+
+
+@pytest.mark.parametrize("second", ["", "{n}", "1", "beat", "0.{n}"])
+def test_other_columns_give_no_downbeats(tmp_path, second):
+    lines = [f"{0.25 + n / 2}\t{second.format(n=n)}" for n in range(1, 9)]
+    assert annotation_of(tmp_path, "beats", "\n".join(lines)).downbeats is None
+
+
+def test_two_names_of_one_chord_are_one_label(tmp_path):
+    (tmp_path / "a.lab").write_text("0 1 C#:maj\n1 2 A:min\n2 3 N")
+    (tmp_path / "b.lab").write_text("0 1 Db:maj\n1 2 Db\n2 3 A:(b3,5)")
+    first, second = table_of(tmp_path, "segments", ["a.lab", "b.lab"]).kind.labels
+    assert second.tolist() == first[[0, 0, 1]].tolist()
+    assert len(set(first)) == 3

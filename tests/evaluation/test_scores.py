@@ -13,7 +13,7 @@ from mert_plugin.evaluation.folds import Folds
 from mert_plugin.evaluation.reports.report import differences
 from mert_plugin.evaluation.run import Outcome
 from mert_plugin.evaluation.scoring import Scorer
-from mert_plugin.tables.cells import KEYS
+from mert_plugin.music.keys import KEYS
 from tests.evaluation.tables import table_of
 
 SECONDS = 8

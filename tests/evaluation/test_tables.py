@@ -8,7 +8,7 @@ import pytest
 
 from mert_plugin.errors import UserError
 from mert_plugin.evaluation.table import read_table
-from mert_plugin.tables.cells import KEYS
+from mert_plugin.music.keys import KEYS
 from mert_plugin.tables.suite import Task, read_suite
 from tests.evaluation.conftest import ROWS
 from tests.evaluation.tables import table_of

@@ -15,22 +15,28 @@ from mert_plugin.evaluation.table import read_table
 from mert_plugin.finetuning.job import Finetuning, unrecorded_finetuning
 from mert_plugin.launch.launcher import launch
 from mert_plugin.storage.outputs import claimed
-from mert_plugin.tables.suite import Task
+from mert_plugin.tables.suite import KINDS, Task
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("checkpoint", metavar="CKPT", help="a checkpoint, a run folder, or a Hugging Face folder or hub name")
-    add("labels", metavar="LABELS.csv", help="a `path` column, the target, and optionally `split` or `group`")
+    add(
+        "labels",
+        metavar="LABELS.csv|FOLDER",
+        help="a `path` column, the target, and optionally `split` or `group`; or a folder of class folders",
+    )
     add("overrides", nargs="*", metavar="key=value", help="trainer overrides, such as optimization.max_update=3000")
     add(
         "--target",
-        required=True,
         action="append",
         metavar="COLUMN",
-        help="the column to predict; repeat it for several tags or numbers",
+        help="the column to predict; repeat it for several tags or numbers. For a folder, it names the classes' column "
+        "in the predictions (default: class)",
     )
-    add("--kind", choices=("class", "tags", "regression"), help="the kind of target (default: inferred from the cells)")
+    add(
+        "--kind", choices=KINDS, help="the kind of target (default: class, tags or regression, inferred from the cells)"
+    )
     add(
         "--group", metavar="COLUMN", help="rows with the same value in this column stay in one split (default: `group`)"
     )
@@ -63,7 +69,9 @@ def _output_on_stderr() -> Iterator[None]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    targets = tuple(dict.fromkeys(arguments.target))
+    if not arguments.target and not absolute(arguments.labels).is_dir():
+        raise UserError(f"Name the column of {arguments.labels} to predict, with --target COLUMN.")
+    targets = tuple(dict.fromkeys(arguments.target or ["class"]))
     if len(targets) > 1 and arguments.kind not in ("tags", "regression"):
         raise UserError("Several --target columns need --kind tags or --kind regression.")
     if arguments.layers != "all" and not (arguments.layers.isascii() and arguments.layers.isdecimal()):

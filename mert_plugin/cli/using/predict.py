@@ -22,15 +22,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out",
         required=True,
         metavar="FILE.csv",
-        help="CSV with a row for each audio file; the same command continues it",
+        help="CSV with a row for each audio file; the same command continues it. Beats and segments go into the folder "
+        "FILE_files beside it",
     )
+    add("--plot", action="store_true", help="also draw each prediction over its spectrogram, as a PNG in FILE_files")
 
 
 def run(arguments: argparse.Namespace) -> int:
     out, files = absolute(arguments.out), list(output_names([absolute(path) for path in arguments.audio]))
     checkpoint, failed = read_source(arguments.model), 0
     with claimed(out, "predict", is_file=True) as output:
-        answers = AnswerFile(output, checkpoint, files)
+        answers = AnswerFile(output, checkpoint, files, arguments.plot)
         try:
             for audio in tqdm(files, "Predicting", unit="file", delay=2, mininterval=1):
                 try:

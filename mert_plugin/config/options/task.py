@@ -63,6 +63,7 @@ class TaskOptions(Options):
         least=0,
         most=12,
     )
+    whole_semitones: bool = option(False, "transpose only by whole semitones, as the labels of keys and chords need")
     crop_level_db: float | None = option(
         None,
         "scale each crop to this RMS level, in dB below full scale, so "

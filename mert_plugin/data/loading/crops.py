@@ -44,11 +44,19 @@ class _Draw(NamedTuple):
     labels: int
 
 
+def _step(semitones: float, is_whole: bool, rng: np.random.Generator) -> int:
+    if not semitones:
+        return BLOCK
+    return step_for(
+        int(rng.integers(-int(semitones), int(semitones) + 1)) if is_whole else rng.uniform(-semitones, semitones)
+    )
+
+
 def _draw(split: Split, row: int, request: CropRequest, semitones: float, rng: np.random.Generator) -> _Draw:
     uses = split.options.reuse_crops if request.training else 1
     # Crops start where a label starts: every 320 samples for 75 Hz labels at 24 kHz.
     grid, labels_per_grid = split.samples_per_label.as_integer_ratio()
-    steps = [step_for(rng.uniform(-semitones, semitones)) if semitones else BLOCK for _ in range(uses)]
+    steps = [_step(semitones, split.options.whole_semitones, rng) for _ in range(uses)]
     usable = int(split.usable_samples(slice(row, row + 1))[0])
     wanted = min(usable, math.ceil(request.samples * max(steps) / BLOCK))
     place = int(rng.integers((usable - wanted) // grid + 1)) if split.options.random_crop else 0

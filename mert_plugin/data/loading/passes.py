@@ -101,7 +101,7 @@ class Packer:
             labels,
             mask,
             torch.from_numpy(lengths) if is_padded else None,
-            {name: torch.cat([batch.extras[name][rows] for batch, rows in parts]) for name in first.extras},
+            {name: self._extras([batch.extras[name][rows] for batch, rows in parts]) for name in first.extras},
             names=tuple(name for batch, rows in plan.parts for name in batch.names[rows]),
         )
 
@@ -122,6 +122,10 @@ class Packer:
             FrameSelection.of(~is_masked.numpy() & counted, static_clips * size),
             torch.from_numpy(frames) if is_padded or frames.min() < size else None,
         )
+
+    def _extras(self, parts: list[Tensor]) -> Tensor:
+        """Labels that lie in time are as long as their crops, so their last dimension may need padding."""
+        return torch.cat(parts) if parts[0].ndim == 1 else self._joined(parts, max(part.shape[-1] for part in parts))
 
     def _joined(self, parts: list[Tensor], size: int) -> Tensor:
         """Concatenate `parts`, each padded with zeros to `size` in its last dimension."""

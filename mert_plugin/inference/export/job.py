@@ -15,7 +15,7 @@ from mert_plugin.encoders.loading import encoder_of, load_encoder, stock_model, 
 from mert_plugin.errors import UserError, listed
 from mert_plugin.inference.export.folder import export_folder
 from mert_plugin.inference.export.model_card import CARD, is_edited, model_card
-from mert_plugin.models.heads.classifier import ClassifierHead, head_of
+from mert_plugin.models.heads.tasks import ClassifierHead, head_of
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def export(checkpoint: Checkpoint, folder: Path, with_heads: bool = False) -> fl
             if stock:
                 output = _through_transformers(staged, waveform, rate_hz).last_hidden_state
                 differences.append(_difference(output, states.last_hidden_state))
-            if head is not None and stock == "HubertModel":
+            if isinstance(head, ClassifierHead) and stock == "HubertModel":
                 _write_classifier(alone, head, staged)
                 logits = _through_transformers(staged, waveform, rate_hz, "AutoModelForAudioClassification").logits
                 differences.append(_difference(logits, head.values(torch.stack(states.layers, dim=1).mean(dim=2))))

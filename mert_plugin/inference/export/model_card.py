@@ -6,7 +6,7 @@ from mert_plugin import __version__
 from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.encoders import family_of
 from mert_plugin.encoders.loading import stock_model
-from mert_plugin.models.heads.classifier import head_of
+from mert_plugin.models.heads.tasks import head_of
 from mert_plugin.storage.digests import digest
 from mert_plugin.storage.text import open_text
 

@@ -1,0 +1,66 @@
+"""The files beside the CSV file of `mert predict`: beats, segments and plots."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from mert_plugin.music.segments import Segment
+from mert_plugin.storage.writes import whole_file
+
+_LONGEST_STEM_BYTES = 200
+
+
+def times_text(times: Iterable[float]) -> bytes:
+    """One time on each line, which Sonic Visualiser imports as time instants and Audacity as point labels."""
+    return "".join(f"{time:.3f}\n" for time in times).encode()
+
+
+def segments_text(segments: Iterable[Segment]) -> bytes:
+    """A .lab file. Its fields are separated by tabs, because Audacity needs those."""
+    return "".join(f"{start:.3f}\t{end:.3f}\t{' '.join(label.split())}\n" for start, end, label in segments).encode()
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+class AnnotationFolder:
+    """It replaces only files that it wrote for the same row and that nobody has edited. Other names get a number."""
+
+    def __init__(self, table: Path, written: Mapping[str, Mapping[str, list[str]]]) -> None:
+        self._folder = table.with_name(f"{table.stem}_files")
+        self.written = {row: dict(files) for row, files in written.items()}  # by row and suffix, a name and a digest
+        self._taken = {name.casefold() for files in written.values() for name, _ in files.values()}
+
+    def has(self, row: str, suffixes: Iterable[str]) -> bool:
+        files = self.written.get(row, {})
+        return all(suffix in files and (self._folder / files[suffix][0]).is_file() for suffix in suffixes)
+
+    def forget(self, row: str) -> None:
+        """Delete a row's files, unless they have been edited."""
+        for name, digest in self.written.pop(row, {}).values():
+            self._taken.discard(name.casefold())
+            if (path := self._folder / Path(name).name).is_file() and _digest(path.read_bytes()) == digest:
+                path.unlink()
+
+    def write(self, row: str, audio: Path, suffix: str, content: bytes) -> str:
+        """Write one of a row's files, and return its path relative to the CSV file."""
+        if earlier := self.written.get(row, {}).get(suffix):  # it has been deleted
+            self._taken.discard(earlier[0].casefold())
+        stem = os.fsencode(audio.stem)[:_LONGEST_STEM_BYTES].decode(errors="ignore")
+        names = itertools.chain([stem + suffix], (f"{stem}_{n}{suffix}" for n in itertools.count(2)))
+        path = self._folder / next(name for name in names if self._is_free(name, content))
+        self._folder.mkdir(exist_ok=True)
+        with whole_file(path, sync=False) as file:
+            file.write(content)
+        self._taken.add(path.name.casefold())
+        self.written.setdefault(row, {})[suffix] = [path.name, _digest(content)]
+        return "./" * (not self._folder.name[0].isalnum()) + f"{self._folder.name}/{path.name}"  # never a formula
+
+    def _is_free(self, name: str, content: bytes) -> bool:
+        """A file with the same content was left by a command that was killed before it could record it."""
+        path = self._folder / name
+        is_empty_or_same = not os.path.lexists(path) or (path.is_file() and path.read_bytes() == content)
+        return name.casefold() not in self._taken and is_empty_or_same

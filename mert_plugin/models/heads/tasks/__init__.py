@@ -1,0 +1,28 @@
+"""The heads of fine-tuning: one for a whole clip, one for beats and one for segments."""
+
+import torch
+
+from mert_plugin.checkpoints.format import TARGET, Checkpoint
+from mert_plugin.data.corpus.targets import Target
+from mert_plugin.encoders import family_of
+from mert_plugin.models.heads.base import HeadSetup
+from mert_plugin.models.heads.tasks.base import TaskHead
+from mert_plugin.models.heads.tasks.classifier import ClassifierHead
+from mert_plugin.models.heads.tasks.timed import BeatHead, SegmentHead, TimedHead
+
+__all__ = ["BeatHead", "ClassifierHead", "SegmentHead", "TaskHead", "TimedHead", "head_of"]
+
+
+def head_of(checkpoint: Checkpoint) -> TaskHead | None:
+    """Return the head of a fine-tuned model, in eval mode, or None for any other model."""
+    if not (stored := checkpoint.task_state.get(TARGET)):
+        return None
+    family = family_of(checkpoint.model, checkpoint.task.sample_rate)
+    setup = HeadSetup(checkpoint.model, checkpoint.task, family, target=Target(**stored))
+    kind = next(kind for kind in (ClassifierHead, BeatHead, SegmentHead) if kind.is_enabled(setup))
+    if kind.prefix() + "layer_weights" not in checkpoint.weights:
+        return None
+    with torch.random.fork_rng(devices=[]):
+        head: TaskHead = kind(setup)
+    head.load_state_dict({name: checkpoint.weights[kind.prefix() + name] for name in head.state_dict()})
+    return head.requires_grad_(False).eval()

@@ -1,0 +1,102 @@
+"""A beat tracker. From the probability of a beat at each step, it finds beats whose tempo changes slowly."""
+
+import math
+
+import numpy as np
+from scipy import ndimage, special
+
+SLOWEST_BPM, FASTEST_BPM = 40, 240
+METERS = (2, 3, 4)  # beats in a bar
+_USUAL_BPM = 115
+_TEMPO_CHANGE_COST = 30.0  # times the logarithm of the ratio of two successive intervals
+_UNUSUAL_TEMPO_COST = 1.0  # for each second, times the squared distance from the usual tempo in octaves
+_BEAT_SHARE = 0.35  # a step that reaches this share of the usual peak speaks neither for a beat nor against one
+_FLOOR_SHARE = 0.04  # of the usual peak; it limits what a beat without any evidence costs
+_PEAK_REACH_SECONDS = 0.04
+_LEAST_RATE_HZ = 50  # of the steps on which the tempo is followed
+_BAR_CHANGE_COST = 6.0
+
+
+def _best_steps(rewards: np.ndarray, rate_hz: float) -> np.ndarray:
+    """Find the steps with the largest sum of `rewards`, less the costs of their tempo, by dynamic programming.
+
+    A state is a beat's step together with the interval that led to it.
+    """
+    periods = np.arange(max(1, round(60 * rate_hz / FASTEST_BPM)), round(60 * rate_hz / SLOWEST_BPM) + 1)
+    shortest, longest, places = periods[0], periods[-1], np.arange(len(periods))
+    # Beats lie between steps, so even a steady tempo has intervals that differ by one step.
+    differences = (np.abs(periods[:, None] - periods) - 0.75).clip(0)
+    changes = (_TEMPO_CHANGE_COST * 2 * differences / (periods[:, None] + periods)).astype(np.float32)
+    unusual = _UNUSUAL_TEMPO_COST * np.log2(periods * _USUAL_BPM / (60 * rate_hz)) ** 2 / rate_hz  # for each step
+    # The path begins before the track and ends after it, where there is no evidence.
+    padded = np.pad(rewards, longest)
+    totals, choices = np.zeros((len(padded), len(periods))), np.zeros((len(padded), len(periods)), np.int16)
+    totals[:longest] = np.arange(longest, 0, -1)[:, None] * unusual
+    for first in range(longest, len(padded), shortest):  # no beat of a block can follow another of the same block
+        steps = np.arange(first, min(first + shortest, len(padded)))
+        options = totals[steps[:, None] - periods] - changes
+        choices[steps] = options.argmax(axis=2)
+        totals[steps] = options.max(axis=2) + padded[steps, None] - periods * unusual
+    ends = totals[-longest:] + np.arange(longest)[:, None] * unusual
+    offset, place = np.unravel_index(
+        np.where(np.arange(longest)[:, None] < periods, ends, -np.inf).argmax(), ends.shape
+    )
+    step, found = len(padded) - longest + int(offset), []
+    while step >= longest:
+        found.append(step - longest)
+        step, place = step - periods[place], places[choices[step, place]]
+    return np.array([step for step in reversed(found) if step < len(rewards)], int)
+
+
+def _tops(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Place each peak between steps, at the top of a parabola through its step and the two neighbours."""
+    before, own, after = (np.pad(values, 1, "edge")[steps + shift] for shift in range(3))
+    curvature = np.minimum(before - 2 * own + after, -1e-9)
+    return (steps + ((before - after) / (2 * curvature)).clip(-0.5, 0.5)).clip(0, len(values) - 1)
+
+
+def track_beats(probabilities: np.ndarray, rate_hz: float) -> np.ndarray:
+    """Return the place of each beat, in steps with a fraction. Stretches without any sign of a beat get none."""
+    if len(probabilities := probabilities.clip(0, 1)) < 3:
+        return np.zeros(0)
+    peaks = ndimage.maximum_filter1d(probabilities, max(1, round(rate_hz)))
+    usual = float(np.quantile(peaks[peaks >= 0.1 * peaks.max()], 0.6))  # silence has no say
+    if usual <= 1.05 * probabilities.mean():
+        return np.zeros(0)
+    floor, finer = _FLOOR_SHARE * usual, math.ceil(_LEAST_RATE_HZ / rate_hz)
+    curve = np.interp(np.arange(finer * (len(probabilities) - 1) + 1) / finer, np.arange(len(peaks)), probabilities)
+    path = _best_steps(np.log((curve + floor) / (_BEAT_SHARE * usual + floor)), finer * rate_hz) / finer
+    # For a steady tempo's sake, the path may pass just beside a peak.
+    reach = max(1, round(_PEAK_REACH_SECONDS * rate_hz))
+    near = (np.rint(path).astype(int)[:, None] + sorted(range(-reach, reach + 1), key=abs)).clip(0, len(peaks) - 1)
+    steps = near[np.arange(len(path)), probabilities[near].argmax(axis=1)]
+    is_heard = probabilities[steps] > 0.15 * usual
+    is_inside = np.maximum.accumulate(is_heard) & np.maximum.accumulate(is_heard[::-1])[::-1]
+    is_kept = is_inside & (ndimage.maximum_filter1d(is_heard.astype(int), 9, mode="constant") > 0)
+    return np.where(is_heard, _tops(probabilities, steps), path)[is_kept]
+
+
+def find_downbeats(probabilities: np.ndarray) -> np.ndarray:
+    """Tell which beats begin a bar, given the probability of that for each. Bars keep their length where they can."""
+    states = [(meter, count) for meter in METERS for count in range(meter)]
+    begins = np.array([count == 0 for _, count in states])
+    follows = np.array([[now == (meter, (count + 1) % meter) for meter, count in states] for now in states])
+    moves = np.where(follows, 0, np.where(begins[:, None], -_BAR_CHANGE_COST, -np.inf))
+    totals, choices = np.zeros(len(states)), []
+    for odds in special.logit(probabilities.clip(1e-3, 1 - 1e-3)):
+        choices.append((options := totals + moves).argmax(axis=1))
+        totals = options.max(axis=1) + odds * begins
+    state, path = totals.argmax(), []
+    for choice in reversed(choices):
+        path.append(state)
+        state = choice[state]
+    return begins[np.array(path[::-1], int)]
+
+
+def tempo_bpm(times: np.ndarray) -> float | None:
+    """Return the tempo that most of the beats at `times` have, or None if there are too few."""
+    if len(times) < 2:
+        return None
+    intervals = np.diff(times)
+    usual = np.quantile(intervals, 0.5, method="nearest")
+    return float(60 / intervals[np.abs(intervals - usual) <= 0.1 * usual].mean())

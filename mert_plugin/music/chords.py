@@ -1,0 +1,76 @@
+"""Chord labels, in Harte's syntax (`Bb:min7/b3`) or as on a lead sheet (`Bbm7/Db`). mir_eval says what they mean."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from mir_eval import chord as harte
+
+from mert_plugin.music.keys import NOTES
+
+NO_CHORD, UNKNOWN = harte.NO_CHORD, harte.X_CHORD
+
+Sound = tuple[tuple[int, ...], int]  # the notes and the bass, in semitones above the root
+
+_DEGREES = ("1", "b2", "2", "b3", "3", "4", "b5", "5", "b6", "6", "b7", "7")
+_LEAD_SHEET = re.compile(r"([A-G][#b]?)([^/:]*)(?:/([A-G][#b]?))?")
+_SUFFIXES = {
+    **{"": "maj", "M": "maj", "M7": "maj7", "M9": "maj9", "6": "maj6", "+": "aug", "°": "dim", "°7": "dim7"},
+    **{"m": "min", "m6": "min6", "m7": "min7", "m9": "min9", "m11": "min11", "mM7": "minmaj7", "mmaj7": "minmaj7"},
+    **{"m7b5": "hdim7", "ø": "hdim7", "ø7": "hdim7", "sus": "sus4", "7sus4": "sus4(b7)"},
+    **{"add9": "maj(9)", "madd9": "min(9)"},
+}
+
+
+def _in_harte_syntax(label: str) -> str:
+    if label.replace(".", "").upper() == "NC":
+        return NO_CHORD
+    if not (match := _LEAD_SHEET.fullmatch(label := label.replace("♯", "#").replace("♭", "b"))):
+        return label
+    root, suffix, bass = match.groups()
+    interval = (harte.pitch_class_to_semitone(bass or root) - harte.pitch_class_to_semitone(root)) % 12
+    return f"{root}:{_SUFFIXES.get(suffix, suffix)}" + f"/{_DEGREES[interval]}" * bool(interval)
+
+
+def _parsed(label: str) -> tuple[int, Sound, str] | None:
+    """Return a chord's root, its sound, and its label without the root. Return None for any other label."""
+    try:
+        root, notes, bass = harte.encode(label := _in_harte_syntax(label), reduce_extended_chords=True)
+    except harte.InvalidChordException:
+        return None
+    rest = label.lstrip("ABCDEFG").lstrip("#b")
+    return None if root < 0 else (root, (tuple(notes), bass), rest if rest.startswith(":") else f":maj{rest}")
+
+
+def is_chord(label: str) -> bool:
+    """Tell whether a label names a chord, or says that none is played."""
+    return _in_harte_syntax(label) == NO_CHORD or _parsed(label) is not None
+
+
+def are_chords(labels: Collection[str]) -> bool:
+    """Tell whether most of these distinct labels are chords. Sections are also called A, B, A1 or B2, so some label
+    must have a quality or an accidental that no section's name would have.
+    """
+    chords = [label for label in labels if _parsed(label)]
+    others = {label for label in labels if not is_chord(label)} - {UNKNOWN}
+    return len(chords) > len(others) and any(not re.fullmatch(r"[A-G][0-9]*", label) for label in chords)
+
+
+def chord_names(labels: Iterable[str]) -> dict[str, str]:
+    """Give labels that mean the same chord the same name, in Harte's syntax. Other labels stay as they are."""
+    parsed = {label: _parsed(label) for label in labels}
+    spellings: dict[Sound, str] = {}
+    for _, sound, rest in sorted(filter(None, parsed.values()), key=lambda chord: (len(chord[2]), chord[2])):
+        spellings.setdefault(sound, rest)
+    silences = {label: NO_CHORD for label in parsed if _in_harte_syntax(label) == NO_CHORD}
+    return {
+        label: NOTES[chord[0]] + spellings[chord[1]] if chord else silences.get(label, label)
+        for label, chord in parsed.items()
+    }
+
+
+def transposed_chord(name: str, semitones: int) -> str | None:
+    """Transpose a name from `chord_names`. Return None if it is no chord, so that its meaning is lost."""
+    if name == NO_CHORD or semitones % 12 == 0:
+        return name
+    chord = _parsed(name)
+    return chord and NOTES[(chord[0] + semitones) % 12] + chord[2]

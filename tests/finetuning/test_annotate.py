@@ -1,0 +1,150 @@
+"""Fine-tuning on keys, beats and chords, and the files that `mert predict` writes for them."""
+
+import json
+import shutil
+
+import mir_eval
+import numpy as np
+import pytest
+import soundfile
+import torch
+from matplotlib.image import imread
+
+from benchmarks import annotation
+from mert_plugin.checkpoints.sources import read_source
+from mert_plugin.models.heads.tasks import head_of
+from mert_plugin.music.keys import KEYS
+from tests.finetuning.conftest import KINDS, finetune, write_song
+from tests.helpers import assert_close, files_of, mert, tone
+from tests.runs import Run, assert_same_weights
+from tests.test_recipes import answers
+
+
+@pytest.fixture
+def predict(tuned, songs, tmp_path, monkeypatch, capfd):
+    """Predicts for the audio in `music`, which starts as two held-out songs, and returns the rows."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "music").mkdir()
+    for name in ("8.wav", "9.wav"):
+        shutil.copy(songs.parent / "songs" / name, "music")
+
+    def run(target, *more, out="out.csv"):
+        status, printed = mert(capfd, "predict", tuned(target), "music", f"--out={out}", *more)
+        assert status == 0, printed
+        return answers(out)
+
+    return run
+
+
+@pytest.mark.parametrize(("target", "least"), [("beats", 0.9), ("chords", 0.4)])
+def test_a_short_finetuning_learns(tuned, target, least):
+    assert json.loads((tuned(target) / "result.json").read_text())["score"] > least
+
+
+@pytest.mark.parametrize("target", KINDS)
+def test_it_resumes_exactly_on_two_ranks(fast_run, songs, tmp_path, target):
+    options = ("optimization.max_update=4", "checkpoint.save_interval_updates=2", "task.max_sample_size=130000")
+    options += ("dataset.batch_size=1", "optimization.update_freq=[2]", "optimization.merge_batches=2")
+    whole = finetune(fast_run.folder, songs, target, tmp_path / "whole", *options, "--nproc-per-node=2")
+    (middle,) = shutil.copytree(whole, parts := tmp_path / "parts").glob("checkpoints/checkpoint_*_2.pt")
+    finetune(
+        fast_run.folder, songs, target, parts, *options, f"checkpoint.continue_once={middle}", "--nproc-per-node=2"
+    )
+    assert "Resuming from" in (parts / "train.log").read_text()
+    assert_same_weights(Run(whole, 0, ""), Run(parts, 0, ""))
+
+
+@pytest.mark.parametrize("target", ["beats", "chords"])
+def test_padding_changes_no_answer(tuned, target):
+    head = head_of(read_source(tuned(target)))
+    mixed = torch.randn(1, 90, head.channels, generator=torch.Generator().manual_seed(0))
+    alone = head.logits(mixed[:, :50])
+    assert_close(head.logits(mixed, torch.tensor([50]))[:, : alone.shape[1]], alone)
+
+
+def test_a_long_track_gets_its_beats_and_its_tempo(predict, tmp_path):
+    write_song(tmp_path / "music", 100, seconds=45)
+    true, row = np.loadtxt("music/100.beats")[:, 0], predict("beats")["music/100.wav"]
+    beats, downbeats = map(mir_eval.io.load_events, (row["beats"], row["downbeats"]))
+    assert mir_eval.beat.f_measure(true, beats) > 0.95
+    assert float(row["tempo"]) == pytest.approx(60 / np.diff(true).mean(), rel=0.005)
+    assert set() < set(downbeats) < set(beats)
+
+
+def test_silence_has_no_beats_and_no_tempo(predict):
+    soundfile.write("music/silence.wav", np.zeros(72000), 24000)
+    row = predict("beats")["music/silence.wav"]
+    assert (len(mir_eval.io.load_events(row["beats"])), row["tempo"]) == (0, "")
+
+
+def test_chords_cover_a_long_track_in_a_file_with_tabs(predict, tmp_path):
+    write_song(tmp_path / "music", 100, seconds=24)
+    spans, labels = mir_eval.io.load_labeled_intervals(predict("chords")["music/100.wav"]["chords"], delimiter="\t")
+    assert spans.ravel().tolist() == [0, *np.repeat(spans[1:, 0], 2), 24]
+    assert all(label.endswith(":min") for label in labels)
+
+
+def test_a_key_is_written_as_mir_eval_reads_it(predict):
+    row = predict("key")["music/8.wav"]
+    mir_eval.key.validate_key(row["key"])
+    assert float(row[f"score_{row['key']}"]) == max(float(row[name]) for name in row if name != "key")
+
+
+@pytest.mark.parametrize("target", KINDS)
+def test_the_predictions_are_a_table_that_can_be_probed(predict, songs, fast_run, tmp_path, capfd, target):
+    shutil.copytree(songs.parent / "songs", "music", dirs_exist_ok=True)
+    predict(target, out="-a/=out.csv")
+    status, printed = mert(
+        capfd, "probe", fast_run.folder, "./-a/=out.csv", f"--target={target}", f"--kind={KINDS[target]}", "--json"
+    )
+    assert status == 0, printed
+
+
+@pytest.mark.parametrize("target", KINDS)
+def test_plots_are_added_to_finished_rows(predict, tmp_path, target):
+    rows = predict(target)
+    assert predict(target, "--plot") == rows
+    assert imread(tmp_path / "out_files/8.png").std() > 0.1
+
+
+def test_tracks_of_one_name_get_files_of_their_own(predict, tmp_path):
+    (tmp_path / "music/other").mkdir()
+    shutil.copy("music/9.wav", "music/other/8.wav")
+    files = {name: (tmp_path / row["beats"]).read_text() for name, row in predict("beats").items()}
+    assert files["music/8.wav"] != files["music/other/8.wav"] == files["music/9.wav"]
+
+
+def test_a_corrected_annotation_is_never_replaced(predict, tmp_path):
+    (corrected := tmp_path / predict("beats")["music/8.wav"]["beats"]).write_text("1.0\n")
+    shutil.copy("music/9.wav", "music/8.wav")
+    rows = predict("beats")
+    assert corrected.read_text() == "1.0\n"
+    assert (tmp_path / rows["music/8.wav"]["beats"]).read_text() == (
+        tmp_path / rows["music/9.wav"]["beats"]
+    ).read_text()
+
+
+def test_deleted_annotations_are_written_again(predict, tmp_path):
+    predict("beats")
+    before = files_of(tmp_path)
+    shutil.rmtree("out_files")
+    predict("beats")
+    assert files_of(tmp_path) == before
+
+
+def test_the_key_probe_names_keys_that_no_training_song_has(tuned):
+    assert json.loads((tuned("key") / "result.json").read_text())["frozen_probe"]["score"] > 0.7
+
+
+def test_the_benchmark_scores_librosa_on_the_same_rows(tuned, songs, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["annotation", str(tuned("beats")), str(songs)])
+    annotation.main()
+    printed = capsys.readouterr().out
+    assert "on 4 held-out rows" in printed
+    assert float(printed.partition("librosa's tracker")[2]) > 50
+
+
+@pytest.mark.parametrize(("key", "semitones"), [("D major", (2, 6, 9)), ("A minor", (9, 12, 16))])
+def test_the_benchmarks_templates_name_the_key_of_a_triad(key, semitones):
+    triad = sum(tone(3, annotation.RATE_HZ, 261.63 * 2 ** (n / 12)) for n in semitones)
+    assert KEYS[annotation.template_scores(triad).argmax()] == key
