@@ -24,26 +24,44 @@ class _Failure(UserError):
     """onnxruntime could not run the model on some audio, which may have been too short for it."""
 
 
+def _import_onnxruntime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime reports its use to Microsoft
+    import onnxruntime
+
+    return onnxruntime
+
+
+def open_session(path: Path, device: torch.device) -> Any:
+    """Load a file in onnxruntime, with as many threads as torch has."""
+    onnxruntime = _import_onnxruntime()
+    options, providers = onnxruntime.SessionOptions(), list[Any](["CPUExecutionProvider"])
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0}))
+    try:
+        return onnxruntime.InferenceSession(str(path), options, providers)
+    except Exception as error:  # onnxruntime's errors share no other base class
+        raise UserError(f"onnxruntime cannot load {path} ({_brief(error)}). Export it again.") from None
+
+
 class _Graph:
-    """A session that takes [batch, samples] and gives [batch, frames, width], whatever shapes the file uses."""
+    """A session that takes [batch, samples] and gives [batch, layers, frames, width], whatever the file's shapes."""
 
-    def __init__(self, path: Path, device: torch.device) -> None:
-        import onnxruntime
-
-        options, providers = onnxruntime.SessionOptions(), list[Any](["CPUExecutionProvider"])
-        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-        if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
-            providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0}))
-        try:
-            self._session = onnxruntime.InferenceSession(str(path), options, providers)
-        except Exception as error:  # onnxruntime's errors share no other base class
-            raise UserError(f"onnxruntime cannot load {path} ({_brief(error)}). Export it again.") from None
+    def __init__(self, path: Path, device: torch.device, layers_output: str | None) -> None:
+        """`layers_output` names an output that has all layers. Without it, the first output is the only layer."""
+        self._session, self.layers_output = open_session(path, device), layers_output
         self.path, self.device, inputs = path, device, self._session.get_inputs()
         shape = inputs[0].shape if len(inputs) == 1 and inputs[0].type == "tensor(float)" else []
         if not 1 <= len(shape) <= 3 or (len(shape) == 3 and shape[1] != 1):
             found = ", ".join(f"{each.name}: {each.type} {each.shape}" for each in inputs)
             raise UserError(f"{path} does not take a waveform alone (it takes {found}). Export it with {_SHAPES}.")
-        self._input, self._output, self._rank = inputs[0].name, self._session.get_outputs()[0].name, len(shape)
+        outputs = {each.name: len(each.shape) for each in self._session.get_outputs()}
+        if layers_output and (outputs.get(layers_output) != 4 or len(shape) == 1):
+            raise UserError(
+                f"The metadata of {path} has layers_output={layers_output!r}, but there is no such output of the shape "
+                "[batch, layers, frames, width]. Name that output, or remove the entry."
+            )
+        self._input, self._output, self._rank = inputs[0].name, layers_output or next(iter(outputs)), len(shape)
         self._batch_clips = 1 if len(shape) == 1 else _fixed(shape[0])
         self.fixed_samples = _fixed(shape[-1])
 
@@ -62,31 +80,33 @@ class _Graph:
                 "Export it with a dynamic batch size and length."
             ) from None
         batched = output[None] if self._rank == 1 else output
-        if batched.ndim not in (2, 3) or len(batched) != len(audio) or batched.dtype.kind != "f":
+        ranks = (4,) if self.layers_output else (2, 3)
+        if batched.ndim not in ranks or len(batched) != len(audio) or batched.dtype.kind != "f":
             raise UserError(
                 f"For audio of shape {list(given.shape)}, {self.path} gives {output.dtype} {list(output.shape)}. "
                 f"Export it with {_SHAPES}."
             )
         if not batched.size or not np.isfinite(batched).all():
             raise _Failure(f"{self.path} gives no finite features for audio of shape {list(given.shape)}. Check it.")
-        return (batched[:, None] if batched.ndim == 2 else batched).astype(np.float32)
+        return np.expand_dims(batched, tuple(range(1, 5 - batched.ndim))).astype(np.float32, copy=False)
 
-    def shape_for(self, samples: int) -> tuple[int, int]:
-        """Measure the number of frames and the width that so many samples of noise give."""
-        _, frames, width = self(np.random.default_rng(0).uniform(-0.1, 0.1, (1, samples)).astype(np.float32)).shape
-        return frames, width
+    def shape_for(self, samples: int) -> tuple[int, ...]:
+        """Measure the numbers of layers and of frames, and the width, that so many samples of noise give."""
+        return self(np.random.default_rng(0).uniform(-0.1, 0.1, (1, samples)).astype(np.float32)).shape[1:]
 
 
 class OnnxEncoder(ExternalEncoder):
-    """The file's metadata gives the sample rate. The hop and window are measured, by counting frames."""
+    """The file's metadata gives the sample rate. Unless it gives the hop and window too, they are measured."""
 
     def __init__(self, path: Path) -> None:
         metadata, self._files_digest = _described(path)
         rate_hz = _whole_number(path, metadata, "sample_rate", 1, HIGHEST_RATE_HZ, "16000")
-        graph = _Graph(path, torch.device("cpu"))
+        graph = _Graph(path, torch.device("cpu"), metadata.get("layers_output"))
         samples = graph.fixed_samples or _accepted_length(graph, rate_hz)
-        frames, width = graph.shape_for(samples)
-        if not graph.fixed_samples:
+        layers, frames, width = graph.shape_for(samples)
+        if not graph.fixed_samples and {"hop_samples", "window_samples"} <= metadata.keys():
+            framing = _stated_framing(path, metadata, rate_hz, samples, frames)
+        elif not graph.fixed_samples:
             framing = _measured_framing(graph, rate_hz, samples)
         elif frames == 1:
             framing = clip_framing(rate_hz)
@@ -96,7 +116,7 @@ class OnnxEncoder(ExternalEncoder):
         if "first_frame_sample" in metadata and framing != clip_framing(rate_hz):
             middle = _whole_number(path, metadata, "first_frame_sample", 0, samples, "0")
             framing = Framing(rate_hz, framing.hop_samples, framing.window_samples, framing.window_samples - 2 * middle)
-        super().__init__(framing, width, longest_samples=graph.fixed_samples)
+        super().__init__(framing, width, layers - 1, graph.fixed_samples)
         self._graph, self.padded_samples = graph, samples
 
     @property
@@ -106,13 +126,13 @@ class OnnxEncoder(ExternalEncoder):
     def encode(self, waveform: Tensor) -> Sequence[Tensor]:
         """A clip that is too short for the model is padded with silence until the model accepts it."""
         if self._graph.device != self.device:
-            self._graph = _Graph(self._graph.path, self.device)
+            self._graph = _Graph(self._graph.path, self.device, self._graph.layers_output)
         audio = waveform.detach().float().cpu().numpy()
         samples = self._graph.fixed_samples or audio.shape[1]
         while True:
             try:
                 features = self._graph(np.pad(audio, ((0, 0), (0, samples - audio.shape[1]))))
-                return [torch.from_numpy(features).to(waveform.device)]
+                return torch.from_numpy(features).to(waveform.device).unbind(1)
             except _Failure:
                 if samples >= self.padded_samples:
                     raise
@@ -131,10 +151,10 @@ def _described(path: Path) -> tuple[dict[str, str], str]:
     """Return the file's metadata, and a digest of the file and of any files beside it that hold its weights."""
     if not path.is_file():
         raise UserError(f"There is no file {path}. Check the path.")
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime reports its use to Microsoft
     try:
         import onnx
-        import onnxruntime  # noqa: F401
+
+        _import_onnxruntime()
     except ImportError:
         raise UserError(f'{path} needs onnx and onnxruntime. Install them with `pip install ".[onnx]"`.') from None
     try:
@@ -174,10 +194,20 @@ def _accepted_length(graph: _Graph, rate_hz: int) -> int:
     return PROBE_SECONDS[-1] * rate_hz
 
 
+def _stated_framing(path: Path, metadata: dict[str, str], rate_hz: int, samples: int, frames: int) -> Framing:
+    hop, window = (_whole_number(path, metadata, key, 1, samples, "320") for key in ("hop_samples", "window_samples"))
+    if (framing := Framing(rate_hz, hop, window)).frames(samples) != frames:
+        raise UserError(
+            f"{path} gives {frames} frames for {samples} samples, but the hop_samples and window_samples in its "
+            f"metadata would give {framing.frames(samples)}. Correct them, or remove them to have them measured."
+        )
+    return framing
+
+
 def _measured_framing(graph: _Graph, rate_hz: int, samples: int) -> Framing:
     """Find two successive lengths at which a frame is added. The hop is their difference, and the window follows."""
     longer = samples + PROBE_SECONDS[-1] * rate_hz
-    (frames, width), (more_frames, other_width) = graph.shape_for(samples), graph.shape_for(longer)
+    (_, frames, width), (_, more_frames, other_width) = graph.shape_for(samples), graph.shape_for(longer)
     if width != other_width or 1 < frames >= more_frames:
         raise UserError(
             f"{graph.path} gives [{frames}, {width}] for {samples} samples and [{more_frames}, {other_width}] for "
@@ -187,7 +217,7 @@ def _measured_framing(graph: _Graph, rate_hz: int, samples: int) -> Framing:
         return clip_framing(rate_hz)
     reach = 4 * (longer - samples) // (more_frames - frames) + 1  # over two hops, however the frames were rounded
     first, second = (
-        samples + bisect.bisect_left(range(samples, samples + reach), count, key=lambda n: graph.shape_for(n)[0])
+        samples + bisect.bisect_left(range(samples, samples + reach), count, key=lambda n: graph.shape_for(n)[1])
         for count in (frames + 1, frames + 2)
     )
     framing = Framing(rate_hz, second - first, first - frames * (second - first))

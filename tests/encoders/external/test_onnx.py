@@ -120,3 +120,17 @@ def test_a_missing_runtime_names_the_extra(file, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(UserError, match=re.escape('pip install ".[onnx]"')):
         mert_plugin.load(file)
+
+
+@pytest.mark.parametrize(
+    ("stated", "message"),
+    [
+        ({"layers_output": "x4"}, "no such output of the shape"),
+        ({"hop_samples": "320", "window_samples": "400"}, "gives 98 frames .* would give 49"),
+        ({"hop_samples": "0", "window_samples": "400"}, "hop_samples='0'"),
+    ],
+)
+def test_metadata_that_contradicts_the_graph_is_refused(file, stated, message):
+    save_onnx(file, metadata={"sample_rate": "16000", **stated})
+    with pytest.raises(UserError, match=message):
+        mert_plugin.load(file)
