@@ -12,14 +12,33 @@ if TYPE_CHECKING:
     from mert_plugin.errors import UserError
     from mert_plugin.inference.audio_input import AudioError, AudioInput
     from mert_plugin.inference.model import Model
+    from mert_plugin.inference.predict import BeatPrediction, ClipPrediction, Prediction, SegmentPrediction
+    from mert_plugin.music.segments import Segment
 
 __version__ = "0.1.0"
-__all__ = ["AudioError", "AudioInput", "Model", "States", "UserError", "load"]
+__all__ = [
+    "AudioError",
+    "AudioInput",
+    "BeatPrediction",
+    "ClipPrediction",
+    "Model",
+    "Prediction",
+    "Segment",
+    "SegmentPrediction",
+    "States",
+    "UserError",
+    "load",
+]
 
 _TYPES = {  # each is imported when it is first used
     "AudioError": "mert_plugin.inference.audio_input",
     "AudioInput": "mert_plugin.inference.audio_input",
+    "BeatPrediction": "mert_plugin.inference.predict",
+    "ClipPrediction": "mert_plugin.inference.predict",
     "Model": "mert_plugin.inference.model",
+    "Prediction": "mert_plugin.inference.predict",
+    "Segment": "mert_plugin.music.segments",
+    "SegmentPrediction": "mert_plugin.inference.predict",
     "States": "mert_plugin.encoders.backbone",
     "UserError": "mert_plugin.errors",
 }

@@ -79,7 +79,7 @@ class Embedder:
     @torch.no_grad()
     def _encoded(self, window: np.ndarray, kept: slice) -> np.ndarray:
         states = self.model(torch.from_numpy(window)).layers
-        return torch.stack([states[layer][0, kept] for layer in self.layers]).cpu().numpy()
+        return torch.stack([states[layer][0, kept] for layer in self.layers]).float().cpu().numpy()
 
     def pooled(self, audio: Path, damage: Damage | None = None) -> np.ndarray:
         """Return the file's hidden states averaged over time, [layers, width]."""

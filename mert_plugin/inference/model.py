@@ -1,5 +1,6 @@
 """What `mert_plugin.load` returns: an encoder that also takes files, and audio of any sample rate and length."""
 
+import dataclasses
 import functools
 import operator
 import os
@@ -12,16 +13,20 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from mert_plugin.checkpoints.format import TARGET, Checkpoint
 from mert_plugin.encoders.audio_encoder import Audio, AudioEncoder
 from mert_plugin.encoders.backbone import States
 from mert_plugin.encoders.loading import WINDOW_SECONDS, open_model, trained_encoder
 from mert_plugin.errors import UserError
 from mert_plugin.inference.audio_input import AudioError, AudioInput, AudioPath, read_audio
 from mert_plugin.inference.embed import OVERLAP_SECONDS, Embedder
+from mert_plugin.inference.predict import Prediction, Predictor
 
 
 class Model(AudioEncoder):
     """A trained model. It is still an instance of its encoder's class, with the same attributes and state dict."""
+
+    _fine_tuning: Checkpoint | None = None  # a fine-tuned model's checkpoint, with only the weights of its head
 
     def embed(
         self,
@@ -52,6 +57,20 @@ class Model(AudioEncoder):
             raise UserError(str(error).replace("--", "")) from None
         with _in_eval_mode(self):
             return read_audio(audio, sample_rate, self.sample_rate, functools.partial(_embedded, embedder, pool))
+
+    def predict(self, audio: AudioInput, sample_rate: int | None = None) -> Prediction:
+        """Return what `mert predict` writes for one track, which is given as to `embed`.
+
+        The result is a `BeatPrediction` for beats, a `SegmentPrediction` for segments, and a `ClipPrediction` for a
+        class, a key, tags or numbers.
+        """
+        if self._fine_tuning is None:
+            raise UserError(
+                "This model has no fine-tuned head. Load the --out folder of `mert finetune`, or the folder of its "
+                "export and not the model.onnx in it. For a model's features, call `embed`."
+            )
+        with _in_eval_mode(self):
+            return read_audio(audio, sample_rate, self.sample_rate, Predictor(self._fine_tuning, self).predict)
 
     def forward(
         self,
@@ -132,4 +151,9 @@ def load_model(source: str | os.PathLike[str]) -> Model:
         if taken := [name for name in ("embed", "predict") if hasattr(encoder, name)]:
             raise UserError(f"{type(encoder).__name__}.{taken[0]} has the name of a method of every model. Rename it.")
         encoder.__class__ = _model_class(cast(type, type(encoder)))
-    return cast(Model, encoder)
+    model = cast(Model, encoder)
+    if isinstance(opened, Checkpoint) and TARGET in opened.task_state:
+        in_encoder = model.state_dict().keys()
+        head = {name: tensor.clone() for name, tensor in opened.weights.items() if name not in in_encoder}
+        model._fine_tuning = dataclasses.replace(opened, weights=head, criterion={}, run_state={}, attachments={})
+    return model
