@@ -11,8 +11,9 @@ import pytest
 import soundfile
 import transformers
 
-from mert_plugin.audio.synthesis import write_music
-from tests.helpers import FAST, ROOT, mert, tone
+from mert_plugin.audio.synthesis import synthesise, write_music
+from tests.helpers import FAST, ROOT, assert_close, mert, tone
+from tests.inference.fine_tuned import saved_fine_tuned
 from tests.runs import Run, assert_same_weights, launch_forked
 
 SMALL = {
@@ -118,6 +119,25 @@ def write_tones(folder):
         csv.writer(file).writerows(rows)
 
 
+def test_deploying(recipe, tmp_path):
+    """Also the README's example. A MERT_fast classifier with random weights stands in for a fine-tuning."""
+    (tmp_path / "runs/genre/checkpoints").mkdir(parents=True)
+    saved_fine_tuned(tmp_path / "runs/genre/checkpoints/checkpoint_last.pt", "class", preset=FAST)
+    (tmp_path / "new_music").mkdir()
+    soundfile.write(tmp_path / "song.mp3", synthesise(np.random.default_rng(0), 2), 44100)
+    shutil.copy(tmp_path / "song.mp3", tmp_path / "new_music")
+    exported, _ = recipe("deploy")
+    assert "In onnxruntime" in exported
+    exec("".join(code_blocks("how-to/deploy.md", "python")), page := {})
+    assert_close(np.load("embeddings/song.npy"), page["vectors"], 1e-3)
+    assert page["scores"] == pytest.approx(page["prediction"].scores, abs=1e-3)
+    assert_close(page["states"].last_hidden_state, page["model"](page["waveform"]).last_hidden_state)
+    shutil.copytree("genre_model", "my_mert")
+    exec(code_blocks("../README.md", "python")[0], readme := {})
+    assert_close(readme["vectors"], np.load("embeddings/song.npy"))
+    assert readme["genre"] == page["prediction"].label
+
+
 def answers(path):
     with open(path) as file:
         return {row.pop("path"): row for row in csv.DictReader(file)}
@@ -131,6 +151,7 @@ def test_finetuning(recipe, fast_run, tmp_path, capfd):
     shutil.copytree(fast_run.folder, tmp_path / "runs/first")
     tuned, *_ = recipe("fine-tune")
     assert re.search(r"Fine-tuned +100.0%.*\nFrozen probe +100.0%", tuned) and "8 held-out rows" in tuned
+    assert "Its accuracy on 8 held-out rows is 100.0%" in (tmp_path / "genre_model/README.md").read_text()
     rows = answers(tmp_path / "predictions.csv")
     assert [rows[f"new_music/{name}.wav"]["genre"] for name in ("1", "2", "long")] == ["high", "'=low", "high"]
     assert mert(capfd, "predict", "genre_model", "new_music", "--out", "again.csv")[0] == 0

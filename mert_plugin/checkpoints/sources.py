@@ -67,7 +67,7 @@ def read_source(source: str | Path) -> Checkpoint:
     if model_prefix(str(source)):
         raise _not_ours(source, "is not a local path, and so names a model for a registered loader")
     if is_onnx(source):
-        raise _not_ours(source, "is an ONNX file")
+        raise _not_ours(source, "is an ONNX file. If it is part of an export, give its folder")
     folder = ModelFolder.find(source)
     return folder.checkpoint() if folder else read_checkpoint(checkpoint_file(absolute(source)))
 

@@ -24,6 +24,7 @@ from mert_plugin.evaluation.sources import ModelSource
 from mert_plugin.evaluation.table import Table
 from mert_plugin.finetuning.dataset import clip_file, with_splits, with_stored_splits, write_dataset
 from mert_plugin.finetuning.recipe import recipe
+from mert_plugin.inference.export.held_out import RESULT
 from mert_plugin.inference.predict import Predictor
 from mert_plugin.launch.planning.plan import Plan, Request, make_plan
 from mert_plugin.launch.planning.topology import Placement
@@ -34,7 +35,6 @@ from mert_plugin.storage.writes import write_json, write_text
 
 logger = logging.getLogger(__name__)
 
-RESULT = "result.json"
 _INPUTS, _TARGET = "model, table, target or --layers", "--target"
 
 

@@ -2,12 +2,14 @@
 
 import argparse
 
+from mert_plugin.checkpoints.format import TARGET
 from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.config.paths import absolute
 from mert_plugin.encoders import family_of
 from mert_plugin.encoders.loading import stock_model
 from mert_plugin.errors import UserError
 from mert_plugin.inference.export.job import export
+from mert_plugin.inference.export.onnx_graph import ONNX_FILE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="include the heads and teachers, so that others can continue pretraining",
     )
+    parser.add_argument(
+        "--onnx",
+        action="store_true",
+        help="also write OUT_DIR/model.onnx: one graph from the waveform to features and a fine-tuned model's answers",
+    )
     parser.add_argument("--ema", action="store_true", help="export the EMA weights of a run with ema.store_ema")
 
 
@@ -26,9 +33,13 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.ema and not checkpoint.run_state.get("average"):
         raise UserError(f"{checkpoint.source} holds no averaged weights. Leave out --ema, or train with ema.store_ema.")
     checkpoint.weights |= checkpoint.run_state["average"] if arguments.ema else {}
-    difference = export(checkpoint, absolute(arguments.out), arguments.with_heads)
+    difference, onnx_difference = export(checkpoint, absolute(arguments.out), arguments.with_heads, arguments.onnx)
     print(f"Exported {checkpoint.source} to {arguments.out}. Their outputs differ by {difference:.1e} (relative).")
-    if stock_model(checkpoint):
+    if onnx_difference is not None:
+        print(f"In onnxruntime, the outputs of its {ONNX_FILE} differ by {onnx_difference:.1e} (relative).")
+    if TARGET in checkpoint.task_state:
+        print(f"Predict with `mert predict` or mert_plugin.load({arguments.out!r}).predict, as its README.md shows.")
+    elif stock_model(checkpoint):
         print(f"Load it with transformers, as its README.md shows, or with mert_plugin.load({arguments.out!r}).")
     else:
         lacking = family_of(checkpoint.model, checkpoint.task.sample_rate).beyond_hubert

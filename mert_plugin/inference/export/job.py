@@ -4,26 +4,38 @@ import dataclasses
 import logging
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.checkpoints.huggingface import as_hubert, write_folder, write_heads, write_layout
+from mert_plugin.encoders.audio_encoder import AudioEncoder
 from mert_plugin.encoders.loading import encoder_of, load_encoder, stock_model, subclass_name
 from mert_plugin.errors import UserError, listed
 from mert_plugin.inference.export.folder import export_folder
+from mert_plugin.inference.export.held_out import held_out_score
 from mert_plugin.inference.export.model_card import CARD, is_edited, model_card
-from mert_plugin.models.heads.tasks import ClassifierHead, head_of
+from mert_plugin.inference.export.onnx_graph import ONNX_FILE, require_onnx, write_onnx
+from mert_plugin.models.heads.tasks import ClassifierHead, TaskHead, head_of
 
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4
 
 
-def export(checkpoint: Checkpoint, folder: Path, with_heads: bool = False) -> float:
-    """Export the checkpoint, and return the largest relative difference between the export's output and its own."""
+class Differences(NamedTuple):
+    """The largest relative difference between the checkpoint's output and that of each form of its export."""
+
+    folder: float
+    onnx: float | None
+
+
+def export(checkpoint: Checkpoint, folder: Path, with_heads: bool = False, with_onnx: bool = False) -> Differences:
+    """Write the Hugging Face folder with its model card, and an ONNX graph in it if `with_onnx`."""
+    if with_onnx:
+        require_onnx()
     head = head_of(checkpoint)
     if with_heads and head is None and not checkpoint.label_sets:
         raise UserError(f"{checkpoint.source} has no heads. Leave out --with-heads, or export the run itself.")
@@ -59,15 +71,35 @@ def export(checkpoint: Checkpoint, folder: Path, with_heads: bool = False) -> fl
                 f"The export's output differs from that of {checkpoint.source} by {difference:.1e}, so nothing was "
                 "written. Check that its weights are finite, or try another version of transformers."
             )
+        onnx_difference = _checked_onnx(encoder, head, staged / ONNX_FILE) if with_onnx else None
+        if score := None if head is None else held_out_score(checkpoint):
+            score.write(staged)
+        elif head is not None:
+            logger.warning(
+                "No held-out score was found for these weights, so the model card has none. To add it, run the same "
+                "`mert finetune` command again, and export that run's last checkpoint."
+            )
         shutil.copymode(staged / "config.json", staged / "model.safetensors")  # safetensors makes its file private
         if is_edited(folder / CARD):
             logger.warning("%s has been edited, so it is kept. Check that it fits the new weights.", folder / CARD)
         else:
-            (staged / CARD).write_text(model_card(checkpoint, with_heads), encoding="utf-8")
+            (staged / CARD).write_text(model_card(checkpoint, with_heads, with_onnx, score), encoding="utf-8")
+    return Differences(difference, onnx_difference)
+
+
+def _checked_onnx(encoder: AudioEncoder, head: TaskHead | None, file: Path) -> float:
+    difference = float(torch.stack([_difference(*pair) for pair in write_onnx(encoder, head, file)]).max())
+    if not difference <= TOLERANCE:
+        raise UserError(
+            f"The ONNX graph's output differs from torch's by {difference:.1e}, so nothing was written. Leave out "
+            "--onnx, or try another version of onnxruntime."
+        )
     return difference
 
 
 def _difference(output: Tensor, expected: Tensor) -> Tensor:
+    if output.shape != expected.shape:
+        return torch.tensor(torch.inf)
     return (output - expected).abs().max() / expected.abs().max().clamp(min=1e-12)
 
 
@@ -82,12 +114,12 @@ def _write_classifier(encoder: Checkpoint, head: ClassifierHead, folder: Path) -
         "classifier.weight": plain["weight"],
         "classifier.bias": plain["bias"],
     }
-    problems = {"class": "single_label_classification", "tags": "multi_label_classification"}
+    problems = {"tags": "multi_label_classification", "regression": "regression"}
     config |= {
         "architectures": ["HubertForSequenceClassification"],
         "use_weighted_layer_sum": True,
         "classifier_proj_size": width,
-        "problem_type": problems.get(target.kind, "regression"),
+        "problem_type": problems.get(target.kind, "single_label_classification"),
         "id2label": dict(enumerate(target.outputs)),
         "label2id": {name: index for index, name in enumerate(target.outputs)},
     }

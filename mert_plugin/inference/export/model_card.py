@@ -1,17 +1,29 @@
 """An export's model card. It ends in a checksum, so that a later export can tell whether the user edited it."""
 
+import re
 from pathlib import Path
 
 from mert_plugin import __version__
 from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.data.corpus.targets import Target
 from mert_plugin.encoders import family_of
-from mert_plugin.encoders.loading import stock_model
-from mert_plugin.models.heads.tasks import head_of
+from mert_plugin.encoders.loading import WINDOW_SECONDS, stock_model
+from mert_plugin.inference.export.held_out import HeldOut
+from mert_plugin.inference.export.onnx_graph import ONNX_FILE
+from mert_plugin.models.heads.tasks import ClassifierHead, TaskHead, TimedHead, head_of
 from mert_plugin.storage.digests import digest
 from mert_plugin.storage.text import open_text
 
 CARD = "README.md"
 _SEAL = "\n<!-- mert_plugin card "
+_KINDS = {  # what a prediction is, and what its outputs are called
+    "class": ("one class for a track", "classes"),
+    "key": ("the key of a track", "classes"),
+    "tags": ("any number of tags for a track", "tags"),
+    "regression": ("numbers for a track, in the units of its labels", "outputs"),
+    "beats": ("the times of a track's beats, and its tempo", "outputs"),
+    "segments": ("labelled segments that cover a track", "classes"),
+}
 _LASR_CODE = '''\
 import numpy as np
 from transformers import AutoFeatureExtractor, AutoModel
@@ -36,8 +48,10 @@ inputs = extract([waveform], sampling_rate={rate_hz})  # your audio's real sampl
 states = model(**inputs, output_hidden_states=True).hidden_states'''
 
 
-def model_card(checkpoint: Checkpoint, with_heads: bool = False) -> str:
-    return _sealed(_text(checkpoint, with_heads))
+def model_card(
+    checkpoint: Checkpoint, with_heads: bool = False, with_onnx: bool = False, score: HeldOut | None = None
+) -> str:
+    return _sealed(_text(checkpoint, with_heads, with_onnx, score))
 
 
 def is_edited(card: Path) -> bool:
@@ -52,7 +66,7 @@ def _sealed(text: str) -> str:
     return f"{text}{_SEAL}{digest(text)} -->\n"
 
 
-def _text(checkpoint: Checkpoint, with_heads: bool) -> str:
+def _text(checkpoint: Checkpoint, with_heads: bool, with_onnx: bool, score: HeldOut | None) -> str:
     model, task = checkpoint.model, checkpoint.task
     family = family_of(model, task.sample_rate)
     if stock_model(checkpoint) == "LasrEncoder":
@@ -66,8 +80,8 @@ def _text(checkpoint: Checkpoint, with_heads: bool) -> str:
         if model.encoder_embed_dim < model.mel_bins:
             remark += " Load it in float32: a model narrower than its spectrum loses accuracy in half precision."
         code = _LASR_CODE.format(rate_hz=task.sample_rate)
-    elif lacking := family.beyond_hubert:
-        library, remark = "mert_plugin", f"It has {lacking}, which transformers' `HubertModel` cannot express."
+    elif beyond := family.beyond_hubert:
+        library, remark = "mert_plugin", f"It has {beyond}, which transformers' `HubertModel` cannot express."
         code = 'import mert_plugin\n\nstates = mert_plugin.load("THIS_FOLDER")(waveform).hidden_states'
     else:
         library, remark = (
@@ -80,33 +94,36 @@ def _text(checkpoint: Checkpoint, with_heads: bool) -> str:
             f'inputs = extractor(waveform, sampling_rate={task.sample_rate}, return_tensors="pt")\n'
             'states = AutoModel.from_pretrained("THIS_FOLDER")(**inputs, output_hidden_states=True).hidden_states'
         )
-    trained = (
-        f" after {checkpoint.updates:,} updates on the labels {', '.join(task.label_names)}"
-        if checkpoint.updates
-        else ""
-    )
-    use, heads = "feature-extraction", "The pretraining heads are not included."
+    title, use, heads = "MERT encoder", "feature-extraction", "The pretraining heads are not included."
+    summary = "A self-supervised encoder of music audio"
+    trained = f" after {checkpoint.updates:,} updates" if checkpoint.updates else ""
+    predictions, lacking = "", "the training music, a licence and your evaluation"
     if (head := head_of(checkpoint)) is not None:
-        trained = f" after {checkpoint.updates:,} updates of fine-tuning"
-        heads = "`mert predict THIS_FOLDER AUDIO --out answers.csv` writes its predictions."
-        if stock_model(checkpoint) == "HubertModel":
-            use, remark = "audio-classification", "It loads as a stock `HubertForSequenceClassification`."
-            function = {"class": "softmax", "tags": "sigmoid", "regression": "none"}[head.target.kind]
+        title, use, heads = "Fine-tuned MERT model", "audio-classification", "`heads.pt` has its fine-tuned head."
+        summary, trained = "It is fine-tuned from a self-supervised encoder of music audio", f"{trained} of fine-tuning"
+        predictions, lacking = _predictions(head.target, score), "the training music, its labels' source and a licence"
+        if isinstance(head, ClassifierHead) and stock_model(checkpoint) == "HubertModel":
+            remark = "It loads as a stock `HubertForSequenceClassification`."
+            function = {"tags": "sigmoid", "regression": "none"}.get(head.target.kind, "softmax")
             code = (
                 "from transformers import pipeline\n\n"
                 f'answers = pipeline("{use}", "THIS_FOLDER")(waveform, function_to_apply="{function}")'
             )
-    elif with_heads:
-        heads = "`heads.pt` has its heads and any teachers that were found, for `--init-from` and `--teacher-from`."
+        elif library == "transformers":
+            library, remark = "mert_plugin", f"transformers gives only its features, without the head. {remark}"
+    else:
+        trained += f" on the labels {', '.join(task.label_names)}" if trained else ""
+        if with_heads:
+            heads = "`heads.pt` has its heads and any teachers that were found, for `--init-from` and `--teacher-from`."
     return f"""---
 library_name: {library}
 pipeline_tag: {use}
-tags: [music, audio, mert]
+tags: [music, audio, mert{", onnx" if with_onnx else ""}]
 ---
 
-# MERT encoder
+# {title}
 
-A self-supervised encoder of music audio ([MERT](https://arxiv.org/abs/2306.00107)).
+{predictions}{summary} ([MERT](https://arxiv.org/abs/2306.00107)).
 It has {family.layers} layers of width {family.width}.
 mert_plugin {__version__} exported it{trained}.
 
@@ -117,5 +134,68 @@ It gives {family.framing.rate_hz:g} frames a second. {remark}
 {code}
 ```
 
-{heads} Before you publish it, add the training music, a licence and your evaluation.
+{heads} Before you publish it, add {lacking}.
+{_onnx_section(task.sample_rate, head) if with_onnx else ""}"""
+
+
+def _predictions(target: Target, score: HeldOut | None) -> str:
+    """Describe what a fine-tuned model predicts, how well it does so, and how to run it."""
+    answer, outputs = _KINDS[target.kind]
+    scored = "No held-out score was recorded for these weights."
+    if score:
+        scored = (
+            f"Its {score.metric} on {score.rows:,} held-out rows is {score.fine_tuned}.\n"
+            f"On the same rows, a probe on the frozen encoder has {score.frozen_probe}."
+        )
+    return f"""This model predicts the target {_literal(target.name)}: {answer}.
+
+Its {outputs}, in order: {", ".join(map(_literal, target.outputs))}.
+
+{scored}
+
+## Predict
+
+```python
+import mert_plugin
+
+prediction = mert_plugin.load("THIS_FOLDER").predict("song.mp3")
+```
+
+`mert predict THIS_FOLDER AUDIO --out answers.csv` does the same for many files.
+
+## The encoder
+
+"""
+
+
+def _literal(name: str) -> str:
+    """Quote a user's name as inline code, so that Markdown and HTML in it stay text."""
+    text = " ".join(name.splitlines()).encode(errors="backslashreplace").decode()
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
+
+
+def _onnx_section(rate_hz: int, head: TaskHead | None) -> str:
+    output, meaning = "last_hidden_state", "The result is `[batch, frames, width]`."
+    if head is not None:
+        output, values = "answers", "numbers" if head.target.kind == "regression" else "probabilities"
+        meaning = f"The result has {values} in the order above, as `[batch, outputs]`."
+        if isinstance(head, TimedHead):
+            meaning = (
+                f"The result has probabilities in the order above, as `[batch, steps, outputs]`, with "
+                f"{head.rate_hz:g} steps a second and the first at {head.first_seconds:.3f} s."
+            )
+    return f"""
+## ONNX
+
+`{ONNX_FILE}` takes float32 mono audio `[batch, samples]` at {rate_hz} Hz, with full scale at 1.
+It includes the front end and any normalisation. Give it clips of one length, without padding, and cut long tracks into
+windows of about {WINDOW_SECONDS} seconds. {meaning}
+
+```python
+import onnxruntime
+
+session = onnxruntime.InferenceSession("THIS_FOLDER/{ONNX_FILE}")
+({output},) = session.run(["{output}"], {{"waveform": waveform[None]}})
+```
 """
