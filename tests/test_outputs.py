@@ -23,12 +23,13 @@ from mert_plugin.cli.main import main
 from mert_plugin.cli.using import finetune
 from mert_plugin.data.corpus.targets import Target
 from mert_plugin.encoders import family_of
-from mert_plugin.inference.embed import Embedder
+from mert_plugin.inference.collection.batching import Batcher
+from mert_plugin.inference.collection.folder import EmbeddingFolder
 from mert_plugin.inference.predict import Predictor
 from mert_plugin.models.heads import HeadSetup
 from mert_plugin.models.heads.tasks import ClassifierHead
 from mert_plugin.storage.outputs import Work, claimed
-from tests.helpers import ROOT, files_of, mert, tone
+from tests.helpers import ROOT, assert_close, files_of, mert, tone
 from tests.runs import CONTEXT, TIMEOUT_SECONDS
 
 BASE = ROOT / "tests/format_1/checkpoint.pt"
@@ -224,11 +225,13 @@ def test_embed_does_only_what_is_new_changed_or_cut_short(ok, monkeypatch):
     write_album("b", 330, tracks=4)
     shutil.copy("a/0.wav", "b/0.wav")
     os.truncate("out/1.npy", 200)
-    calls = calls_of(monkeypatch, Embedder, "write")
+    calls = calls_of(monkeypatch, EmbeddingFolder, "add")
     ok("embed model.pt b --out out")
-    assert [path.name for path in calls] == ["0.wav", "1.wav", "3.wav"]
+    assert sorted(audio.path.name for audio in calls) == ["0.wav", "1.wav", "3.wav"]
     ok("embed model.pt b --out fresh")
-    assert files_of(Path("out")) == files_of(Path("fresh"))
+    assert files_of(Path("out")).keys() == files_of(Path("fresh")).keys()
+    for name in files_of(Path("out")):  # the batches differ, and so does the rounding
+        assert_close(np.load(f"out/{name}"), np.load(f"fresh/{name}"), 1e-2 if torch.cuda.is_available() else 1e-5)
 
 
 def test_embed_replaces_no_array_of_the_users(ok, refused):
@@ -240,8 +243,8 @@ def test_embed_replaces_no_array_of_the_users(ok, refused):
 
 
 def test_two_embeds_at_once_keep_the_results_of_both():
-    first = Command("embed model.pt a --out out", pause, Embedder, "write").wait_for("paused")
-    second = Command("embed model.pt b --out out", pause, Embedder, "write").wait_for("Waiting for it")
+    first = Command("embed model.pt a --out out", pause, Batcher, "encode").wait_for("paused")
+    second = Command("embed model.pt b --out out", pause, Batcher, "encode").wait_for("Waiting for it")
     Path("go").touch()
     assert (first.status(), second.status()) == (0, 0)
     assert len(set(files_of(Path("out")).values())) == 13

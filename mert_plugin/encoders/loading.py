@@ -12,6 +12,7 @@ from mert_plugin.checkpoints.huggingface import foreign_trait
 from mert_plugin.checkpoints.sources import ModelFolder, is_onnx
 from mert_plugin.config.options.task import CLASSIFIER
 from mert_plugin.config.paths import absolute
+from mert_plugin.config.windows import WINDOW_SECONDS as WINDOW_SECONDS
 from mert_plugin.data.raw_audio import normalised
 from mert_plugin.dsp.fitting import fitted_tensors
 from mert_plugin.dsp.framing import within
@@ -24,8 +25,6 @@ from mert_plugin.encoders.external.onnx_file import OnnxEncoder
 from mert_plugin.encoders.external.pretrained import load_pretrained
 from mert_plugin.encoders.external.registry import load_registered
 from mert_plugin.errors import UserError, listed
-
-WINDOW_SECONDS = 10  # longer audio is encoded in windows of this length
 
 OpenModel = Checkpoint | ExternalEncoder  # ours, from which an encoder can be built, or another's, ready to run
 

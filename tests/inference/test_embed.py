@@ -4,6 +4,7 @@ import soundfile
 import torch
 
 import mert_plugin
+from mert_plugin.audio.decode import decode
 from mert_plugin.encoders.loading import States
 from mert_plugin.inference.embed import Embedder
 from tests.helpers import assert_close, files_of, mert, tone
@@ -39,8 +40,8 @@ def test_windows_join_without_gap_or_overlap(finished_run, tmp_path, window, ove
     model.forward = places
     for samples in (400, 24_080, 24_081, 24_400, *np.random.default_rng(0).integers(400, 150_000, 12)):
         soundfile.write(tmp_path / "a.wav", np.arange(samples, dtype=np.float32) / 2**18, 24000, subtype="FLOAT")
-        Embedder(model, [0], window, overlap).write(tmp_path / "a.wav", tmp_path / "a.npy", pool=False)
-        assert (2**18 * np.load(tmp_path / "a.npy")[0, :, 0]).tolist() == list(range(0, samples - 399, 320))
+        pieces = decode(tmp_path / "a.wav", 24000, Embedder(model, [0], window, overlap).states)
+        assert (2**18 * np.concatenate(list(pieces), axis=1)[0, :, 0]).tolist() == list(range(0, samples - 399, 320))
     assert max(longest) <= 24000 * window + 400
 
 

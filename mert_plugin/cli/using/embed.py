@@ -1,19 +1,22 @@
 """`mert embed`."""
 
 import argparse
+import itertools
 import sys
+from collections.abc import Iterator
+from contextlib import closing
 
-from tqdm import tqdm
-
-from mert_plugin.audio.decode import DecodeError
 from mert_plugin.config.options.fields import checked
 from mert_plugin.config.options.literals import parse_numbers
 from mert_plugin.config.paths import absolute
-from mert_plugin.encoders.loading import WINDOW_SECONDS, best_device, load_encoder
+from mert_plugin.config.windows import OVERLAP_SECONDS, WINDOW_SECONDS
 from mert_plugin.errors import EXIT_FAILED
-from mert_plugin.inference.embed import OVERLAP_SECONDS, Embedder
-from mert_plugin.inference.embedding_folder import EmbeddingFolder, output_names, unrecorded_embeddings
-from mert_plugin.storage.outputs import claimed
+from mert_plugin.inference.collection.ranks import wait_for_torchrun_ranks
+from mert_plugin.inference.collection.request import Request
+from mert_plugin.inference.collection.update import Outcome, Update
+from mert_plugin.inference.embedding_folder import output_names
+from mert_plugin.runtime.parallel import Share
+from mert_plugin.runtime.processes import keep_freed_memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,22 +47,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _reported(update: Update, outcomes: Iterator[Outcome], share: Share) -> Iterator[Outcome]:
+    """Show the progress, and name each damaged or unreadable file."""
+    if (first := next(outcomes, None)) is None:
+        return
+    from tqdm import tqdm
+
+    every = itertools.chain([first], outcomes)
+    for each in tqdm(
+        every, "Embedding", len(update.outdated), unit="file", mininterval=1, disable=share.local_rank > 0
+    ):
+        if each.error:
+            tqdm.write(f"error: {each.audio} is {each.error}. It was left out.", file=sys.stderr)
+        elif each.damage:
+            tqdm.write(f"warning: {each.audio} is {each.damage}.", file=sys.stderr)
+        yield each
+
+
 def run(arguments: argparse.Namespace) -> int:
-    names, layers = output_names([absolute(path) for path in arguments.audio]), None
+    inputs, layers, share = [absolute(path) for path in arguments.audio], None, Share.of()
+    names = output_names(inputs)
     if arguments.layers != "all":
         layers = [checked("--layers", n, int) for n in parse_numbers("--layers", f"[{arguments.layers},]")]
-    embedder = Embedder(
-        load_encoder(arguments.checkpoint).to(best_device()), layers, arguments.window, arguments.overlap
+    request = Request(
+        arguments.checkpoint, layers, arguments.pool, arguments.window, arguments.overlap, share.local_rank
     )
-    failed = 0
-    with claimed(absolute(arguments.out), "embed", unrecorded_embeddings, wait=True) as output:
-        folder = EmbeddingFolder(output, embedder, arguments.pool, names)
-        for audio, name in tqdm(names.items(), "Embedding", unit="file", mininterval=1):
-            try:
-                if damage := str(folder.embed(audio, name)):
-                    tqdm.write(f"warning: {audio} is {damage}.", file=sys.stderr)
-            except DecodeError as error:
-                failed += 1
-                tqdm.write(f"error: {audio} is {error}. It was left out.", file=sys.stderr)
-    print(f"Wrote {len(names) - failed} of {len(names)} files to {arguments.out}.")
+    keep_freed_memory()
+    update, computed, failed = Update(absolute(arguments.out), request, names, share), 0, 0
+    with closing(update.run(inputs)) as outcomes:
+        for outcome in _reported(update, outcomes, share):
+            computed, failed = computed + outcome.is_computed, failed + bool(outcome.error)
+    done, rank = len(update.own) - failed, f"Rank {share.rank} of {share.ranks}: " * (share.ranks > 1)
+    print(
+        f"{rank}Wrote {done} of {len(update.own)} files to {arguments.out}: "
+        f"{computed} computed, {done - computed} reused.",
+        flush=True,
+    )
+    wait_for_torchrun_ranks()
     return EXIT_FAILED if failed else 0

@@ -1,0 +1,1 @@
+"""A folder of embeddings: keeping it up to date with `mert embed`, and searching it with `mert similar`."""

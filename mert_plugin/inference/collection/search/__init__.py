@@ -1,0 +1,1 @@
+"""Search a folder of embeddings for similar tracks and for copies."""
