@@ -24,6 +24,7 @@ _PRETRAINING = {
 _USING = {
     "export": "export a model as a Hugging Face folder",
     "embed": "write a model's embeddings of audio files",
+    "similar": "find similar tracks or duplicates among embeddings",
     "evaluate": "score models and baselines on a suite of tasks",
     "probe": "score models and baselines on one column of one table",
     "finetune": "fine-tune a model on the classes, tags or numbers in a table",
@@ -32,7 +33,7 @@ _USING = {
 }
 COMMANDS = _PRETRAINING | _USING
 
-_WITH_USER_CODE = ("prepare", "export", "embed", "evaluate", "probe", "finetune", "predict")
+_WITH_USER_CODE = ("prepare", "export", "embed", "similar", "evaluate", "probe", "finetune", "predict")
 
 
 def _after_user_code(run: Callable[[argparse.Namespace], int | None], arguments: argparse.Namespace) -> int | None:
