@@ -20,12 +20,14 @@ TINY_PAIR = [
     "model.audio_register_layer=1",
     "task.labels=[rq_0]",
 ]
+EXPORT = ROOT / "tests/format_1/fast_export"
 # The arguments of each, and words from its last lines.
 TOYS = {
     "bucket": (["--tracks=3", "--seconds=0", "--delay-ms=1"], "× the bytes of the crops"),
     "cqt": (["--rounds=1"], "× nnAudio"),
     "decoding": (["--commit=HEAD", "--seconds=2", "--rounds=1"], "ogg: "),
     "depthwise": ([FAST], "channels first"),
+    "embedding": ([EXPORT, "--files=2", "--seconds=1", "--rounds=1"], "with nothing new"),
     "fast": (["95M", "--clips=1", "--seconds=0", "--set", *TINY_PAIR], "ratio"),
     "fingerprints": (["--synthetic=3", "--seconds=6"], "different pieces joined: 0"),
     "loader": (["--rows", "100", "--rounds=1"], "100 rows, restart"),
@@ -34,6 +36,8 @@ TOYS = {
     "profile": ([FAST], "ms in operators"),
     "release": (["HEAD", MICRO, "--rounds=1", "--seconds=0"], "× as fast as HEAD"),
     "roofline": ([FAST], "of an H100's peak"),
+    "search": ([EXPORT, "--tracks=20", "--seconds=1"], "model loaded"),
+    "similarity": ([EXPORT, "--synthetic=3"], "0 groups with different pieces"),
     "update": (["MERT_95M", *TINY, "--rounds=1", "--seconds=0", "--peers", "baseline", "transformers"], "× as fast"),
     "worker": (["CORPUS", "--commit=HEAD", "--preset", FAST, "--batches=1", "--rounds=1"], "bare decoding"),
 }
