@@ -116,10 +116,7 @@ class _EveryState(AudioEncoder):
 
 
 def _embedded(embedder: Embedder, pool: bool, blocks: Iterator[np.ndarray]) -> np.ndarray:
-    if not pool:
-        return np.concatenate(list(embedder.states(blocks)), axis=1)
-    sums, counts = zip(*((piece.sum(axis=1, dtype=np.float64), piece.shape[1]) for piece in embedder.states(blocks)))
-    return (np.sum(sums, axis=0) / sum(counts)).astype(np.float32)
+    return embedder.mean(blocks) if pool else np.concatenate(list(embedder.states(blocks)), axis=1)
 
 
 @contextmanager
