@@ -17,7 +17,7 @@ from mert_plugin.music.keys import KEYS
 from tests.finetuning.conftest import KINDS, finetune, write_song
 from tests.helpers import assert_close, files_of, mert, tone
 from tests.runs import Run, assert_same_weights
-from tests.test_recipes import answers
+from tests.test_recipes import answers, recipe  # noqa: F401
 
 
 @pytest.fixture
@@ -148,3 +148,14 @@ def test_the_benchmark_scores_librosa_on_the_same_rows(tuned, songs, monkeypatch
 def test_the_benchmarks_templates_name_the_key_of_a_triad(key, semitones):
     triad = sum(tone(3, annotation.RATE_HZ, 261.63 * 2 ** (n / 12)) for n in semitones)
     assert KEYS[annotation.template_scores(triad).argmax()] == key
+
+
+def test_the_commands_of_the_how_to(recipe, fast_run, songs, tmp_path):  # noqa: F811
+    shutil.copytree(songs.parent, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(fast_run.folder, "runs/first")
+    shutil.copytree("songs", "new_music", ignore=shutil.ignore_patterns("[0-9].*"))
+    recipe("annotate")
+    assert [len(answers(f"{name}.csv")) for name in ("beats", "chords", "keys")] == [2, 2, 2]
+    assert {path.name for path in tmp_path.glob("*_files/10.*")} == {
+        *("10.beats.txt", "10.downbeats.txt", "10.png", "10.lab")
+    }
