@@ -26,10 +26,13 @@ model:
   encoder_ffn_embed_dim: 16
   encoder_attention_heads: 2
   mel_bins: 40
+  mel_floor: 0.01
   mask_length: 2
   final_dim: 8
   rq_codebook_size: 8
   audio_cqt_bins: 14
+  heads:
+    onsets: null
 
 optimization:
   max_update: 8

@@ -1,4 +1,4 @@
-# fast.yaml with every augmentation, and with the heads that need two crops of a track.
+# fast.yaml with every augmentation, and with the heads for songs.
 extends: fast.yaml
 
 task:
@@ -9,6 +9,8 @@ task:
   lossy_coding_prob: 0.5
 
 model:
+  mel_floor: 0.001
   heads:
     contrastive: {size: 8}
     key: {layer: 1}
+    onsets: {weight: 10}

@@ -16,6 +16,7 @@ task:
 
 model:
   audio_extract_type: conformer
+  mel_floor: 0.001
   dropout: 0.0
   attention_dropout: 0.0
   mixture_prob: 0.0
@@ -25,6 +26,8 @@ model:
   audio_cqt_loss_u: true
   audio_chroma_loss: true
   audio_register_loss: true
+  heads:
+    onsets: {weight: 10}
 
 criterion:
   pred_nomask_weight: 1.0

@@ -71,7 +71,10 @@ _FIXED = {
     "conv_pos_batch_norm": False,
     "feature_extractor_cqt": False,
 }
-_OWN_OPTIONS = ("mel_bins", "depthwise_conv_kernel_size", "feature_extractor_cqt", "feature_extractor_cqt_bins")
+_OWN_OPTIONS = (
+    *("mel_bins", "mel_floor", "depthwise_conv_kernel_size"),
+    *("feature_extractor_cqt", "feature_extractor_cqt_bins"),
+)
 _CONV_KEYS = ("conv_dim", "conv_kernel", "conv_stride")
 
 

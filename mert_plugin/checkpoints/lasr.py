@@ -14,7 +14,7 @@ from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.config.options.model import CONFORMER_HOP_SAMPLES, ModelOptions
 from mert_plugin.config.options.task import TaskOptions
 from mert_plugin.dsp.cqt import LOWEST_HZ
-from mert_plugin.dsp.mel import FFT_SAMPLES, MAGNITUDE_FLOOR, mel_filters
+from mert_plugin.dsp.mel import FFT_SAMPLES, mel_filters
 from mert_plugin.errors import UserError, listed
 
 MODEL_TYPE = "lasr_encoder"
@@ -55,13 +55,13 @@ def _identity_norm_weights(options: ModelOptions) -> dict[str, Tensor]:
     return {f"layers.{n}.conv.norm.{key}": t for n in range(options.encoder_layers) for key, t in norm.items()}
 
 
-def _feature_range(statistics: Tensor, rate_hz: int) -> Tensor:
+def _feature_range(statistics: Tensor, rate_hz: int, floor: float) -> Tensor:
     """Return [2, bins]: the features of silence, and an upper bound for audio that peaks below `_MAX_AMPLITUDE`."""
     mean, deviation = statistics.double()
     filters = torch.from_numpy(mel_filters(rate_hz, len(mean)))
     spectrum_norm = _MAX_AMPLITUDE * FFT_SAMPLES * (3 / 8) ** 0.5  # by Parseval's theorem, under a Hann window
     magnitudes = torch.stack([torch.zeros_like(mean), spectrum_norm * filters.norm(dim=0)])
-    return ((magnitudes + MAGNITUDE_FLOOR).log() - mean) / deviation
+    return ((magnitudes + floor).log() - mean) / deviation
 
 
 def as_lasr(checkpoint: Checkpoint) -> tuple[dict[str, Tensor], dict[str, Any], dict[str, Any]]:
@@ -69,7 +69,8 @@ def as_lasr(checkpoint: Checkpoint) -> tuple[dict[str, Tensor], dict[str, Any], 
     options, rate_hz, weights = checkpoint.model, checkpoint.task.sample_rate, _identity_norm_weights(checkpoint.model)
     weights |= {f"layers.{n}.conv.norm.num_batches_tracked": torch.tensor(0) for n in range(options.encoder_layers)}
     weight, bias = (checkpoint.weights[_PROJECTION + part] for part in ("weight", "bias"))
-    weights |= subsampler.from_linear(weight, bias, _feature_range(checkpoint.weights[_STATISTICS], rate_hz))
+    feature_range = _feature_range(checkpoint.weights[_STATISTICS], rate_hz, options.mel_floor)
+    weights |= subsampler.from_linear(weight, bias, feature_range)
     for name, tensor in checkpoint.weights.items():
         if name.startswith("encoder."):
             weights[name.removeprefix("encoder.")] = tensor[..., None] if "pointwise" in name else tensor
@@ -91,7 +92,7 @@ def as_lasr(checkpoint: Checkpoint) -> tuple[dict[str, Tensor], dict[str, Any], 
         "hop_length_ms": 1000 * CONFORMER_HOP_SAMPLES / rate_hz,
         "min_frequency": LOWEST_HZ,
         "max_frequency": rate_hz / 2,
-        "mel_floor": MAGNITUDE_FLOOR,
+        "mel_floor": options.mel_floor,
         "per_bin_mean": mean,
         "per_bin_stddev": deviation,
     }
@@ -99,9 +100,9 @@ def as_lasr(checkpoint: Checkpoint) -> tuple[dict[str, Tensor], dict[str, Any], 
 
 
 def from_lasr(folder: Path, stored: dict[str, Tensor], config: dict[str, Any], extractor: dict[str, Any]) -> Checkpoint:
-    if "mert_plugin_mask" not in config or "per_bin_mean" not in extractor:
+    if "mert_plugin_mask" not in config or not {"per_bin_mean", "mel_floor"} <= extractor.keys():
         raise UserError(f"{folder} is not a complete export from `mert export`. Load it with transformers.")
-    given = {ours: config[theirs] for ours, theirs in _OPTIONS.items()}
+    given = {ours: config[theirs] for ours, theirs in _OPTIONS.items()} | {"mel_floor": extractor["mel_floor"]}
     options = ModelOptions.of({**given, "audio_extract_type": "conformer", "dropout": 0.0})
     if config.get("mert_plugin_format", 1) == 1:
         fixed, read = _FIXED | {"subsampler_hidden_act": "linear"}, subsampler.to_linear_of_format_1

@@ -9,7 +9,6 @@ from mert_plugin.dsp.cqt import LOWEST_HZ
 MEL_BINS = 120
 FFT_SAMPLES = 2048
 POWER_FLOOR = 1e-5
-MAGNITUDE_FLOOR = 1e-2
 _BAND_BINS = 32
 
 
@@ -53,8 +52,9 @@ class LogMel(nn.Module):
 class LogMelMagnitude(LogMel):
     """A log-mel spectrogram of magnitudes instead of power, to match transformers' feature extractor."""
 
-    def __init__(self, rate_hz: int, hop_samples: int, bins: int) -> None:
+    def __init__(self, rate_hz: int, hop_samples: int, bins: int, floor: float) -> None:
         super().__init__(rate_hz, hop_samples, bins)
+        self.floor = floor
         filters, self._bands = mel_filters(rate_hz, bins), []
         for first in range(0, bins, _BAND_BINS):  # neighbouring filters are zero outside a few FFT bins
             used = np.flatnonzero(filters[:, first : first + _BAND_BINS].any(axis=1))
@@ -67,7 +67,7 @@ class LogMelMagnitude(LogMel):
         else:
             magnitude = torch.linalg.vector_norm(torch.view_as_real(spectrum), dim=-1)
         parts = [magnitude[..., rows] @ self.filters[rows, bins].to(magnitude.dtype) for rows, bins in self._bands]
-        return torch.log(torch.cat(parts, dim=-1) + MAGNITUDE_FLOOR)
+        return torch.log(torch.cat(parts, dim=-1) + self.floor)
 
 
 def set_exact_fft(model: nn.Module, is_exact: bool) -> None:

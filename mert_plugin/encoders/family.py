@@ -21,7 +21,7 @@ COMMON_OPTIONS = (
 )
 TRANSFORMER_OPTIONS = ("layer_norm_first", "deepnorm", "conv_pos", "conv_pos_groups")
 CONVOLUTION_OPTIONS = ("extractor_mode", "conv_feature_layers", "conv_bias")
-CONFORMER_OPTIONS = ("mel_bins", "depthwise_conv_kernel_size")
+CONFORMER_OPTIONS = ("mel_bins", "mel_floor", "depthwise_conv_kernel_size")
 FAMILY_OPTIONS = (*TRANSFORMER_OPTIONS, *CONVOLUTION_OPTIONS, *CONFORMER_OPTIONS)
 
 

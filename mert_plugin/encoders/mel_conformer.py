@@ -14,15 +14,29 @@ from mert_plugin.encoders.layers.conformer import Conformer, linear
 from mert_plugin.encoders.layers.precision import full_precision
 from mert_plugin.errors import UserError
 
+LEVEL_SENSITIVITY, TREBLE_SENSITIVITY = 0.1, 0.25  # of a frozen projection, relative to a random one
+
+
+def _make_robust(weight: Tensor) -> None:
+    """Make a projection [width, bins] respond less to level and bandwidth, which it cannot learn once it is frozen.
+
+    The top third of the bins is what a low-pass or a codec removes. A change of level adds one number to all bins, so
+    the response to it is each row's sum, which the other bins cancel.
+    """
+    lower = 2 * weight.shape[1] // 3
+    weight[:, lower:] *= TREBLE_SENSITIVITY
+    weight[:, :lower] -= (1 - LEVEL_SENSITIVITY) * weight.sum(dim=1, keepdim=True) / lower
+
 
 class StandardMel(nn.Module):
     """Log-mel features standardised by corpus statistics. Per-clip statistics would erase level and mean spectrum."""
 
     statistics: Tensor
 
-    def __init__(self, framing: Framing, bins: int) -> None:
+    def __init__(self, framing: Framing, bins: int, floor: float) -> None:
         super().__init__()
-        self._framing, self.log_mel = framing, LogMelMagnitude(framing.sample_rate_hz, framing.hop_samples, bins)
+        self._framing = framing
+        self.log_mel = LogMelMagnitude(framing.sample_rate_hz, framing.hop_samples, bins, floor)
         self.register_buffer("statistics", torch.stack([torch.zeros(bins), torch.ones(bins)]))  # mean and deviation
 
     def fit_to(self, examples: Examples) -> None:
@@ -64,10 +78,13 @@ class ConformerFamily(Family):
         return "LasrEncoder" if type(self) is ConformerFamily and not self.options.feature_extractor_cqt else None
 
     def front_end(self) -> nn.Module:
-        return StandardMel(self.framing, self.channels)
+        return StandardMel(self.framing, self.channels, self.options.mel_floor)
 
     def entrance(self, extra_channels: int, always_project: bool) -> tuple[nn.Module, nn.Module]:
-        return nn.Identity(), linear(self.channels + extra_channels, self.width, bias=True)
+        projection = linear(self.channels + extra_channels, self.width, bias=True)
+        if self.options.frozen_projection:
+            _make_robust(projection.weight.detach()[:, : self.channels])
+        return nn.Identity(), projection
 
     def body(self) -> nn.Module:
         return Conformer(self.options)

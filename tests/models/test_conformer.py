@@ -78,3 +78,20 @@ def test_no_loss_dominates_the_first_gradient_and_it_is_not_clipped(corpus):
     register, chroma = weights.register_weight * terms.heads["register"], weights.chroma_weight * terms.heads["chroma"]
     assert norm(register.mean()) < 3 * norm(chroma.mean())
     assert norm(loss / frames) < run.optimization.clip_norm
+
+
+@pytest.mark.parametrize("gain_db", [-12, -6, 6])
+def test_a_frozen_projection_nearly_ignores_the_level(gain_db):
+    audio = 0.05 * torch.randn(1, 24000, generator=torch.Generator().manual_seed(0))
+
+    def change(is_frozen):
+        model = model_of(mel_floor=1e-3, frozen_projection=is_frozen).eval()
+        usual, other = (model.project(model.front_end(gain * audio, None)) for gain in (1, 10 ** (gain_db / 20)))
+        return float((other - usual).detach().norm())
+
+    assert 0 < change(True) < 0.11 * change(False)
+
+
+def test_a_frozen_projection_responds_less_to_the_treble():
+    frozen, trained = (model_of(frozen_projection=each).post_extract_proj.weight.detach() for each in (True, False))
+    assert_close(frozen[:, -10:], trained[:, -10:] / 4)

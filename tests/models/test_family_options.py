@@ -17,6 +17,7 @@ OTHER_VALUES = {
     "conv_feature_layers": "[(8,10,5)] + [(8,3,2)] * 6",
     "conv_bias": True,
     "mel_bins": 24,
+    "mel_floor": 1e-3,
     "depthwise_conv_kernel_size": 3,
 }
 

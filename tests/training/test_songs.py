@@ -6,6 +6,7 @@ import pytest
 import torch
 import yaml
 
+from mert_plugin.checkpoints.sources import read_source
 from tests.helpers import FAST, MICRO, ROOT, SONGS, mert
 from tests.launch.test_plan import dry_run
 from tests.runs import assert_same_weights, train
@@ -45,7 +46,8 @@ def whole(corpus, clip_teacher, tmp_path_factory):
 
 
 def test_each_new_loss_is_logged(whole):
-    assert {"loss/contrastive", "loss/key", "loss/distill", "loss/distill_2"} <= whole.logged("valid")[-1].keys()
+    names = {f"loss/{name}" for name in ("contrastive", "key", "onsets", "distill", "distill_2")}
+    assert names <= whole.logged("valid")[-1].keys()
 
 
 def test_a_checkpoint_holds_no_weights_of_a_teacher(whole):
@@ -111,6 +113,7 @@ def test_a_run_keeps_its_recipe_when_its_preset_changes(corpus, tmp_path):
     config = yaml.safe_load(FAST.read_text())
     for key in ("crop_level_db", "random_gain_db", "random_eq_db", "low_pass_prob", "lossy_coding_prob"):
         del config["task"][key]
+    del config["model"]["mel_floor"], config["model"]["heads"]
     (tmp_path / "as_released.yaml").write_text(yaml.safe_dump(config))
     continued, expected = (
         train(corpus, tmp_path / preset.stem, f"checkpoint.continue_once={stored}", preset=preset).ok()
@@ -118,3 +121,16 @@ def test_a_run_keeps_its_recipe_when_its_preset_changes(corpus, tmp_path):
     )
     assert "keeps the options with which it began" in continued.output
     assert_same_weights(continued, expected)
+
+
+@pytest.mark.parametrize(("overrides", "floor"), [((), 0.01), (("model.mel_floor=0.001",), 0.001)])
+def test_a_warm_start_keeps_the_floor_of_its_weights_unless_told_otherwise(corpus, tmp_path, overrides, floor):
+    source = f"checkpoint.finetune_from_model={ROOT}/tests/format_2/fast_checkpoint.pt"
+    (preset := tmp_path / "with_the_presets_floor.yaml").write_text(FAST.read_text().replace("  mel_floor: 0.01\n", ""))
+    run = train(corpus, tmp_path / "run", source, "optimization.max_update=1", *overrides, preset=preset).ok()
+    assert run.state()["cfg"]["model"]["mel_floor"] == floor
+
+
+def test_an_export_keeps_the_floor(whole, tmp_path, capsys):
+    assert mert(capsys, "export", whole.folder, tmp_path / "export")[0] == 0
+    assert read_source(tmp_path / "export").model.mel_floor == 0.001

@@ -33,6 +33,9 @@ class ModelOptions(Options):
     )
     conv_bias: bool = option(False, "give the front end's convolutions a bias")
     mel_bins: int = option(256, "the number of mel bins in the Conformer's input", least=8, most=320)
+    mel_floor: float = option(
+        0.01, "the magnitude that is added to the Conformer's mel spectrum before its logarithm is taken", least=1e-6
+    )
     depthwise_conv_kernel_size: int = option(
         31, "the kernel size of the convolution in each Conformer layer; it must be odd", least=1
     )
@@ -46,7 +49,9 @@ class ModelOptions(Options):
         1.0, "multiply the front end's gradient by this factor; 0 freezes the front end", least=0
     )
     frozen_projection: bool = option(
-        False, "freeze the projection from the front end's features to the encoder's width at its initial weights"
+        False,
+        "freeze the projection from the front end's features to the encoder's width at its initial weights, which for "
+        "the Conformer respond little to the playback level and the treble",
     )
     encoder_layers: int = option(12, "the number of encoder layers", least=1, most=1000)
     encoder_embed_dim: int = option(768, "the width of the encoder", least=1)

@@ -1,4 +1,4 @@
-"""A run keeps the heads and the augmentation with which it began, even if its preset has changed since."""
+"""A run keeps the heads, the augmentation and the input with which it began, even if its preset has changed since."""
 
 import logging
 from contextlib import suppress
@@ -6,6 +6,7 @@ from typing import Any
 
 from mert_plugin.checkpoints.folder import candidates, checkpoint_file, rollbacks
 from mert_plugin.checkpoints.format import read_checkpoint
+from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.config.options.support import HEADS_PREFIX
 from mert_plugin.config.run import RunConfig
 from mert_plugin.errors import UserError, listed
@@ -15,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 _KEPT = {
     "task": ("crop_level_db", "random_gain_db", "random_eq_db", "low_pass_prob", "lossy_coding_prob"),
-    "model": ("audio_chroma_loss", "audio_register_loss"),
+    "model": ("audio_chroma_loss", "audio_register_loss", "mel_floor"),
 }
 
 
@@ -23,7 +24,7 @@ def with_its_own_recipe(run: RunConfig, world: World) -> RunConfig:
     """`run` with the values of the checkpoint that it resumes, except where the user gives others."""
     stored = world.on_first(lambda: _stored_options(run))
     if stored is None:
-        return run
+        return _with_floor_of_warm_start(run, world)
     kept = []
     for section, names in _KEPT.items():
         for name in names:
@@ -40,6 +41,18 @@ def with_its_own_recipe(run: RunConfig, world: World) -> RunConfig:
     if kept:
         logger.info("The run keeps the options with which it began: %s.", listed(kept, 12))
     return RunConfig.of(run.config, run.overridden, run.file_keys) if kept else run
+
+
+def _with_floor_of_warm_start(run: RunConfig, world: World) -> RunConfig:
+    """Trained weights keep the spectrum that they were trained on, since its floor changes no tensor's shape."""
+    if not (source := run.init_from) or run.model.audio_extract_type != "conformer":
+        return run
+    floor = world.on_first(lambda: read_source(source).model.mel_floor)
+    if "model.mel_floor" in run.users_keys or floor == run.model.mel_floor:
+        return run
+    run.config["model"]["mel_floor"] = floor
+    logger.info("The run keeps model.mel_floor=%g of %s.", floor, source)
+    return RunConfig.of(run.config, run.overridden, run.file_keys)
 
 
 def _stored_options(run: RunConfig) -> dict[str, Any] | None:

@@ -1,1 +1,1 @@
-"""Objectives that need more of a song than one crop."""
+"""Objectives for songs: their rhythm, their key, and what two crops of one track share."""
