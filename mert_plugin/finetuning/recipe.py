@@ -9,7 +9,8 @@ from mert_plugin.encoders import family_of
 from mert_plugin.encoders.loading import WINDOW_SECONDS
 from mert_plugin.evaluation.kinds import Kind, Segments
 
-BATCH_CLIPS, EPOCHS, LEAST_UPDATES = 16, 10, 1000
+EPOCHS = 10
+CLIP_SCHEDULE, FRAME_SCHEDULE = (16, 1000), (8, 600)  # the clips in a batch, and the least number of updates
 LR_TIMES_WIDTH = 0.05  # a wider model gets a lower learning rate
 
 
@@ -23,6 +24,8 @@ def _transposition(kind: Kind) -> dict[str, Any]:
 def recipe(source: Checkpoint, kind: Kind, clips: int, has_valid: bool, trained_layers: int) -> dict[str, Any]:
     """Return the fine-tuning config for a training split of `clips` clips."""
     names = family_of(source.model, source.task.sample_rate).weight_options
+    # A loss at every frame learns more from each clip. The key's head has one too.
+    batch_clips, least_updates = FRAME_SCHEDULE if kind.rate_hz or kind.name == "key" else CLIP_SCHEDULE
     return {
         "extends": "base",
         "distributed_training": {"distributed_world_size": 1, "nprocs_per_node": 1},
@@ -38,7 +41,7 @@ def recipe(source: Checkpoint, kind: Kind, clips: int, has_valid: bool, trained_
             **_transposition(kind),
         },
         "dataset": {
-            "batch_size": BATCH_CLIPS,
+            "batch_size": batch_clips,
             "num_workers": 1,
             "disable_validation": not has_valid,
             "validate_interval_updates": 250,
@@ -53,9 +56,9 @@ def recipe(source: Checkpoint, kind: Kind, clips: int, has_valid: bool, trained_
         },
         "criterion": {"_name": SUPERVISED},
         "optimization": {
-            "max_update": max(LEAST_UPDATES, EPOCHS * math.ceil(clips / BATCH_CLIPS)),
+            "max_update": max(least_updates, EPOCHS * math.ceil(clips / batch_clips)),
             "lr": [LR_TIMES_WIDTH / source.model.encoder_embed_dim],
             "clip_norm": 1.0,
         },
-        "lr_scheduler": {"_name": "hold_decay", "warmup_updates": 100, "decay_share": 0.6},
+        "lr_scheduler": {"_name": "hold_decay", "warmup_updates": least_updates // 10, "decay_share": 0.6},
     }

@@ -8,10 +8,13 @@ from scipy import ndimage, special
 SLOWEST_BPM, FASTEST_BPM = 40, 240
 METERS = (2, 3, 4)  # beats in a bar
 _USUAL_BPM = 115
-_TEMPO_CHANGE_COST = 30.0  # times the logarithm of the ratio of two successive intervals
-_UNUSUAL_TEMPO_COST = 1.0  # for each second, times the squared distance from the usual tempo in octaves
+_TEMPO_CHANGE_COST = 60.0  # times the logarithm of the ratio of two successive intervals
+_UNUSUAL_TEMPO_COST = 0.7  # for each second, times the squared distance from the usual tempo in octaves
 _BEAT_SHARE = 0.35  # a step that reaches this share of the usual peak speaks neither for a beat nor against one
-_FLOOR_SHARE = 0.04  # of the usual peak; it limits what a beat without any evidence costs
+_FLOOR_SHARE = 0.08  # of the usual peak; it limits what a beat without any evidence costs
+_HEARD_SHARE = 0.15  # of the usual peak; below it there is no sign of a beat
+_PAUSE_SECONDS = 4.0  # a shorter pause is filled with beats
+_JITTER_SECONDS = 0.02  # a peak counts in full this far from a beat
 _PEAK_REACH_SECONDS = 0.04
 _LEAST_RATE_HZ = 50  # of the steps on which the tempo is followed
 _BAR_CHANGE_COST = 6.0
@@ -25,7 +28,7 @@ def _best_steps(rewards: np.ndarray, rate_hz: float) -> np.ndarray:
     periods = np.arange(max(1, round(60 * rate_hz / FASTEST_BPM)), round(60 * rate_hz / SLOWEST_BPM) + 1)
     shortest, longest, places = periods[0], periods[-1], np.arange(len(periods))
     # Beats lie between steps, so even a steady tempo has intervals that differ by one step.
-    differences = (np.abs(periods[:, None] - periods) - 0.75).clip(0)
+    differences = (np.abs(periods[:, None] - periods) - 0.9).clip(0)
     changes = (_TEMPO_CHANGE_COST * 2 * differences / (periods[:, None] + periods)).astype(np.float32)
     unusual = _UNUSUAL_TEMPO_COST * np.log2(periods * _USUAL_BPM / (60 * rate_hz)) ** 2 / rate_hz  # for each step
     # The path begins before the track and ends after it, where there is no evidence.
@@ -55,25 +58,33 @@ def _tops(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
     return (steps + ((before - after) / (2 * curvature)).clip(-0.5, 0.5)).clip(0, len(values) - 1)
 
 
+def _track_stretch(shares: np.ndarray, rate_hz: float) -> np.ndarray:
+    """Track a stretch without long pauses. `shares` are its probabilities as shares of the usual peak."""
+    finer = math.ceil(_LEAST_RATE_HZ / rate_hz)
+    curve = np.interp(np.arange(finer * (len(shares) - 1) + 1) / finer, np.arange(len(shares)), shares)
+    curve = ndimage.maximum_filter1d(curve, 2 * round(_JITTER_SECONDS * finer * rate_hz) + 1)
+    path = _best_steps(np.log((curve + _FLOOR_SHARE) / (_BEAT_SHARE + _FLOOR_SHARE)), finer * rate_hz) / finer
+    # For a steady tempo's sake, the path may pass just beside a peak.
+    reach = max(1, round(_PEAK_REACH_SECONDS * rate_hz))
+    near = (np.rint(path).astype(int)[:, None] + sorted(range(-reach, reach + 1), key=abs)).clip(0, len(shares) - 1)
+    steps = near[np.arange(len(path)), shares[near].argmax(axis=1)]
+    is_heard = shares[steps] > _HEARD_SHARE
+    is_inside = np.maximum.accumulate(is_heard) & np.maximum.accumulate(is_heard[::-1])[::-1]
+    return np.where(is_heard, _tops(shares, steps), path)[is_inside]
+
+
 def track_beats(probabilities: np.ndarray, rate_hz: float) -> np.ndarray:
-    """Return the place of each beat, in steps with a fraction. Stretches without any sign of a beat get none."""
+    """Return the place of each beat, in steps with a fraction. A long pause gets none, and the tempo restarts there."""
     if len(probabilities := probabilities.clip(0, 1)) < 3:
         return np.zeros(0)
     peaks = ndimage.maximum_filter1d(probabilities, max(1, round(rate_hz)))
     usual = float(np.quantile(peaks[peaks >= 0.1 * peaks.max()], 0.6))  # silence has no say
     if usual <= 1.05 * probabilities.mean():
         return np.zeros(0)
-    floor, finer = _FLOOR_SHARE * usual, math.ceil(_LEAST_RATE_HZ / rate_hz)
-    curve = np.interp(np.arange(finer * (len(probabilities) - 1) + 1) / finer, np.arange(len(peaks)), probabilities)
-    path = _best_steps(np.log((curve + floor) / (_BEAT_SHARE * usual + floor)), finer * rate_hz) / finer
-    # For a steady tempo's sake, the path may pass just beside a peak.
-    reach = max(1, round(_PEAK_REACH_SECONDS * rate_hz))
-    near = (np.rint(path).astype(int)[:, None] + sorted(range(-reach, reach + 1), key=abs)).clip(0, len(peaks) - 1)
-    steps = near[np.arange(len(path)), probabilities[near].argmax(axis=1)]
-    is_heard = probabilities[steps] > 0.15 * usual
-    is_inside = np.maximum.accumulate(is_heard) & np.maximum.accumulate(is_heard[::-1])[::-1]
-    is_kept = is_inside & (ndimage.maximum_filter1d(is_heard.astype(int), 9, mode="constant") > 0)
-    return np.where(is_heard, _tops(probabilities, steps), path)[is_kept]
+    shares = probabilities / usual
+    is_active = ndimage.maximum_filter1d(shares, max(1, round(_PAUSE_SECONDS * rate_hz))) > _HEARD_SHARE
+    stretches = (stretch for (stretch,) in ndimage.find_objects(ndimage.label(is_active)[0]))
+    return np.concatenate([stretch.start + _track_stretch(shares[stretch], rate_hz) for stretch in stretches])
 
 
 def find_downbeats(probabilities: np.ndarray) -> np.ndarray:

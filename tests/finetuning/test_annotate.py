@@ -36,7 +36,7 @@ def predict(tuned, songs, tmp_path, monkeypatch, capfd):
     return run
 
 
-@pytest.mark.parametrize(("target", "least"), [("beats", 0.9), ("chords", 0.4)])
+@pytest.mark.parametrize(("target", "least"), [("beats", 0.9), ("chords", 0.4), ("key", 0.4)])
 def test_a_short_finetuning_learns(tuned, target, least):
     assert json.loads((tuned(target) / "result.json").read_text())["score"] > least
 
@@ -159,3 +159,12 @@ def test_the_commands_of_the_how_to(recipe, fast_run, songs, tmp_path):  # noqa:
     assert {path.name for path in tmp_path.glob("*_files/10.*")} == {
         *("10.beats.txt", "10.downbeats.txt", "10.png", "10.lab")
     }
+
+
+def test_profiles_that_lie_a_semitone_higher_give_keys_a_semitone_higher(tuned):
+    head, layers = head_of(read_source(tuned("key"))), torch.randn(3, 1, 5, 16).unbind()
+    before = head.answers(layers)
+    for parameter in (head.weight, head.bias):
+        parameter.copy_(parameter.unflatten(0, (-1, 12)).roll(1, dims=1).flatten(0, 1))
+    assert before.std() > 0
+    assert_close(head.answers(layers)[:, head.target.semitone_up], before)

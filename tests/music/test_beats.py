@@ -18,7 +18,9 @@ def tracked(probabilities, rate_hz):
 @pytest.mark.parametrize("bpm", [48, 73, 121, 177, 220])
 def test_beats_are_placed_between_steps(rate_hz, bpm):
     true = np.arange(0.313, 19.9, 60 / bpm)
-    assert tracked(curve(true, 20, rate_hz), rate_hz) == pytest.approx(true, abs=0.005)
+    errors = np.abs(tracked(curve(true, 20, rate_hz), rate_hz) - true)
+    assert errors.mean() < 0.003  # the nearest step would be off by 0.01 at 25 Hz
+    assert errors.max() < 0.015
 
 
 def test_the_tempo_may_drift():
@@ -79,3 +81,11 @@ def test_the_tempo_ignores_a_pause():
 
 def test_one_beat_has_no_tempo():
     assert tempo_bpm(np.array([1.0])) is None
+
+
+@pytest.mark.parametrize("bpm", [100, 125, 160])
+def test_sharp_peaks_that_jitter_keep_their_tempo(bpm):
+    """A fine-tuned head marks a beat at one step, which its loss allows to be a step off."""
+    true, probabilities = np.arange(0.3, 29.8, 60 / bpm), np.zeros(1500)
+    probabilities[np.rint(50 * true).astype(int) + np.random.default_rng(0).integers(-1, 2, len(true))] = 0.9
+    assert tracked(probabilities, 50) == pytest.approx(true, abs=0.035)

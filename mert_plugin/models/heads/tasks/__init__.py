@@ -1,4 +1,4 @@
-"""The heads of fine-tuning: one for a whole clip, one for beats and one for segments."""
+"""The heads of fine-tuning: for a whole clip, for its key, for beats and for segments."""
 
 import torch
 
@@ -8,6 +8,7 @@ from mert_plugin.encoders import family_of
 from mert_plugin.models.heads.base import HeadSetup
 from mert_plugin.models.heads.tasks.base import TaskHead
 from mert_plugin.models.heads.tasks.classifier import ClassifierHead
+from mert_plugin.models.heads.tasks.key import KeyClassifierHead
 from mert_plugin.models.heads.tasks.timed import BeatHead, SegmentHead, TimedHead
 
 __all__ = ["BeatHead", "ClassifierHead", "SegmentHead", "TaskHead", "TimedHead", "head_of"]
@@ -19,7 +20,7 @@ def head_of(checkpoint: Checkpoint) -> TaskHead | None:
         return None
     family = family_of(checkpoint.model, checkpoint.task.sample_rate)
     setup = HeadSetup(checkpoint.model, checkpoint.task, family, target=Target(**stored))
-    kind = next(kind for kind in (ClassifierHead, BeatHead, SegmentHead) if kind.is_enabled(setup))
+    kind = next(kind for kind in (ClassifierHead, KeyClassifierHead, BeatHead, SegmentHead) if kind.is_enabled(setup))
     if kind.prefix() + "layer_weights" not in checkpoint.weights:
         return None
     with torch.random.fork_rng(devices=[]):

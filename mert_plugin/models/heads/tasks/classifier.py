@@ -1,7 +1,7 @@
-"""Classes, keys, tags or numbers for a whole clip: a linear layer on a learnt mix of all layers' means over time."""
+"""Classes, tags or numbers for a whole clip: a linear layer on a learnt mix of all layers' means over time."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -27,18 +27,25 @@ class ClassifierOutput(NamedTuple):
 class ClassifierHead(TaskHead):
     """Its weights start at zero, so that it first gives every answer the same score."""
 
-    kinds = ("class", "key", "tags", "regression")
+    kinds: ClassVar[tuple[str, ...]] = ("class", "tags", "regression")
 
     def __init__(self, setup: HeadSetup) -> None:
         super().__init__(setup)
         self._chooses_one = self.target.kind in ("class", "key")
+        self._build(setup)
+
+    def _build(self, setup: HeadSetup) -> None:
         self.weight = nn.Parameter(torch.zeros(len(self.target.outputs), setup.family.width))
         self.bias = nn.Parameter(torch.zeros(len(self.target.outputs)))
+
+    def _affine(self) -> tuple[Tensor, Tensor]:
+        """Return the weight and the bias that lead from the mix of layers to the logits."""
+        return GAIN * self.weight, GAIN * self.bias
 
     def logits(self, pooled: Tensor) -> Tensor:
         """From [clips, layers, width] to logits, or to standardised numbers."""
         mixed = (pooled * (GAIN * self.layer_weights).softmax(dim=0)[:, None]).sum(dim=1)
-        return GAIN * F.linear(mixed, self.weight, self.bias)
+        return F.linear(mixed, *self._affine())
 
     def forward(self, encoded: Encoded) -> ClassifierOutput:
         logits = self.logits(torch.stack([encoded.pooled(layer.float()) for layer in encoded.layers], dim=1))
@@ -69,10 +76,11 @@ class ClassifierHead(TaskHead):
     def plain_weights(self) -> dict[str, Tensor]:
         """Without the gain, and giving numbers in their own units."""
         means, deviations = torch.tensor(self.target.means), torch.tensor(self.target.deviations)
+        weight, bias = self._affine()
         return {
             "layer_weights": GAIN * self.layer_weights,
-            "weight": GAIN * self.weight * deviations[:, None],
-            "bias": GAIN * self.bias * deviations + means,
+            "weight": weight * deviations[:, None],
+            "bias": bias * deviations + means,
         }
 
     def values(self, pooled: Tensor) -> Tensor:
