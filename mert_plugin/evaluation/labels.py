@@ -44,6 +44,8 @@ def kind_of(sheet: Sheet, task: Task) -> str:
 
 
 def labelled_rows(sheet: Sheet, task: Task, is_ragged: bool) -> list[int]:
+    if task.table.is_dir():  # a folder's name is a class, even if it is `NA`
+        return list(range(len(sheet)))
     columns = [sheet.texts(name) for name in task.targets]
     columns += [["".join(row) for row in sheet.overflow()]] if is_ragged else []
     has_signs = "+" in columns[0]  # then `-` is a class

@@ -13,7 +13,7 @@ from mert_plugin.evaluation import labels
 from mert_plugin.evaluation.class_folders import class_folders
 from mert_plugin.evaluation.kinds import BY_NAME, Kind, Labels
 from mert_plugin.tables.annotations import Annotation, read_annotation
-from mert_plugin.tables.cells import names
+from mert_plugin.tables.cells import is_missing, names
 from mert_plugin.tables.clips import WHOLE, Span, check_opens
 from mert_plugin.tables.excerpts import read_spans
 from mert_plugin.tables.faults import Faults, each, refuse
@@ -159,9 +159,14 @@ class _TableReader:
         if task.kind not in ("beats", "segments"):
             return None, spans
         found: dict[int, Annotation] = {}
+        columns = [name for name in self._free if name.casefold() == "downbeats" and task.kind == "beats"]
+        bars = self._sheet.column(columns[0]) if columns else None
         for row, (cell, audio) in enumerate(zip(*map(self._sheet.column, (task.targets[0], self._sheet.key)))):
             try:
-                if len((annotation := read_annotation(cell, task, spans[row] if spans else WHOLE)).times):
+                annotation = read_annotation(cell, task, span := spans[row] if spans else WHOLE)
+                if bars and bars[row].text and not is_missing(bars[row].text):
+                    annotation = replace(annotation, downbeats=read_annotation(bars[row], task, span).times)
+                if len(annotation.times):
                     found[row] = annotation
             except UserError as error:
                 self._faults.add(error)

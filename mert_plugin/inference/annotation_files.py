@@ -2,12 +2,15 @@
 
 import hashlib
 import itertools
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from mert_plugin.music.segments import Segment
 from mert_plugin.storage.writes import whole_file
+
+logger = logging.getLogger(__name__)
 
 _LONGEST_STEM_BYTES = 200
 
@@ -42,11 +45,27 @@ class AnnotationFolder:
         """Delete a row's files, unless they have been edited."""
         for name, digest in self.written.pop(row, {}).values():
             self._taken.discard(name.casefold())
-            if (path := self._folder / Path(name).name).is_file() and _digest(path.read_bytes()) == digest:
+            if not (path := self._folder / Path(name).name).is_file():
+                continue
+            if _digest(path.read_bytes()) == digest:
                 path.unlink()
+            else:
+                logger.warning("%s has changed or is gone, so no row names your edited file %s any more.", row, path)
+
+    def rename(self, former: str, row: str) -> None:
+        """Give a row the files of its former name, with any corrections."""
+        self.forget(row)
+        if former in self.written:
+            self.written[row] = self.written.pop(former)
 
     def write(self, row: str, audio: Path, suffix: str, content: bytes) -> str:
-        """Write one of a row's files, and return its path relative to the CSV file."""
+        """Write one of a row's files unless it is there, and return its path relative to the CSV file."""
+        if not self.has(row, [suffix]):
+            self._write(row, audio, suffix, content)
+        path = f"{self._folder.name}/{self.written[row][suffix][0]}"
+        return path if path[0].isalnum() else f"./{path}"  # never a formula
+
+    def _write(self, row: str, audio: Path, suffix: str, content: bytes) -> None:
         if earlier := self.written.get(row, {}).get(suffix):  # it has been deleted
             self._taken.discard(earlier[0].casefold())
         stem = os.fsencode(audio.stem)[:_LONGEST_STEM_BYTES].decode(errors="ignore")
@@ -57,7 +76,6 @@ class AnnotationFolder:
             file.write(content)
         self._taken.add(path.name.casefold())
         self.written.setdefault(row, {})[suffix] = [path.name, _digest(content)]
-        return "./" * (not self._folder.name[0].isalnum()) + f"{self._folder.name}/{path.name}"  # never a formula
 
     def _is_free(self, name: str, content: bytes) -> bool:
         """A file with the same content was left by a command that was killed before it could record it."""

@@ -100,14 +100,15 @@ class AnswerFile:
         """Predict for one audio file, unless this model's prediction for its current content is already stored."""
         name, content, damage = self._name(audio), audio_digest(audio), Damage()
         seal = digest(self._model, content)
+        self._follow_move(name, seal)
         is_current = name in self.rows and self._seals.get(name) == seal
         if is_current and self._files.has(name, [*self._suffixes, *[_PLOT] * self._plots]):
             return damage
         try:
             prediction = self._predictor(audio, damage)
-            if not (is_current and self._files.has(name, self._suffixes)):
+            if not is_current:
                 self._files.forget(name)
-                self.rows[name] = [name, *self._cells(name, audio, prediction)]
+            self.rows[name] = [name, *self._cells(name, audio, prediction)]
             if self._plots:
                 from mert_plugin.inference.plots import plot  # matplotlib takes a while to import
 
@@ -119,12 +120,22 @@ class AnswerFile:
                 self._is_saved = False
             raise
         self._is_saved, self._seals[name] = False, seal
-        if (former := self._former.pop(seal, name)) != name and self._seals[former] == seal and self._is_gone(former):
-            self.rows.pop(former, None)  # the audio has moved
-            self._files.forget(former)
         if time.monotonic() >= self._due:
             self.save()
         return damage
+
+    def _follow_move(self, name: str, seal: str) -> None:
+        """If this audio had another name that is gone now, it takes over that row."""
+        former = self._former.get(seal, name)
+        if former == name or self._seals[former] != seal or former not in self.rows or not self._is_gone(former):
+            return
+        _, *cells = self.rows.pop(former)
+        if name in self.rows and self._seals.get(name) == seal:  # it was a second copy, with a row of its own
+            self._files.forget(former)
+        else:
+            self._files.rename(former, name)
+            self.rows[name], self._seals[name] = [name, *cells], seal
+        self._is_saved = False
 
     def _cells(self, name: str, audio: Path, prediction: Prediction) -> list[str]:
         if isinstance(prediction, SegmentPrediction):

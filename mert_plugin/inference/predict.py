@@ -14,8 +14,10 @@ from mert_plugin.encoders.audio_encoder import AudioEncoder
 from mert_plugin.encoders.loading import best_device, encoder_of
 from mert_plugin.errors import UserError
 from mert_plugin.inference.embed import Embedder
+from mert_plugin.inference.silence import PeakMeter
 from mert_plugin.models.heads.tasks import BeatHead, TimedHead, head_of
 from mert_plugin.music.beats import find_downbeats, tempo_bpm, track_beats
+from mert_plugin.music.chords import NO_CHORD
 from mert_plugin.music.segments import Segment, as_segments, smoothed
 
 
@@ -64,21 +66,17 @@ class Predictor:
         """Predict for a track, given as mono float32 blocks at the model's sample rate."""
         if not isinstance(head := self._head, TimedHead):
             return self._for_clip(blocks)
-        samples, peak = 0, 0.0
-
-        def measured() -> Iterator[np.ndarray]:
-            nonlocal samples, peak
-            for block in blocks:
-                samples, peak = samples + len(block), max(peak, np.abs(block).max(initial=0))
-                yield block
-
-        pieces = (torch.from_numpy(piece)[:, None].unbind() for piece in self._embedder.states(measured()))
+        meter = PeakMeter(self.sample_rate)
+        pieces = (torch.from_numpy(piece)[:, None].unbind() for piece in self._embedder.states(meter.through(blocks)))
         mixed = torch.cat([head.mixed(layers) for layers in pieces], dim=1)
-        probabilities, seconds = head.probabilities(head.logits(mixed))[0].numpy(), samples / self.sample_rate
+        probabilities, seconds = head.probabilities(head.logits(mixed))[0].numpy(), meter.samples / self.sample_rate
+        times = head.grid.seconds(np.arange(len(probabilities)))
+        is_silent = meter.is_silent(times)  # few training songs have silence, so the head's answers there are arbitrary
         if isinstance(head, BeatHead):
-            return _beats(probabilities * (peak > 0), head, seconds)
+            return _beats(probabilities * ~is_silent[:, None], head, seconds)
+        if NO_CHORD in self.target.outputs and self.target.semitone_up is not None:
+            probabilities[is_silent] = [name == NO_CHORD for name in self.target.outputs]
         path = smoothed(probabilities, self.target.segment_seconds * head.rate_hz)
-        times = head.grid.seconds(np.arange(len(path)))
         return SegmentPrediction(as_segments(path, self.target.outputs, times, seconds))
 
     def _for_clip(self, blocks: Iterator[np.ndarray]) -> ClipPrediction:

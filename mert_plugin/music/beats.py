@@ -25,12 +25,13 @@ def _best_steps(rewards: np.ndarray, rate_hz: float) -> np.ndarray:
 
     A state is a beat's step together with the interval that led to it.
     """
-    periods = np.arange(max(1, round(60 * rate_hz / FASTEST_BPM)), round(60 * rate_hz / SLOWEST_BPM) + 1)
+    periods = np.arange(math.ceil(60 * rate_hz / FASTEST_BPM), round(60 * rate_hz / SLOWEST_BPM) + 1)
     shortest, longest, places = periods[0], periods[-1], np.arange(len(periods))
     # Beats lie between steps, so even a steady tempo has intervals that differ by one step.
     differences = (np.abs(periods[:, None] - periods) - 0.9).clip(0)
     changes = (_TEMPO_CHANGE_COST * 2 * differences / (periods[:, None] + periods)).astype(np.float32)
-    unusual = _UNUSUAL_TEMPO_COST * np.log2(periods * _USUAL_BPM / (60 * rate_hz)) ** 2 / rate_hz  # for each step
+    octaves = np.abs(np.log2(periods * _USUAL_BPM / (60 * rate_hz))).clip(max=1.1)  # so that the slowest can still win
+    unusual = _UNUSUAL_TEMPO_COST * octaves**2 / rate_hz  # for each step
     # The path begins before the track and ends after it, where there is no evidence.
     padded = np.pad(rewards, longest)
     totals, choices = np.zeros((len(padded), len(periods))), np.zeros((len(padded), len(periods)), np.int16)

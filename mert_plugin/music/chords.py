@@ -12,23 +12,36 @@ NO_CHORD, UNKNOWN = harte.NO_CHORD, harte.X_CHORD
 Sound = tuple[tuple[int, ...], int]  # the notes and the bass, in semitones above the root
 
 _DEGREES = ("1", "b2", "2", "b3", "3", "4", "b5", "5", "b6", "6", "b7", "7")
-_LEAD_SHEET = re.compile(r"([A-G][#b]?)([^/:]*)(?:/([A-G][#b]?))?")
+_ALTERATION = r"add[#b]?[0-9]+|sus[24]?|[#b](?:5|9|11|13)"
+_LEAD_SHEET = re.compile(rf"([A-G][#b]?)([^/:]*?)((?:[(,]?(?:{_ALTERATION})\)?)*)(?:/([A-G][#b]?))?")
+_SYMBOLS = {"♯": "#", "♭": "b", "Δ7": "maj7", "Δ": "maj7", "6/9": "6add9"}
 _SUFFIXES = {
     **{"": "maj", "M": "maj", "M7": "maj7", "M9": "maj9", "6": "maj6", "+": "aug", "°": "dim", "°7": "dim7"},
-    **{"m": "min", "m6": "min6", "m7": "min7", "m9": "min9", "m11": "min11", "mM7": "minmaj7", "mmaj7": "minmaj7"},
-    **{"m7b5": "hdim7", "ø": "hdim7", "ø7": "hdim7", "sus": "sus4", "7sus4": "sus4(b7)"},
-    **{"add9": "maj(9)", "madd9": "min(9)"},
+    **{f"{minor}{number}": f"min{number}" for minor in "m-" for number in ("", 6, 7, 9, 11, 13)},
+    **{"mM7": "minmaj7", "mmaj7": "minmaj7", "ø": "hdim7", "ø7": "hdim7", "+7": "aug(b7)", "aug7": "aug(b7)"},
 }
+_NAMED = {"min7(*5,b5)": "hdim7", "maj(*3,4)": "sus4", "maj(*3,2)": "sus2", "7(*3,4)": "sus4(b7)"}
+
+
+def _degrees(alteration: str) -> str:
+    """Turn an alteration on a lead sheet into Harte's degrees, of which those with `*` are left out."""
+    if alteration.startswith("sus"):
+        return f"*3,{alteration[3:] or 4}"
+    return f"*5,{alteration}" if alteration[1:] == "5" else alteration.removeprefix("add")
 
 
 def _in_harte_syntax(label: str) -> str:
     if label.replace(".", "").upper() == "NC":
         return NO_CHORD
-    if not (match := _LEAD_SHEET.fullmatch(label := label.replace("♯", "#").replace("♭", "b"))):
+    for symbol, plain in _SYMBOLS.items():
+        label = label if ":" in label and symbol == "6/9" else label.replace(symbol, plain)
+    if not (match := _LEAD_SHEET.fullmatch(label)):
         return label
-    root, suffix, bass = match.groups()
+    root, suffix, alterations, bass = match.groups()
+    degrees = ",".join(map(_degrees, re.findall(_ALTERATION, alterations)))
+    quality = _SUFFIXES.get(suffix, suffix) + f"({degrees})" * bool(degrees)
     interval = (harte.pitch_class_to_semitone(bass or root) - harte.pitch_class_to_semitone(root)) % 12
-    return f"{root}:{_SUFFIXES.get(suffix, suffix)}" + f"/{_DEGREES[interval]}" * bool(interval)
+    return f"{root}:{_NAMED.get(quality, quality)}" + f"/{_DEGREES[interval]}" * bool(interval)
 
 
 def _parsed(label: str) -> tuple[int, Sound, str] | None:
@@ -47,12 +60,12 @@ def is_chord(label: str) -> bool:
 
 
 def are_chords(labels: Collection[str]) -> bool:
-    """Tell whether most of these distinct labels are chords. Sections are also called A, B, A1 or B2, so some label
-    must have a quality or an accidental that no section's name would have.
-    """
+    """Tell whether most of these distinct labels are chords, and are not the names of sections such as A, B and B2."""
     chords = [label for label in labels if _parsed(label)]
     others = {label for label in labels if not is_chord(label)} - {UNKNOWN}
-    return len(chords) > len(others) and any(not re.fullmatch(r"[A-G][0-9]*", label) for label in chords)
+    letters = "".join(sorted({label[0] for label in chords}))
+    are_sections = "ABCDEFG".startswith(letters) and all(re.fullmatch(r"[A-G][0-9]*", label) for label in chords)
+    return len(chords) > len(others) and (NO_CHORD in labels or not are_sections)
 
 
 def chord_names(labels: Iterable[str]) -> dict[str, str]:

@@ -22,7 +22,7 @@ def folder_table(folder, names, kind=None):
 
 
 def test_each_subfolder_is_a_class_whatever_its_name(tmp_path):
-    classes = ["1990", "=jazz", "N", "drum & bass", "none", "é, ü"]
+    classes = ["1990", "=jazz", "NA", "drum & bass", "none", "é, ü"]
     table = folder_table(tmp_path, [f"{name}/{n}.wav" for name in classes for n in range(2)])
     assert table.kind.texts == [path.parent.name for path in table.audio]
     assert len(table.kind.outputs) == len(classes)

@@ -10,10 +10,14 @@ import soundfile
 import torch
 from matplotlib.image import imread
 
+import mert_plugin
 from benchmarks import annotation
 from mert_plugin.checkpoints.sources import read_source
+from mert_plugin.evaluation.table import read_table
+from mert_plugin.inference.silence import PeakMeter
 from mert_plugin.models.heads.tasks import head_of
 from mert_plugin.music.keys import KEYS
+from mert_plugin.tables.suite import Task
 from tests.finetuning.conftest import KINDS, finetune, write_song
 from tests.helpers import assert_close, files_of, mert, tone
 from tests.runs import Run, assert_same_weights
@@ -114,11 +118,12 @@ def test_tracks_of_one_name_get_files_of_their_own(predict, tmp_path):
     assert files["music/8.wav"] != files["music/other/8.wav"] == files["music/9.wav"]
 
 
-def test_a_corrected_annotation_is_never_replaced(predict, tmp_path):
+def test_a_corrected_annotation_is_never_replaced(predict, tmp_path, caplog):
     (corrected := tmp_path / predict("beats")["music/8.wav"]["beats"]).write_text("1.0\n")
     shutil.copy("music/9.wav", "music/8.wav")
     rows = predict("beats")
     assert corrected.read_text() == "1.0\n"
+    assert f"no row names your edited file {corrected}" in caplog.text
     assert (tmp_path / rows["music/8.wav"]["beats"]).read_text() == (
         tmp_path / rows["music/9.wav"]["beats"]
     ).read_text()
@@ -168,3 +173,37 @@ def test_profiles_that_lie_a_semitone_higher_give_keys_a_semitone_higher(tuned):
         parameter.copy_(parameter.unflatten(0, (-1, 12)).roll(1, dims=1).flatten(0, 1))
     assert before.std() > 0
     assert_close(head.answers(layers)[:, head.target.semitone_up], before)
+
+
+@pytest.mark.parametrize("noise", [0, 2e-5])
+def test_a_silence_within_a_track_gets_no_beats(tuned, songs, noise):
+    song, silence = soundfile.read(songs.parent / "songs/8.wav")[0], np.random.default_rng(0).uniform(-1, 1, 240_000)
+    model, track = mert_plugin.load(tuned("beats")), np.concatenate([song, noise * silence, song, noise * silence])
+    beats = model.predict(track, 24000).beats
+    assert np.histogram(beats, [0, 6.1, 15.9, 22.1, 32])[0].astype(bool).tolist() == [True, False, True, False]
+
+
+def test_the_meter_finds_silence_however_a_track_is_cut_into_blocks():
+    audio, times = np.concatenate([tone(1), np.zeros(24000), 0.01 * tone(1)]), np.array([0.5, 0.99, 1.2, 1.8, 2.01, 3])
+    for cuts in ([], [1, 2, 500, 500, 30001]):
+        meter = PeakMeter(24000)
+        list(meter.through(np.split(audio, cuts)))
+        assert meter.is_silent(times).tolist() == [False, False, True, True, False, False]
+
+
+def test_predicted_downbeats_are_read_again(predict, tmp_path):
+    rows = predict("beats")
+    table = read_table(Task("beats", tmp_path / "out.csv", ("beats",), "beats"))
+    written = [np.loadtxt(row["downbeats"], ndmin=1).tolist() for row in rows.values()]
+    assert [times.tolist() for times in table.kind.downbeats] == written
+
+
+def test_a_correction_stays_in_its_row_when_the_audio_moves_or_another_file_is_deleted(predict, tmp_path):
+    row = predict("beats")["music/8.wav"]
+    (tmp_path / row["beats"]).write_text("1.0\n")
+    (tmp_path / row["downbeats"]).unlink()
+    shutil.move("music/8.wav", "music/renamed.wav")
+    rows = predict("beats")
+    assert rows.keys() == {"music/9.wav", "music/renamed.wav"}
+    assert (tmp_path / rows["music/renamed.wav"]["beats"]).read_text() == "1.0\n"
+    assert (tmp_path / rows["music/renamed.wav"]["downbeats"]).is_file()

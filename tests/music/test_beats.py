@@ -15,7 +15,7 @@ def tracked(probabilities, rate_hz):
 
 
 @pytest.mark.parametrize("rate_hz", [25, 50, 75])
-@pytest.mark.parametrize("bpm", [48, 73, 121, 177, 220])
+@pytest.mark.parametrize("bpm", [41, 48, 73, 121, 177, 220])
 def test_beats_are_placed_between_steps(rate_hz, bpm):
     true = np.arange(0.313, 19.9, 60 / bpm)
     errors = np.abs(tracked(curve(true, 20, rate_hz), rate_hz) - true)

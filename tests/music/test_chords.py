@@ -27,6 +27,17 @@ def sound(label):
         ("A:min", "Am", "Amin"),
         ("Bb:min7/b3", "Bbm7/Db", "A#m7/C#"),
         ("N", "N.C.", "NC"),
+        ("C#7b9", "Db7(b9)", "Db:7(b9)"),
+        ("G7sus", "G7sus4", "G:sus4(b7)"),
+        ("Gsus", "Gsus4", "G:sus4"),
+        ("Gsus2", "G:(1,2,5)"),
+        ("D-7", "Dm7", "D:min7"),
+        ("Bm7b5", "Bø", "B:hdim7"),
+        ("E7#5#9", "E7(#5,#9)", "E:(1,3,#5,b7,#9)"),
+        ("F6/9", "F:maj6(9)"),
+        ("Fadd2", "Fadd9", "F:maj(9)"),
+        ("EbΔ", "EbM7", "D#:maj7"),
+        ("Amadd9/E", "A:min(9)/5"),
     ],
 )
 def test_spellings_of_one_chord_get_one_name(labels):
@@ -63,6 +74,9 @@ def test_any_label_is_named_and_only_chords_are_changed(label):
     [
         (["C:maj", "A:min", "N", "X"], True),
         (["C", "G", "Am", "F", "typo"], True),
+        (["A7", "D7", "E7"], True),
+        (["C", "F", "G"], True),
+        (["A", "B", "N"], True),
         (["A", "B", "C", "A1", "B7"], False),
         (["Intro", "Bridge", "Chorus", "End", "Ab"], False),
         (["I", "IV", "V7"], False),

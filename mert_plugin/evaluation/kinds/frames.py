@@ -1,6 +1,7 @@
 """The kinds of task whose labels lie in time: beats and segments."""
 
 import itertools
+import logging
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -8,13 +9,15 @@ from collections.abc import Sequence
 import mir_eval
 import numpy as np
 
-from mert_plugin.errors import UserError
+from mert_plugin.errors import UserError, listed
 from mert_plugin.evaluation.kinds.base import Kind, Labels, Metrics, mean_of
 from mert_plugin.music.beats import track_beats
 from mert_plugin.music.chords import UNKNOWN, are_chords, chord_names, is_chord
 from mert_plugin.music.segments import Segment, as_segments
 from mert_plugin.tables import cells as read
 from mert_plugin.tables.sheet import Cell
+
+logger = logging.getLogger(__name__)
 
 _BEAT_SPREAD_SECONDS = 0.08  # a probe's target falls to 0 this far from a beat
 _CHORD_COMPARISONS = {"root": mir_eval.chord.root, "majmin": mir_eval.chord.majmin, "sevenths": mir_eval.chord.sevenths}
@@ -77,6 +80,12 @@ class Segments(Kind):
         self.are_chords = are_chords(given)
         names = chord_names(given) if self.are_chords else dict(zip(given, read.names(given, labels.where)))
         self.outputs = sorted(set(names.values()) - ({UNKNOWN} if self.are_chords else set()))
+        if self.are_chords and (others := [name for name in self.outputs if not is_chord(name)]):
+            logger.warning(
+                "%s: these labels are not understood as chords, so they are compared as text and are not learnt from "
+                "transposed audio: %s. Write them in Harte's syntax, such as C:7(b9).",
+                *(labels.where, listed(others, 8)),
+            )
         places = {name: place for place, name in enumerate(self.outputs)}
         self.spans = [row.times for row in labels.annotations]
         self.labels = [np.array([places.get(names[label], -1) for label in row.labels]) for row in labels.annotations]

@@ -72,6 +72,10 @@ def export(checkpoint: Checkpoint, folder: Path, with_heads: bool = False, with_
                 "written. Check that its weights are finite, or try another version of transformers."
             )
         onnx_difference = _checked_onnx(encoder, head, staged / ONNX_FILE) if with_onnx else None
+        if not with_onnx and (folder / ONNX_FILE).exists():
+            logger.warning(
+                "%s belongs to the export that is being replaced. For a new one, add --onnx.", folder / ONNX_FILE
+            )
         if score := None if head is None else held_out_score(checkpoint):
             score.write(staged)
         elif head is not None:
