@@ -30,7 +30,8 @@ class OnsetHead(Head):
         self._hop_samples = framing.hop_samples // self._steps_per_frame
         self._lead_samples = _FFT_SAMPLES // 2 + self._hop_samples - round(framing.first_middle)
         frequencies = torch.fft.rfftfreq(_FFT_SAMPLES, 1 / framing.sample_rate_hz)
-        bands = F.one_hot(torch.bucketize(frequencies, torch.tensor(_BAND_EDGES_HZ))).float()
+        edges = torch.tensor([-1.0, *(edge for edge in _BAND_EDGES_HZ if edge < framing.sample_rate_hz / 2), torch.inf])
+        bands = ((frequencies[:, None] > edges[:-1]) & (frequencies[:, None] <= edges[1:])).float()
         self.register_buffer("window", torch.hann_window(_FFT_SAMPLES), persistent=False)
         self.register_buffer("bands", bands / bands.sum(dim=0), persistent=False)
         self.linear = nn.Linear(setup.family.width, self._steps_per_frame * bands.shape[1])
