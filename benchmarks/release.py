@@ -20,13 +20,15 @@ def for_checkout(source: str, code: Path) -> str:
     files = {file.relative_to(code): file.read_text() for file in (code / "mert_plugin").rglob("*.py")}
 
     def located(match: re.Match[str]) -> str:
+        named = Path(*match[1].split(".")).with_suffix(".py")
+        order = sorted(files, key=lambda file: file != named)  # two modules may define the same name
         homes = {
-            name: next(file for file, text in files.items() if re.search(rf"^(def|class) {name}\b", text, re.MULTILINE))
-            for name in match[1].split(", ")
+            name: next(file for file in order if re.search(rf"^(def|class) {name}\b", files[file], re.MULTILINE))
+            for name in match[2].split(", ")
         }
         return "\n".join(f"from {'.'.join(file.with_suffix('').parts)} import {name}" for name, file in homes.items())
 
-    return re.sub(r"^from mert_plugin\S* import (.+)", located, source, flags=re.MULTILINE)
+    return re.sub(r"^from (mert_plugin\S*) import (.+)", located, source, flags=re.MULTILINE)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from mert_plugin.evaluation.copies import Copies
 from mert_plugin.evaluation.folds import Folds
 from mert_plugin.evaluation.reports.report import differences
 from mert_plugin.evaluation.run import Outcome
-from mert_plugin.evaluation.scoring import Scorer
+from mert_plugin.evaluation.scoring import Scorer, transposed_copies
 from mert_plugin.music.keys import KEYS
 from tests.evaluation.tables import table_of
 
@@ -24,7 +24,12 @@ def folds_of(table):
 
 
 def result(table, layers, resamples=0):
-    folds, counts = folds_of(table), [SECONDS * table.kind.rate_hz or 1] * len(table.audio)
+    """A transposed copy of a key's row gets the row's features, with their twelve tonics turned."""
+    folds, copies = folds_of(table), transposed_copies(table)
+    counts = [SECONDS * table.kind.rate_hz or 1] * (len(table.audio) + len(copies))
+    if copies:
+        turned = [np.roll(layers[:, row].reshape(-1, 2, 12), shift, axis=2).reshape(-1, 24) for row, shift in copies]
+        layers = np.concatenate([layers, np.stack(turned, axis=1)], axis=1)
     return Scorer(table, folds, counts, lambda: None).result(np.asarray(layers, np.float32), folds.resamples(resamples))
 
 
@@ -41,7 +46,7 @@ def test_classes_by_hand(tmp_path):
 def test_keys_by_hand(tmp_path):
     """The same key, its fifth, its relative, its parallel, and another."""
     table = table_of(tmp_path, "key", ["C", "C", "C", "C", "C", "G", "Am", "Cm", "D"])
-    outputs = np.eye(5)[[table.kind.outputs.index(key) for key in table.kind.texts[4:]]]
+    outputs = np.eye(24)[[table.kind.outputs.index(key) for key in table.kind.texts[4:]]]
     assert marked(table, outputs)[0] == pytest.approx((1 + 0.5 + 0.3 + 0.2 + 0) / 5)
 
 
@@ -67,8 +72,8 @@ def test_the_roc_auc_of_a_resample_is_scikit_learns_also_with_ties(tmp_path):
 
 def test_beats_and_segments_by_hand(tmp_path):
     activation = np.zeros((100, 1))
-    activation[[12, 25, 40, 75]] = 1  # at 0.5, 1.02, 1.62 and 3.02 s: three hits within 70 ms, of five beats
-    assert marked(table_of(tmp_path, "beats", ["0.5 1 1.5 2 3"]), [activation])[0] == pytest.approx(2 * 3 / (4 + 5))
+    activation[[12, 25, 38, 51]] = 1  # at 0.5, 1.02, 1.54 and 2.06 s: three hits within 70 ms, of five beats
+    assert marked(table_of(tmp_path, "beats", ["0.5 1 1.4 2 3"]), [activation])[0] == pytest.approx(2 * 3 / (4 + 5))
     (tmp_path / "a.lab").write_text("0 0.9 x\n1.4 2 y\n")
     (tmp_path / "b.lab").write_text("0 1 y\n")
     outputs = [np.eye(2)[[0, 0, 0, 1, 1, 1, 1, 1, 1, 0]], np.eye(2)[[1] * 5]]

@@ -8,14 +8,15 @@ from mert_plugin.checkpoints.format import TARGET, checkpoint_state, read_checkp
 from mert_plugin.data.corpus.targets import Target
 from mert_plugin.encoders import family_of
 from mert_plugin.models.heads import HeadSetup
-from mert_plugin.models.heads.tasks import BeatHead, ClassifierHead, SegmentHead
+from mert_plugin.models.heads.tasks import BeatHead, ClassifierHead, KeyClassifierHead, SegmentHead
+from mert_plugin.music.keys import KEYS
 from tests.inference.test_export import saved
 
 OUTPUTS = {
     "class": ["jazz", "rock", "soul"],
     "tags": ["piano", "slow", "vocal"],
     "regression": ["valence", "arousal"],
-    "key": ["C major", "F# minor"],
+    "key": KEYS,
     "beats": ["beat", "downbeat"],
     "segments": ["C:maj", "G:maj", "N"],
 }
@@ -27,7 +28,7 @@ def saved_fine_tuned(path, kind, outputs=None, **changes):
     mean, deviation = (50.0, 10.0) if kind == "regression" else (0.0, 1.0)
     target = Target("label", kind, outputs, [mean] * len(outputs), [deviation] * len(outputs), segment_seconds=0.1)
     setup = HeadSetup(checkpoint.model, checkpoint.task, family_of(checkpoint.model, 24000), target=target)
-    head = {"beats": BeatHead, "segments": SegmentHead}.get(kind, ClassifierHead)(setup)
+    head = {"beats": BeatHead, "segments": SegmentHead, "key": KeyClassifierHead}.get(kind, ClassifierHead)(setup)
     weights = {name: tensor for name, tensor in checkpoint.weights.items() if not name.startswith("loss_heads.")}
     weights |= {head.prefix() + name: t + 0.01 * torch.randn_like(t) for name, t in head.state_dict().items()}
     checkpoint = dataclasses.replace(checkpoint, weights=weights, task_state={TARGET: dataclasses.asdict(target)})

@@ -60,7 +60,7 @@ def test_a_model_and_its_export_predict_what_the_command_writes(song, tmp_path, 
 
 def test_a_key_model_is_a_classifier_in_transformers(tmp_path, capsys):
     export(capsys, checkpoint := saved_fine_tuned(tmp_path / "model.pt", "key"), tmp_path / "out")
-    theirs = transformers.pipeline("audio-classification", str(tmp_path / "out"))(tone(1))
+    theirs = transformers.pipeline("audio-classification", str(tmp_path / "out"))(tone(1), top_k=24)
     ours = mert_plugin.load(checkpoint).predict(tone(1), 24000)
     assert {each["label"]: each["score"] for each in theirs} == pytest.approx(ours.scores, rel=1e-4)
 

@@ -34,7 +34,10 @@ class ModelOptions(Options):
     conv_bias: bool = option(False, "give the front end's convolutions a bias")
     mel_bins: int = option(256, "the number of mel bins in the Conformer's input", least=8, most=320)
     mel_floor: float = option(
-        0.01, "the magnitude that is added to the Conformer's mel spectrum before its logarithm is taken", least=1e-6
+        0.01,
+        "the magnitude that is added to the Conformer's mel spectrum before its logarithm is taken",
+        least=1e-6,
+        in_repr=False,  # as for `heads`
     )
     depthwise_conv_kernel_size: int = option(
         31, "the kernel size of the convolution in each Conformer layer; it must be odd", least=1

@@ -11,7 +11,7 @@ from mert_plugin.models.heads.tasks.classifier import ClassifierHead
 from mert_plugin.models.heads.tasks.key import KeyClassifierHead
 from mert_plugin.models.heads.tasks.timed import BeatHead, SegmentHead, TimedHead
 
-__all__ = ["BeatHead", "ClassifierHead", "SegmentHead", "TaskHead", "TimedHead", "head_of"]
+__all__ = ["BeatHead", "ClassifierHead", "KeyClassifierHead", "SegmentHead", "TaskHead", "TimedHead", "head_of"]
 
 
 def head_of(checkpoint: Checkpoint) -> TaskHead | None:
