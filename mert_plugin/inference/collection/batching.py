@@ -11,7 +11,7 @@ from mert_plugin.inference.embed import Embedder
 
 # A batch holds at most this many values in each layer, and at most this much audio. A CPU is fastest while the
 # activations fit its caches; a GPU needs enough work to hide the cost of starting each kernel.
-_BATCH_VALUES = {"cpu": 1 << 18, "cuda": 1 << 24}
+_BATCH_VALUES = {"cpu": 1 << 19, "cuda": 1 << 24}
 _BATCH_SECONDS = {"cpu": 80, "cuda": 640}
 _LEAST_FILLED = {"cpu": 0.9, "cuda": 0.5}  # the shortest window of a batch, as a share of the longest
 _BATCHES_SORTED = 4  # how many batches' windows are sorted by length together
