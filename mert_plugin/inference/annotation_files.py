@@ -50,7 +50,7 @@ class AnnotationFolder:
             if _digest(path.read_bytes()) == digest:
                 path.unlink()
             else:
-                logger.warning("%s has changed or is gone, so no row names your edited file %s any more.", row, path)
+                logger.warning("%s has a new prediction or none, so no row names your edited file %s now.", row, path)
 
     def rename(self, former: str, row: str) -> None:
         """Give a row the files of its former name, with any corrections."""
