@@ -12,6 +12,7 @@ from pathlib import Path
 import librosa
 import numpy as np
 
+from benchmarks.songs.midi import PROFILES
 from mert_plugin.cli.table import table
 from mert_plugin.errors import UserError
 from mert_plugin.evaluation.kinds import Beats, Kind, Metrics
@@ -23,9 +24,7 @@ from mert_plugin.tables.suite import Task
 
 RATE_HZ = 22050  # for which librosa's defaults were chosen
 TOOLS = {"beats": "librosa's tracker", "key": "Chroma templates"}
-_MAJOR = (6.35, 2.23, 3.48, 2.33, 4.38, 4.09, 2.52, 5.19, 2.39, 3.66, 2.29, 2.88)
-_MINOR = (6.33, 2.68, 3.52, 5.38, 2.60, 3.53, 2.54, 4.75, 3.98, 2.69, 3.34, 3.17)
-_TEMPLATES = np.array([np.roll(profile, tonic) for profile in (_MAJOR, _MINOR) for tonic in range(12)])
+_TEMPLATES = np.array([np.roll(PROFILES[mode], tonic) for mode in ("major", "minor") for tonic in range(12)])
 
 
 def template_scores(audio: np.ndarray) -> np.ndarray:

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mert_plugin.encoders.loading import WINDOW_SECONDS, load_encoder
+from mert_plugin.config.windows import WINDOW_SECONDS
+from mert_plugin.encoders.loading import load_encoder
 from mert_plugin.errors import UserError
 
 CHECKPOINT_VARIABLE = "MERT_CHECKPOINT"  # for a harness that gives the class no arguments

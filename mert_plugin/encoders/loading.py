@@ -12,7 +12,6 @@ from mert_plugin.checkpoints.huggingface import foreign_trait
 from mert_plugin.checkpoints.sources import ModelFolder, is_onnx
 from mert_plugin.config.options.task import CLASSIFIER
 from mert_plugin.config.paths import absolute
-from mert_plugin.config.windows import WINDOW_SECONDS as WINDOW_SECONDS
 from mert_plugin.data.raw_audio import normalised
 from mert_plugin.dsp.fitting import fitted_tensors
 from mert_plugin.dsp.framing import within

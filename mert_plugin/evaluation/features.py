@@ -18,7 +18,7 @@ from tqdm import tqdm
 from mert_plugin.audio.changes import CHANGES, transposed
 from mert_plugin.audio.decode import windows
 from mert_plugin.audio.fingerprint import fingerprint_of
-from mert_plugin.encoders.loading import WINDOW_SECONDS
+from mert_plugin.config.windows import WINDOW_SECONDS
 from mert_plugin.errors import UserError
 from mert_plugin.evaluation.sources import Source
 from mert_plugin.evaluation.store import Sound, Store

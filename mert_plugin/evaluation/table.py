@@ -164,7 +164,7 @@ class _TableReader:
         for row, (cell, audio) in enumerate(zip(*map(self._sheet.column, (task.targets[0], self._sheet.key)))):
             try:
                 annotation = read_annotation(cell, task, span := spans[row] if spans else WHOLE)
-                if bars and bars[row].text and not is_missing(bars[row].text):
+                if bars and not is_missing(bars[row].text):
                     annotation = replace(annotation, downbeats=read_annotation(bars[row], task, span).times)
                 if len(annotation.times):
                     found[row] = annotation

@@ -5,8 +5,8 @@ from typing import Any
 
 from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.config.options.task import CLASSIFIER, FINETUNING_TASK, SUPERVISED
+from mert_plugin.config.windows import WINDOW_SECONDS
 from mert_plugin.encoders import family_of
-from mert_plugin.encoders.loading import WINDOW_SECONDS
 from mert_plugin.evaluation.kinds import Kind, Segments
 
 EPOCHS = 10

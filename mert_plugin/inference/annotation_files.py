@@ -1,6 +1,5 @@
 """The files beside the CSV file of `mert predict`: beats, segments and plots."""
 
-import hashlib
 import itertools
 import logging
 import os
@@ -8,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from mert_plugin.music.segments import Segment
+from mert_plugin.storage.digests import file_digest
 from mert_plugin.storage.writes import whole_file
 
 logger = logging.getLogger(__name__)
@@ -23,10 +23,6 @@ def times_text(times: Iterable[float]) -> bytes:
 def segments_text(segments: Iterable[Segment]) -> bytes:
     """A .lab file. Its fields are separated by tabs, because Audacity needs those."""
     return "".join(f"{start:.3f}\t{end:.3f}\t{' '.join(label.split())}\n" for start, end, label in segments).encode()
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
 
 
 class AnnotationFolder:
@@ -47,7 +43,7 @@ class AnnotationFolder:
             self._taken.discard(name.casefold())
             if not (path := self._folder / Path(name).name).is_file():
                 continue
-            if _digest(path.read_bytes()) == digest:
+            if file_digest(path) == digest:
                 path.unlink()
             else:
                 logger.warning("%s has a new prediction or none, so no row names your edited file %s now.", row, path)
@@ -75,7 +71,7 @@ class AnnotationFolder:
         with whole_file(path, sync=False) as file:
             file.write(content)
         self._taken.add(path.name.casefold())
-        self.written.setdefault(row, {})[suffix] = [path.name, _digest(content)]
+        self.written.setdefault(row, {})[suffix] = [path.name, file_digest(path)]
 
     def _is_free(self, name: str, content: bytes) -> bool:
         """A file with the same content was left by a command that was killed before it could record it."""

@@ -14,12 +14,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mert_plugin.checkpoints.format import TARGET, Checkpoint
+from mert_plugin.config.windows import OVERLAP_SECONDS, WINDOW_SECONDS
 from mert_plugin.encoders.audio_encoder import Audio, AudioEncoder
 from mert_plugin.encoders.backbone import States
-from mert_plugin.encoders.loading import WINDOW_SECONDS, open_model, trained_encoder
+from mert_plugin.encoders.loading import open_model, trained_encoder
 from mert_plugin.errors import UserError
 from mert_plugin.inference.audio_input import AudioError, AudioInput, AudioPath, read_audio
-from mert_plugin.inference.embed import OVERLAP_SECONDS, Embedder
+from mert_plugin.inference.embed import Embedder
 from mert_plugin.inference.predict import Prediction, Predictor
 
 

@@ -81,10 +81,7 @@ class Predictor:
 
     def _for_clip(self, blocks: Iterator[np.ndarray]) -> ClipPrediction:
         """Predict from the hidden states averaged over the whole track, which is exact because the head is linear."""
-        total, frames = np.zeros(()), 0
-        for piece in self._embedder.states(blocks):
-            total, frames = total + piece.sum(axis=1, dtype=np.float64), frames + piece.shape[1]
-        means = torch.from_numpy((total / frames).astype(np.float32))
+        means = torch.from_numpy(self._embedder.mean(blocks))
         scores = dict(zip(self.target.outputs, self._head.answers(means[:, None, None].unbind())[0].tolist()))
         if self.target.kind == "tags":
             return ClipPrediction([name for name, score in scores.items() if score > 0.5], scores)

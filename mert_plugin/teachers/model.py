@@ -9,8 +9,9 @@ from torch import Tensor
 
 from mert_plugin.checkpoints.format import Checkpoint, checkpoint_state, read_checkpoint
 from mert_plugin.checkpoints.teacher_files import EXTERNAL_MODEL
+from mert_plugin.config.windows import WINDOW_SECONDS
 from mert_plugin.encoders.audio_encoder import AudioEncoder
-from mert_plugin.encoders.loading import WINDOW_SECONDS, encoder_of, load_encoder, open_model, trained_encoder
+from mert_plugin.encoders.loading import encoder_of, load_encoder, open_model, trained_encoder
 from mert_plugin.errors import UserError
 from mert_plugin.storage.text import read_json
 from mert_plugin.storage.writes import whole_file, write_json

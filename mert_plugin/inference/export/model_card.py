@@ -5,9 +5,10 @@ from pathlib import Path
 
 from mert_plugin import __version__
 from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.config.windows import WINDOW_SECONDS
 from mert_plugin.data.corpus.targets import Target
 from mert_plugin.encoders import family_of
-from mert_plugin.encoders.loading import WINDOW_SECONDS, stock_model
+from mert_plugin.encoders.loading import stock_model
 from mert_plugin.inference.export.held_out import HeldOut
 from mert_plugin.inference.export.onnx_graph import ONNX_FILE
 from mert_plugin.models.heads.tasks import ClassifierHead, TaskHead, TimedHead, head_of

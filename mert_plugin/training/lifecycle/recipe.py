@@ -47,8 +47,9 @@ def _with_floor_of_warm_start(run: RunConfig, world: World) -> RunConfig:
     """Trained weights keep the spectrum that they were trained on, since its floor changes no tensor's shape."""
     if not (source := run.init_from) or run.model.audio_extract_type != "conformer":
         return run
-    floor = world.on_first(lambda: read_source(source).model.mel_floor)
-    if "model.mel_floor" in run.users_keys or floor == run.model.mel_floor:
+    is_given = "model.mel_floor" in run.users_keys
+    floor = world.on_first(lambda: (run.model if is_given else read_source(source).model).mel_floor)
+    if floor == run.model.mel_floor:
         return run
     run.config["model"]["mel_floor"] = floor
     logger.info("The run keeps model.mel_floor=%g of %s.", floor, source)
