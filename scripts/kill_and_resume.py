@@ -56,11 +56,8 @@ def main() -> None:
             data, packed = write_twins(Path(scratch), tracks=12)
             s3 = stack.enter_context(serving(Path(scratch, "server")))
             os.environ.update(s3.environ)
-            source, cache, s3.proxy.fail_share = (
-                s3.upload(packed),
-                [f"--cache={scratch}/cache", "--cache-gb=0.001"],
-                0.05,
-            )
+            source, cache = s3.upload(packed), [f"--cache={scratch}/cache", "--cache-gb=0.001"]
+            s3.proxy.fail_every = 20
 
         def start() -> Launcher:
             often = ("task.save_interval_minutes=0.002", f"dataset.num_workers={rng.randrange(2)}")

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import os
-import random
 import re
 import shutil
 import socket
@@ -19,6 +18,7 @@ from mert_plugin.runtime.processes import die_with_parent, free_port
 KEY_ID, SECRET = "dummy-key-id", "dummy-secret-for-tests"
 FAULTS = ("error", "throttle", "reset", "short")
 NO_SERVER = "needs rclone as its S3 server: put it on PATH, or let scripts/test install it with micromamba or conda"
+_LONGEST_HOLD_SECONDS = 20
 _ANSWERS = {"error": (500, "InternalError"), "throttle": (503, "SlowDown")}
 
 
@@ -28,7 +28,7 @@ def find_rclone():
 
 
 class Proxy:
-    """Forwards HTTP to a port on 127.0.0.1. Set `delay_seconds`, `fail_share` and `faults` at any time."""
+    """Forwards HTTP to a port on 127.0.0.1. Its faults follow from counts, and never from chance or timing."""
 
     def __init__(self, upstream_port):
         self.upstream_port, self._loop = upstream_port, asyncio.new_event_loop()
@@ -40,12 +40,14 @@ class Proxy:
         self._thread.start()
 
     def reset(self):
-        self.delay_seconds, self.fail_share, self.faults = 0.0, 0.0, FAULTS
-        self.fail_next = 0  # so many requests fail, whatever `fail_share` is
+        self.delay_seconds, self.faults = 0.0, FAULTS  # the faults take turns
+        self.fail_next = 0  # so many requests fail
+        self.fail_every = 0  # of every so many different requests, one fails; repeating it succeeds
+        self.hold_until = 0  # no request is answered until so many are waiting
         self.outage_file = None  # while this file exists, all requests fail; another process can thus start an outage
         self.region, self.last_request = None, b""  # a region is named in each answer, as Amazon does
         self.requests, self.failures, self.bytes_sent, self.most_at_once = 0, 0, 0, 0
-        self._at_once, self._rng = 0, random.Random(0)
+        self._at_once, self._seen, self._enough = 0, set(), asyncio.Event()
 
     def close(self):
         async def stop():
@@ -72,6 +74,24 @@ class Proxy:
                 upstream.close()
         writer.close()
 
+    def _fails(self, request):
+        target = re.sub(rb"[?&]X-Amz-[^& ]*", b"", request.partition(b"\r\n")[0])  # without its signature
+        identity = target, *re.findall(rb"(?i)\r\nrange:[^\r]*", request)
+        if self.fail_every and identity not in self._seen:
+            self._seen.add(identity)
+            if len(self._seen) % self.fail_every == 0:
+                return True
+        return self.fail_next or (self.outage_file and self.outage_file.exists())
+
+    async def _hold(self):
+        self._at_once += 1
+        self.most_at_once = max(self.most_at_once, self._at_once)
+        if self._at_once < self.hold_until:
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._enough.wait(), _LONGEST_HOLD_SECONDS)
+        self._enough.set()
+        self._at_once -= 1
+
     async def _exchange(self, reader, writer, answers, upstream):
         """Serve one request, and return whether the connection stays open."""
         request = await reader.readuntil(b"\r\n\r\n")
@@ -79,16 +99,12 @@ class Proxy:
             writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         body = await _body(request, reader)
         self.requests, self.last_request = self.requests + 1, request
-        fails = (
-            self.fail_next or self._rng.random() < self.fail_share or (self.outage_file and self.outage_file.exists())
-        )
-        fault = self._rng.choice(self.faults) if fails else None
+        fault = self.faults[self.failures % len(self.faults)] if self._fails(request) else None
         self.failures, self.fail_next = self.failures + bool(fault), max(0, self.fail_next - 1)
+        if self.hold_until:
+            await self._hold()
         if self.delay_seconds:
-            self._at_once += 1
-            self.most_at_once = max(self.most_at_once, self._at_once)
             await asyncio.sleep(self.delay_seconds)
-            self._at_once -= 1
         if fault in _ANSWERS:
             status, code = _ANSWERS[fault]
             text = f"<Error><Code>{code}</Code></Error>" * (not request.startswith(b"HEAD"))

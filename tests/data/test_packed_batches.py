@@ -1,6 +1,7 @@
 """A packed corpus gives the batches of the unpacked one, from a folder or from a bucket."""
 
 import dataclasses
+import math
 import shutil
 from contextlib import closing
 
@@ -17,6 +18,7 @@ from mert_plugin.storage.stores import Outage, StorageError
 from tests.data.test_batches import maker_for
 from tests.helpers import mert
 from tests.packing import write_twins
+from tests.s3 import FAULTS
 
 LIMITS = BatchLimits(None, 3, 1)
 
@@ -95,15 +97,17 @@ def test_the_rows_of_a_track_are_those_in_its_folder(twins, split):
 
 
 def test_failing_requests_change_no_batch(twins, s3):
-    task, s3.proxy.fail_share = maker_for(s3.upload(twins[1]), ["a"]), 0.2
-    assert_same(epoch_of(task, workers=2), epoch_of(maker_for(twins[0], ["a"])))
-    assert s3.proxy.failures > 5
+    task, expected = maker_for(s3.upload(twins[1]), ["a"]), epoch_of(maker_for(twins[0], ["a"]))
+    s3.proxy.fail_every = 2
+    assert_same(epoch_of(task, workers=2), expected)
+    crops = sum(len(batch[0]) for batch in expected)  # each takes one request for its audio, and one for its labels
+    assert s3.proxy.failures >= crops > len(FAULTS)
 
 
 def test_reads_run_ahead_of_the_batch_that_is_being_made(twins, s3):
     task = maker_for(s3.upload(twins[1]), ["rq_0"])
     epoch_of(task)
-    s3.proxy.delay_seconds = 0.3
+    s3.proxy.hold_until = 3 * LIMITS.batch_size + 1
     epoch_of(task, epoch=2, workers=1)
     assert s3.proxy.most_at_once > 3 * LIMITS.batch_size
 
@@ -132,7 +136,7 @@ def test_an_outage_is_never_taken_for_bad_clips(twins, s3, monkeypatch):
     task = maker_for(s3.upload(twins[1]), ["a"])
     task.load_dataset("train")
     monkeypatch.setenv("MERT_STORAGE_PATIENCE", "0.2")
-    s3.proxy.fail_share = 1
+    s3.proxy.fail_next = math.inf
     with pytest.raises(Outage, match=r"Cannot read s3://bucket/.*\.zip"):
         epoch_of(task, workers=1)
 

@@ -107,11 +107,12 @@ def test_two_processes_outlast_an_outage_a_kill_and_failing_requests(twins, s3, 
     assert 1 <= saved < 19
 
     s3.proxy.reset()
-    s3.proxy.fail_share = 0.05
+    s3.proxy.fail_every = 20
     options += [f"task.cache_dir={tmp_path / 'cache'}"]
     train(url, folder, *options, ranks=2, before_update=(kill_at, saved + 2), environ=s3.environ).ok(-signal.SIGKILL)
     run = train(url, folder, *options, ranks=2, environ=s3.environ).ok()
     assert_same_weights(run, expected)
+    assert s3.proxy.failures > 0
     assert "Replaced" not in stopped.output + run.output
     written = b"".join(file.read_bytes() for file in folder.rglob("*") if file.is_file())
     assert SECRET.encode() not in written

@@ -4,7 +4,6 @@ import random
 import shlex
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -154,16 +153,24 @@ def result_of(data):
     return {name: content for name, content in files_of(data).items() if "/" not in name or name.endswith(".flac")}
 
 
+# Runs the command, and kills it at its first rename after a file with the given suffix has appeared in the corpus.
+KILLED_AT_WORK = """
+import os, sys
+from mert_plugin.cli.main import main
+suffix, *words = sys.argv[1:]
+def kill(event, arguments):
+    if event == "os.rename" and any(n.endswith(suffix) for _, _, names in os.walk(words[-1]) for n in names):
+        os.kill(os.getpid(), 9)
+sys.addaudithook(kill)
+main(words)
+"""
+
+
 def test_it_continues_after_a_kill_to_the_same_result(labelled, tmp_path):
     command, expected = labelled
     for sign_of_work in (".flac", ".npy"):
-        process = subprocess.Popen([sys.executable, *command, tmp_path], stderr=subprocess.DEVNULL)
-        # Unlike `rglob`, `os.walk` passes over a folder that vanishes under it.
-        while not any(name.endswith(sign_of_work) for _, _, names in os.walk(tmp_path) for name in names):
-            assert process.poll() is None
-            time.sleep(0.002)
-        process.kill()
-        assert process.wait() == -9
+        killed = [sys.executable, "-c", KILLED_AT_WORK, sign_of_work, *command[2:], tmp_path]
+        assert subprocess.run(killed, stderr=subprocess.DEVNULL).returncode == -9
     subprocess.run([sys.executable, *command, tmp_path], check=True, capture_output=True)
     assert result_of(tmp_path) == expected
 

@@ -87,8 +87,9 @@ def test_shards_at_a_url_give_the_same_corpus(shards, tmp_path, capsys, s3):
     for name, content in files_of(shards).items():
         store.write(name, content)
     prepare(capsys, shards, tmp_path / "local", *SHORT)
-    s3.proxy.fail_share = 0.05
+    s3.proxy.fail_every = 3
     prepare(capsys, url, tmp_path / "data", *SHORT)
+    assert s3.proxy.failures > 0
     assert clips_of(tmp_path / "data") == clips_of(tmp_path / "local")
 
 

@@ -3,18 +3,20 @@
 import functools
 import http.server
 import io
+import math
 import multiprocessing
 import threading
 import uuid
 import zipfile
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mert_plugin.errors import UserError
-from mert_plugin.storage.stores import Outage, StorageError, store_at
+from mert_plugin.storage.stores import Outage, StorageError, base, store_at
 from mert_plugin.storage.urls import location
 from tests.s3 import FAULTS, SECRET
 
@@ -98,11 +100,15 @@ def test_a_writer_whose_answer_was_lost_still_learns_that_it_was_first(s3, remot
 
 
 def test_an_outage_names_the_file_and_the_cause(s3, remote, monkeypatch):
+    waits = []  # time passes only while the store waits
+    monkeypatch.setattr(base, "time", SimpleNamespace(monotonic=lambda: sum(waits), sleep=waits.append))
+    monkeypatch.setattr(base._jitter, "uniform", lambda low, high: high)
     monkeypatch.setenv("MERT_STORAGE_PATIENCE", "0.5")
-    s3.proxy.faults, s3.proxy.fail_share = ["throttle"], 1
+    s3.proxy.faults, s3.proxy.fail_next = ["throttle"], math.inf
     with pytest.raises(Outage, match=rf"{remote.location}/a: .*503 \(SlowDown\)"):
         remote.read("a", 0, 10)
-    assert 2 <= s3.proxy.failures < 15
+    assert waits == pytest.approx([0.05, 0.1, 0.2, 0.15])
+    assert s3.proxy.failures == 5
 
 
 def test_a_wrong_key_is_reported_at_once_and_not_shown(s3, monkeypatch):
