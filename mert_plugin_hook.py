@@ -1,7 +1,7 @@
 """Calls `mert_plugin.hooks` when, and only when, fairseq or Hydra is imported.
 
 A .pth file imports this at every start of Python, because `fairseq-hydra-train` imports fairseq before any plugin.
-It therefore imports nothing but `sys`.
+It therefore imports nothing but `sys`. `mert_plugin` imports it too, so our own commands work without that file.
 """
 
 import sys

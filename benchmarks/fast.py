@@ -23,7 +23,7 @@ def main() -> None:
         speeds = []
         for preset in (f"MERT_{size}", f"MERT_fast_{size}"):
             timing = time_run(preset, overrides, arguments.seconds, processes=1)
-            speeds.append(timing.median("audio_seconds_per_second"))
+            speeds.append(timing.mean("audio_seconds_per_second"))
             print(
                 f"  {preset:<16}{speeds[-1]:9.2f}, peak {timing.lines[-1]['speed/peak_memory_gb']:.2f} GB", flush=True
             )

@@ -55,7 +55,7 @@ def main() -> None:
             os.chdir(code)
             environ = {**os.environ, "PYTHONPATH": str(code)}
             timing = time_run(preset, arguments.overrides, arguments.seconds, processes=1, environ=environ)
-            return timing.median("seconds_per_update")
+            return timing.seconds_per_update
 
         print(f"An update of {arguments.preset} on {machine()}")
         timers = {arguments.commit: lambda: seconds(folder), "now": lambda: seconds(ROOT)}

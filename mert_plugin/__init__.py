@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+import mert_plugin_hook  # noqa: F401  # Python skips its .pth file in a folder that only PYTHONPATH names
+
 if TYPE_CHECKING:
     import os
 

@@ -37,6 +37,10 @@ def test_the_wheel_trains_through_both_entry_points_and_uninstalls(corpus, tmp_p
     command = shutil.which("fairseq-hydra-train", path=sysconfig.get_path("scripts"))
     assert "Finished at update 1" in run(python, command, "--config-name", "MERT_tiny", *short)
     assert "Finished at update 1" in run(tmp_path / "env/bin/mert", "launch", "MERT_tiny", "--run-dir=other", *short)
+    (hook := site / "mert_plugin_hook.pth").rename(tmp_path / "unread.pth")  # as after `pip install --target`
+    launch = ("-m", "mert_plugin.launch", "MERT_tiny", "--run-dir=unhooked", *short)
+    assert "Finished at update 1" in run(python, *launch)
+    (tmp_path / "unread.pth").rename(hook)
     (site / "borrowed.pth").unlink()
     run(*pip, "uninstall", "--yes", "mert_plugin")
     assert not list(site.rglob("*mert*"))

@@ -2,6 +2,7 @@ extends: base
 
 task:
   max_sample_size: 122880
+  batch_hours: 5.5
   paper_batch_hours: 5.5
 
 dataset:
@@ -27,4 +28,4 @@ model:
 optimization:
   lr: [1.5e-3]
   clip_norm: 1.0
-  update_freq: [8]
+  update_freq: [97]  # what task.batch_hours gives on 8 GPUs

@@ -5,3 +5,6 @@ distributed_training:
 
 dataset:
   max_tokens: 600000
+
+optimization:
+  update_freq: [30]  # what task.batch_hours gives on 32 GPUs

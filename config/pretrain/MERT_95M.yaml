@@ -2,6 +2,7 @@ extends: base
 
 task:
   max_sample_size: 120000
+  batch_hours: 1.5
   paper_batch_hours: 1.5
 
 dataset:
@@ -27,4 +28,4 @@ model:
 optimization:
   lr: [5.0e-4]
   clip_norm: 10.0
-  update_freq: [1]
+  update_freq: [9]  # what task.batch_hours gives on 8 GPUs

@@ -8,3 +8,6 @@ dataset:
 
 model:
   audio_extract_type: melspec
+
+optimization:
+  update_freq: [14]  # what task.batch_hours gives on 8 GPUs

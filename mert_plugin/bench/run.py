@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from mert_plugin.bench.corpus import write_corpus
 from mert_plugin.config.overrides import override_key
 from mert_plugin.errors import UserError
@@ -20,6 +22,8 @@ from mert_plugin.storage.urls import Location
 
 WARM_UP_LINES, LEAST_LINES = 2, 3  # of the log
 _AUDIO_SECONDS_A_LINE = 2400  # audio per log line on a GPU, where each line synchronises with the device
+# Enough clips that batches of new shapes keep coming while a GPU is timed. Label files take time to index.
+_ROWS, _LABELLED_ROWS, _CPU_ROWS = 65_536, 16_384, 1024
 _QUIET = (
     *("common.log_format=json", "common.tensorboard_logdir=null", "common.wandb_project=null"),
     *("dataset.disable_validation=true", "checkpoint.no_save=true", "optimization.max_update=100000000"),
@@ -31,12 +35,27 @@ class Timing:
     plan: Plan
     lines: list[dict[str, float]]  # the log lines after the warm-up
 
-    def median(self, name: str) -> float:
-        return statistics.median(line[f"speed/{name}"] for line in self.lines)
+    @property
+    def _seconds(self) -> list[float]:
+        return [line["speed/seconds_per_update"] for line in self.lines]
+
+    def mean(self, name: str) -> float:
+        """The average of a rate over the whole time, so that a stall counts in full."""
+        return float(np.average([line[f"speed/{name}"] for line in self.lines], weights=self._seconds))
+
+    @property
+    def seconds_per_update(self) -> float:
+        return statistics.fmean(self._seconds)
+
+    @property
+    def slowest_update(self) -> float:
+        """As a multiple of the median. Where a line has several updates, all of its delay is put down to one."""
+        return 1 + self.plan.run.common.log_interval * (max(self._seconds) / statistics.median(self._seconds) - 1)
 
 
 def _plan(preset: str, overrides: Sequence[str], processes: int | None) -> Plan:
-    return make_plan(Request(preset, Placement(1, processes, 0), overrides), os.environ, for_this_machine=True)
+    request = Request(preset, Placement(1, processes, 0), overrides, {"run_dir": os.devnull})  # with no run to resume
+    return make_plan(request, os.environ, for_this_machine=True)
 
 
 def time_run(
@@ -51,20 +70,21 @@ def time_run(
     plan, given = _plan(preset, overrides, processes), set(map(override_key, overrides))
     task, crop = plan.run.task, plan.run.task.max_sample_size or 5 * plan.run.task.sample_rate
     ours = list(_QUIET)
-    if not plan.gpus and plan.run.distributed.distributed_world_size > 1:
+    if not plan.gpus and plan.requested.distributed.distributed_world_size > 1:
         ours += [f"dataset.max_tokens={2 * crop}", "optimization.update_freq=[1]"]
     overrides = [*(each for each in ours if override_key(each) not in given), *overrides]
     plan = _plan(preset, overrides, processes)
     clips = plan.run.dataset.limits.clips(crop) * plan.update_freq
     interval = math.ceil(_AUDIO_SECONDS_A_LINE * task.sample_rate / (clips * crop)) if plan.gpus else 1
     overrides += [] if "common.log_interval" in given else [f"common.log_interval={interval}"]
-    clips *= plan.topology.world_size
+    plan, clips = _plan(preset, overrides, processes), clips * plan.topology.world_size
     with tempfile.TemporaryDirectory(prefix="mert-bench-") as name:
         if data is None and "task.data" not in given:
             data = folder = Path(name)
             length = 1 + math.ceil(crop / task.sample_rate)
-            rows = clips * math.ceil(1024 / clips)  # so that every update is full-sized
-            write_corpus(folder, rows, length, task.file_labels, task.label_rate, task.sample_rate)
+            least = (_LABELLED_ROWS if task.file_labels else _ROWS) if plan.gpus else _CPU_ROWS
+            rows = clips * math.ceil(least / clips)  # so that an epoch ends with a full update
+            write_corpus(folder, rows, length, task.file_labels, task.label_rate, task.sample_rate, has_track_ends=True)
             overrides += ["task.sharding_data=-1", "task.label_dir=null", "task.numpy_memmap_label=false"]
         command = [sys.executable, "-m", "mert_plugin.launch", preset, "0", "--nnodes=1"]
         command += [f"--nproc-per-node={plan.topology.nproc_per_node}", f"--run-dir={name}/run"]

@@ -1,15 +1,19 @@
 """File names in a run's checkpoint folder, and the run's lock. It imports no torch, so the launcher can use it."""
 
 import os
+import pickle
 import re
 import socket
 import tempfile
+import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from mert_plugin.config.folders import Folders
 from mert_plugin.config.options.sections import LAST_CHECKPOINT
+from mert_plugin.config.run import RunConfig
 from mert_plugin.errors import UserError
 from mert_plugin.storage.locks import locked
 from mert_plugin.storage.text import read_json
@@ -65,6 +69,39 @@ def checkpoint_file(path: Path) -> Path:
 def rollbacks(folder: Path) -> list[str]:
     """List the `--resume-from` checkpoints that this run has already rolled back to."""
     return list(read_json(folder / ROLLBACKS)) if (folder / ROLLBACKS).is_file() else []
+
+
+def resume_sources(run: RunConfig) -> list[Path]:
+    """List what `run` would resume from, in the order in which to try them. It is empty for a new run."""
+    folder = run.folders().checkpoints
+    return (
+        [run.resume_from] if run.resume_from and str(run.resume_from) not in rollbacks(folder) else candidates(folder)
+    )
+
+
+class _Skipped(dict[Any, Any]):
+    """Stands in for every class and function that a checkpoint names, so that none of them runs."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__()
+
+
+class _PlainValues(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        return _Skipped
+
+    def persistent_load(self, identity: Any) -> None:
+        return None
+
+
+def resumed_config(run: RunConfig) -> dict[str, Any] | None:
+    """Read the config of the checkpoint that `run` would resume from, without its tensors."""
+    for path in resume_sources(run):
+        with suppress(Exception), zipfile.ZipFile(checkpoint_file(path)) as archive:  # the workers report any damage
+            with archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl"))) as file:
+                config = _PlainValues(file).load()["cfg"]
+            return dict(config) if config["task"] else None
+    return None
 
 
 def make_folders(folders: Folders) -> None:

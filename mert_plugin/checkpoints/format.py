@@ -143,6 +143,8 @@ def read_checkpoint(source: Path | IO[bytes], name: str | None = None) -> Checkp
     weights = {key: t.float() if t.dtype in (torch.float16, torch.bfloat16) else t for key, t in stored.items()}
     for option in migration.untrained_heads(model, weights).values():
         setattr(model, option, False)
+    if is_ours and "layerdrop_per_update" not in config["task"]:  # as every run did before there was that option
+        task.layerdrop_per_update = model.encoder_layerdrop > 0
     checkpoint = Checkpoint(
         name,
         model,

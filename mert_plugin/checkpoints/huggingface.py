@@ -175,13 +175,20 @@ def write_heads(checkpoint: Checkpoint, encoder_tensors: Collection[str], folder
         torch.save(checkpoint_state(heads), file)
 
 
-def _from_hubert(folder: Path, stored: dict[str, Tensor], config: dict[str, Any], audio: dict[str, Any]) -> Checkpoint:
+def model_options(config: dict[str, Any]) -> ModelOptions:
+    """Read the encoder's options from a config.json that has no `foreign_trait`."""
+    if config["model_type"] == lasr.MODEL_TYPE:
+        return lasr.model_options(config)
     given = {ours: config[theirs] for ours, theirs in _OPTIONS.items() if theirs in config}
     if all(key in config for key in _CONV_KEYS):
         given["conv_feature_layers"] = list(zip(*(config[key] for key in _CONV_KEYS)))
     given["extractor_mode"] = "layer_norm" if config.get("feat_extract_norm") == "layer" else "default"
     given |= config.get(OWN_MODEL_TYPE, {})
-    options = ModelOptions.of({**given, "audio_extract_type": config.get("audio_extract_type", "w2v_conv")})
+    return ModelOptions.of({**given, "audio_extract_type": config.get("audio_extract_type", "w2v_conv")})
+
+
+def _from_hubert(folder: Path, stored: dict[str, Tensor], config: dict[str, Any], audio: dict[str, Any]) -> Checkpoint:
+    options = model_options(config)
     rate_hz = audio.get("sampling_rate") or config.get("sample_rate") or SAMPLE_RATE_HZ
     task = TaskOptions(labels=[], sample_rate=rate_hz, normalize=audio.get("do_normalize", True))
     stored = {re.sub(r"^(hubert|mert_model|mert)\.", "", name): tensor for name, tensor in stored.items()}

@@ -99,11 +99,15 @@ def as_lasr(checkpoint: Checkpoint) -> tuple[dict[str, Tensor], dict[str, Any], 
     return weights, config, extractor
 
 
+def model_options(config: dict[str, Any], **others: Any) -> ModelOptions:
+    given = {ours: config[theirs] for ours, theirs in _OPTIONS.items()}
+    return ModelOptions.of({**given, **others, "audio_extract_type": "conformer", "dropout": 0.0})
+
+
 def from_lasr(folder: Path, stored: dict[str, Tensor], config: dict[str, Any], extractor: dict[str, Any]) -> Checkpoint:
     if "mert_plugin_mask" not in config or not {"per_bin_mean", "mel_floor"} <= extractor.keys():
         raise UserError(f"{folder} is not a complete export from `mert export`. Load it with transformers.")
-    given = {ours: config[theirs] for ours, theirs in _OPTIONS.items()} | {"mel_floor": extractor["mel_floor"]}
-    options = ModelOptions.of({**given, "audio_extract_type": "conformer", "dropout": 0.0})
+    options = model_options(config, mel_floor=extractor["mel_floor"])
     if config.get("mert_plugin_format", 1) == 1:
         fixed, read = _FIXED | {"subsampler_hidden_act": "linear"}, subsampler.to_linear_of_format_1
     else:

@@ -5,7 +5,8 @@ from typing import Any
 
 from mert_plugin.checkpoints.folder import checkpoint_file, is_hub_name, model_prefix
 from mert_plugin.checkpoints.format import Checkpoint, read_checkpoint
-from mert_plugin.checkpoints.huggingface import HEADS, foreign_trait, read_folder
+from mert_plugin.checkpoints.huggingface import HEADS, foreign_trait, model_options, read_folder
+from mert_plugin.config.options.task import SAMPLE_RATE_HZ, TaskOptions
 from mert_plugin.config.paths import absolute
 from mert_plugin.errors import UserError
 from mert_plugin.storage.text import read_json
@@ -47,10 +48,14 @@ class ModelFolder:
         except Exception as error:  # the hub's client passes on the errors of whichever HTTP library it uses
             raise _not_given(self.source, type(error).__name__) from None
 
-    def checkpoint(self) -> Checkpoint:
-        """Read a MERT or HuBERT model. Any other is refused before its weights are downloaded."""
+    def outline(self) -> Checkpoint:
+        """Read the options of a MERT or HuBERT model, without its weights. Any other model is refused."""
         if trait := foreign_trait(self.config):
             raise _not_ours(self.source, f"has {trait}")
+        return Checkpoint(self.source, model_options(self.config), TaskOptions(sample_rate=SAMPLE_RATE_HZ), {})
+
+    def checkpoint(self) -> Checkpoint:
+        self.outline()  # before any weights are downloaded
         for name in ("preprocessor_config.json", HEADS):
             self.file(name)
         if not self.file("model.safetensors"):

@@ -83,6 +83,16 @@ class CheckpointStore:
         write_json(self.folder / names.ROLLBACKS, [*names.rollbacks(self.folder), str(source)])
         return aside
 
+    def set_aside_best(self) -> Path | None:
+        """Move the best checkpoints into a new folder, so that no later one replaces them. Return that folder."""
+        best = [path for _, path in names.numbered(self.folder, names.AMONG_BEST)]
+        if not (best := [path for path in (self.folder / names.BEST_CHECKPOINT, *best) if path.exists()]):
+            return None
+        (aside := unused_name(self.folder / "best_on_earlier_data")).mkdir()
+        for path in best:
+            path.rename(aside / path.name)
+        return aside
+
     def save(self, checkpoint: Checkpoint, also_as: Sequence[str] = (), superseded: Sequence[Path] = ()) -> None:
         """Write checkpoint_last.pt, keep the previous one as a recent checkpoint, and delete the `superseded` files."""
         staged = partial_name(self.last)

@@ -39,10 +39,11 @@ _HYDRA: Config = {
     "job_logging": {"root": {"handlers": ["console"]}, "handlers": {"file": {"delay": True}}},
 }
 
-# Options of `task` that adapt a preset's value to the run: that value's key, and the setting that turns each off.
+# Options of `task` that adapt a preset's value to the run, each with the keys of that value and its setting for off.
 _RULES = {
-    "max_warmup_share": ("lr_scheduler.warmup_updates", 0.0),
-    "stretch_milestones": ("checkpoint.save_interval_updates", False),
+    "max_warmup_share": ({"lr_scheduler.warmup_updates"}, 0.0),
+    "stretch_milestones": ({"checkpoint.save_interval_updates"}, False),
+    "batch_hours": ({"optimization.update_freq", "task.batch_world_size"}, 0.0),
 }
 _WORLD_SIZE = "distributed_training.distributed_world_size"
 
@@ -120,8 +121,8 @@ def load_preset(file: Path) -> Preset:
 
 def yield_to_user(config: Config, users_keys: Collection[str]) -> None:
     """Turn off each rule that would change a value which the user gave, unless the user gave the rule too."""
-    for rule, (key, off) in _RULES.items():
-        if key in users_keys and f"task.{rule}" not in users_keys:
+    for rule, (keys, off) in _RULES.items():
+        if keys.intersection(users_keys) and f"task.{rule}" not in users_keys:
             config["task"][rule] = off
 
 

@@ -1,7 +1,7 @@
 """The config of a run as typed options, which both entry points work from."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,12 @@ class RunConfig:
             most = max(1, round(share * run.optimization.max_update))
             config["lr_scheduler"]["warmup_updates"] = min(run.warmup_updates, most)
         return run
+
+    def with_config(self, config: Config) -> "RunConfig":
+        """Return the run that `config` describes. It keeps `common`, since the config that fairseq gets hides the
+        precision.
+        """
+        return replace(RunConfig.of(config, self.overridden, self.file_keys), common=self.common)
 
     @property
     def is_pretraining(self) -> bool:

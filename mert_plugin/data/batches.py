@@ -67,10 +67,17 @@ class Clips(NamedTuple):
         )
 
 
-class UpdateChoices(NamedTuple):
-    """What all passes and ranks of one update share."""
+# The layers that LayerDrop skips in a pass, in one of three forms:
+# - a tuple of the layers that all clips skip;
+# - a mapping from each layer that some clips skip to the others, on which it runs even if there are none;
+# - for a captured step, flags [layers, clips, 1, 1]: every layer runs, and the skipped results are discarded.
+Dropped = tuple[int, ...] | Mapping[int, Tensor] | Tensor
 
-    dropped_layers: tuple[int, ...] | Tensor = ()  # a captured step takes one flag a layer
+
+class UpdateChoices(NamedTuple):
+    """The draws of one update. Each micro-batch has its own `dropped_layers`, and all share the rest."""
+
+    dropped_layers: Dropped = ()
     label_sets: tuple[int, ...] | None = None  # None: all
     gathered_clips: int = 0  # the most clips that any rank has in this pass, if a head gathers from all ranks
 

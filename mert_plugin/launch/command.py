@@ -13,6 +13,7 @@ from mert_plugin.config.options.fields import checked
 from mert_plugin.config.overrides import override_key
 from mert_plugin.config.paths import absolute, path_value
 from mert_plugin.errors import EXIT_MISTAKE, EXIT_STOPPED, UserError, listed
+from mert_plugin.launch import preflight
 from mert_plugin.launch.launcher import DEFAULT_WAIT_SECONDS, launch
 from mert_plugin.launch.planning.plan import PATH_OPTIONS, Plan, Request, make_plan
 from mert_plugin.launch.planning.summary import describe, summary
@@ -136,6 +137,8 @@ def run(arguments: argparse.Namespace) -> int:
     plans = [make_plan(request, os.environ, for_this_machine=not arguments.dry_run) for request in requests]
     if any(plan.has_remote_corpus for plan in plans):  # the launcher reads it too, and --env-file may hold the keys
         os.environ.update({name: value for name, value in plans[0].environ.items() if name not in os.environ})
+    for plan in plans if arguments.dry_run else ():
+        preflight.check_start(plan.run, reads_weights=True)
     if arguments.json:
         print(json.dumps(list(map(summary, plans)) if arguments.multirun else summary(plans[0]), indent=1))
     elif arguments.dry_run:

@@ -12,12 +12,10 @@ import yaml
 
 from mert_plugin.config.presets import PRESET_DIR
 from mert_plugin.errors import EXIT_STOPPED, UserError
-from mert_plugin.launch.planning.loading import loading
+from mert_plugin.launch.planning.loading import USUAL_CORES, loading
 from mert_plugin.launch.planning.plan import Plan, Request
 from mert_plugin.launch.planning.sweep import jobs
 from mert_plugin.storage.urls import is_url, location
-
-_USUAL_CORES = 8  # for each GPU, where the speed of a model is unknown
 
 
 @dataclass(frozen=True)
@@ -98,7 +96,7 @@ def _cores(plan: Plan, gpu: str | None, processes: int) -> int:
     """The cores to ask for on each node: one for each configured worker, or else as many as the loader needs."""
     if (workers := plan.run.dataset.num_workers) >= 0 or gpu is None:
         return processes * (1 + abs(workers))
-    return loading(plan, gpu, processes).cores_needed or processes * _USUAL_CORES
+    return loading(plan, gpu, processes).cores_needed or processes * USUAL_CORES
 
 
 def slurm_job(request: Request, plan: Plan, resources: Resources, python: str, folder: Path) -> str:

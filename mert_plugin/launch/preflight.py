@@ -5,12 +5,13 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from mert_plugin.checkpoints.folder import candidates, checkpoint_file, is_hub_name, rollbacks
+from mert_plugin.checkpoints.folder import checkpoint_file, is_hub_name, model_prefix, resume_sources
 from mert_plugin.config.paths import absolute
+from mert_plugin.config.run import RunConfig
 from mert_plugin.data.packs.layout import PackedLayout, require_corpus
 from mert_plugin.errors import UserError
 from mert_plugin.launch.planning.plan import Plan
-from mert_plugin.launch.planning.sizes import model_size
+from mert_plugin.launch.planning.sizes import check_warm_start, model_size
 from mert_plugin.launch.planning.topology import LOOPBACK, Topology
 
 _SAMPLED_BYTES = 1 << 18
@@ -24,12 +25,22 @@ def check(plan: Plan) -> None:
         )
     model_size(run, plan.corpora.layouts[0])  # the model refuses options that it cannot be built with
     require_corpus(run)
-    folder, weights = run.folders().checkpoints, run.init_from
-    if topology.node_rank == 0 and run.resume_from and str(run.resume_from) not in rollbacks(folder):
-        checkpoint_file(run.resume_from)
-    is_needed = topology.node_rank == 0 and not run.resume_from and not candidates(folder)
-    if weights and is_needed and not is_hub_name(weights) and not (absolute(weights) / "config.json").is_file():
-        checkpoint_file(absolute(weights))
+    if topology.node_rank == 0:
+        check_start(run, reads_weights=False)
+
+
+def check_start(run: RunConfig, reads_weights: bool) -> None:
+    """Refuse a checkpoint to resume or start from that is not there.
+
+    A dry run `reads_weights`, to refuse those that cannot be trained. In a launch the workers do so at once.
+    """
+    if sources := resume_sources(run):
+        checkpoint_file(sources[0])
+    elif weights := run.init_from:
+        if not (is_hub_name(weights) or model_prefix(weights) or (absolute(weights) / "config.json").is_file()):
+            checkpoint_file(absolute(weights))
+        if reads_weights:
+            check_warm_start(run)
 
 
 def listen(topology: Topology) -> socket.socket:
@@ -56,7 +67,7 @@ def fingerprint(plan: Plan) -> dict[str, Any]:
         "--nproc-per-node": plan.topology.nproc_per_node,
         "having GPUs": bool(plan.gpus),
     }
-    facts |= run.shared_options()
+    facts |= plan.requested.shared_options()
     if layout is None or isinstance(layout, PackedLayout):  # the ranks compare indexes and dictionaries themselves
         return facts
     splits = run.splits

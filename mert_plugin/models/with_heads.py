@@ -62,7 +62,7 @@ class ModelWithHeads(Backbone):
         return ()
 
     def choose(self, rng: np.random.Generator) -> UpdateChoices:
-        """The draws that all passes and ranks of one update share."""
+        """The draws of one update, with the LayerDrop of its first micro-batch."""
         choices = UpdateChoices(self.dropped_layers(rng))
         for head in self.loss_heads.values():
             choices = head.choose(rng, choices)

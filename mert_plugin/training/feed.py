@@ -26,6 +26,7 @@ class UpdateBatches(NamedTuple):
     epoch: int
     after: Position  # the run's position once all ranks have trained on their batches
     waited_seconds: float
+    micro_batches: int = 0  # of all ranks together, without fillers
     error: str | None = None  # why the batches could not be read
 
 
@@ -97,13 +98,14 @@ class Feed:
         try:
             self._loaded = self._loaded or self._load(epoch)
         except UserError as error:
-            return UpdateBatches([], epoch, self._position, 0.0, str(error))
+            return UpdateBatches([], epoch, self._position, 0.0, error=str(error))
         batches = [uses[use] for uses in self._loaded]
+        count = min(len(batches) * self._world.size, self._lengths[epoch])
         if use + 1 < self._run.task.reuse_crops:
             self._position = dataclasses.replace(self._position, uses=use + 1)
         else:
             self._move_on(len(batches) * self._world.size)
-        return UpdateBatches(batches, epoch, self._position, time.perf_counter() - start)
+        return UpdateBatches(batches, epoch, self._position, time.perf_counter() - start, count)
 
     def _move_on(self, batches: int) -> None:
         epoch, self._loaded = self._position.epoch, []

@@ -68,6 +68,12 @@ class LearningRate:
         self._scheduler.step(epoch, score)
         self.after(updates)
 
+    def forget_scores(self) -> None:
+        """Make a schedule that follows the validation score start counting afresh."""
+        if isinstance(self._scheduler, ReduceLROnPlateauLRSchedule):
+            plateau = self._scheduler.lr_scheduler
+            plateau.best, plateau.num_bad_epochs = plateau.mode_worse, 0
+
     def mark(self) -> tuple[dict[str, Any], float]:
         return dict(vars(self._scheduler)), self.current
 

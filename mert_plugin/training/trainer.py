@@ -15,8 +15,8 @@ from fairseq.logging import metrics
 from torch import Tensor
 
 from mert_plugin.config.run import RunConfig
-from mert_plugin.data.batches import Batch, UpdateChoices
-from mert_plugin.data.loading.passes import Packer, PassPlan
+from mert_plugin.data.batches import Batch, Dropped, UpdateChoices
+from mert_plugin.data.loading.passes import Packer, PassPlan, dropped_by_all
 from mert_plugin.data.loading.schedule import DROPOUT_STREAM, UPDATE_STREAM, generator, seed_globals
 from mert_plugin.errors import UserError
 from mert_plugin.optim.clipping import judge
@@ -66,9 +66,8 @@ class Trainer:
     def update(self, taken: UpdateBatches) -> None:
         state, update = self.state, self.progress.updates + 1
         state.begin(taken.epoch)
-        choices = state.model.choose(generator(self.run.common.seed, UPDATE_STREAM, update))
-        batches = [batch for batch in taken.batches if not batch.filler]
-        entry = PendingUpdate(update, taken.epoch, taken.after, self._counts(batches, choices, taken.waited_seconds))
+        choices, batches = self._draw(taken, update)
+        entry = PendingUpdate(update, taken.epoch, taken.after, self._counts(batches, taken.waited_seconds))
         entry.learning_rate, entry.step_counts = (
             state.learning_rate.mark(),
             state.gated.step_counts() if state.gated else [],
@@ -84,6 +83,19 @@ class Trainer:
         self._unread.append(entry)
         self.progress.updates = update
         state.learning_rate.after(update)
+
+    def _draw(self, taken: UpdateBatches, update: int) -> tuple[UpdateChoices, list[Batch]]:
+        """Return the update's choices, and this rank's real micro-batches, each with its own LayerDrop.
+
+        Every rank draws for all micro-batches, so the draws do not depend on the world size, and all ranks know which
+        layers the whole update leaves out.
+        """
+        model, rng = self.state.model, generator(self.run.common.seed, UPDATE_STREAM, update)
+        each = [shared := model.choose(rng)] * taken.micro_batches
+        if self.run.model.encoder_layerdrop and not self.run.task.layerdrop_per_update:
+            each[1:] = [shared._replace(dropped_layers=model.dropped_layers(rng)) for _ in each[1:]]
+        own = zip(taken.batches, each[self.world.rank :: self.world.size])  # a filler comes last, and has no draw
+        return shared._replace(dropped_layers=dropped_by_all(each)), [batch.replace(choices=c) for batch, c in own]
 
     # The gradients.
 
@@ -119,10 +131,13 @@ class Trainer:
     def _pass(self, packer: Packer, plan: PassPlan, choices: UpdateChoices, captured: bool, exchanges: bool) -> PassLog:
         """Run one forward and backward pass through the task's `train_step`."""
         state, strategy, batch = self.state, self.state.strategy, packer.pack(plan.rendered(self._upload.raw))
-        idle = state.model.idle_parameters(choices) if exchanges and strategy.is_ddp and not captured else []
-        if captured:
-            dropped = torch.tensor([index in choices.dropped_layers for index in range(state.model.family.layers)])
-            choices = UpdateChoices(dropped if self.run.model.encoder_layerdrop else ())
+        idle: list[Tensor] = []
+        if exchanges and strategy.is_ddp and not captured:
+            idle = state.model.idle_parameters(choices._replace(dropped_layers=plan.unused_layers))
+        dropped: Dropped = ()
+        if self.run.model.encoder_layerdrop:
+            dropped = plan.dropped_layers(state.model.family.layers, captured, strategy.every_pass_communicates)
+        choices = (UpdateChoices() if captured else choices)._replace(dropped_layers=dropped)
 
         def step(batch: Batch) -> Any:
             result = strategy.wrapped(batch, captured, idle)
@@ -219,7 +234,7 @@ class Trainer:
             metrics.log_scalar("clip", 100.0 * (0 < self.run.optimization.clip_norm < norm + 1e-6))
         return True
 
-    def _counts(self, batches: list[Batch], choices: UpdateChoices, waited_seconds: float) -> dict[str, float]:
+    def _counts(self, batches: list[Batch], waited_seconds: float) -> dict[str, float]:
         for batch in batches:
             for failure in batch.failures:
                 logger.warning("Replaced the clip %s.", failure)
@@ -227,7 +242,7 @@ class Trainer:
             "clips": sum(len(batch.source) for batch in batches),
             "failed_clips": sum(len(batch.failures) for batch in batches),
             "samples": sum(int(batch.clip_samples.sum()) for batch in batches),
-            "flops": sum(self.state.model.flops(batch, choices) for batch in batches),
+            "flops": sum(self.state.model.flops(batch, batch.choices) for batch in batches),
             "waited_seconds": waited_seconds,
         }
 

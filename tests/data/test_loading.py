@@ -1,5 +1,6 @@
 """What a worker sends, and what the trainer renders from it."""
 
+import threading
 from contextlib import closing
 
 import numpy as np
@@ -112,3 +113,14 @@ def test_no_worker_overwrites_a_batch_before_its_release(tmp_path):
             held = [next(loader)[0] for _ in range(5)]
             for batch, own in zip(held, orders[first:]):
                 assert torch.equal(batch.raw.audio, task.make_batches(own)[0].raw.audio)
+
+
+def test_an_update_may_have_more_micro_batches_than_a_pipe_holds(tmp_path):
+    """`MERT_330M` has 776 on one GPU, and as many again are under way."""
+    task, orders = task_for(tmp_path, [tone(1)]), [order([0], 9600) for _ in range(1600)]
+    with closing(Loader(task.make_batches, orders, workers=1, batch_samples=9600, held=800)) as loader:
+        watchdog = threading.Timer(120, loader._workers[0].close)  # which ends a deadlock, with a dead worker
+        watchdog.start()
+        assert len(list(loader)) == 1600
+        assert watchdog.is_alive()
+        watchdog.cancel()

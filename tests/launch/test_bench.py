@@ -2,6 +2,11 @@ import json
 
 import pytest
 
+from mert_plugin.bench.corpus import write_corpus
+from mert_plugin.bench.run import Timing
+from mert_plugin.cli.main import main
+from mert_plugin.data.corpus.manifest import Manifest
+from mert_plugin.launch.planning.plan import Request, make_plan
 from tests.helpers import MICRO, mert
 
 
@@ -19,3 +24,19 @@ def test_bench_runs_the_real_trainer_and_its_figures_fit_together(capsys, tmp_pa
 def test_a_run_that_fails_gives_its_cause(capsys, tmp_path):
     status, printed = mert(capsys, "bench", MICRO, "--data", tmp_path / "nowhere")
     assert status == 2 and "There is no corpus at" in printed
+
+
+def test_its_clips_have_the_lengths_of_real_segments(tmp_path):
+    write_corpus(tmp_path, 5000, 10, ["a"], has_track_ends=True)
+    seconds = Manifest(tmp_path / "train.tsv").samples / 24000
+    assert (seconds < 10).mean() == pytest.approx(7 / 30 / 8.4, rel=0.25)  # a track has 8.4 segments on average
+    assert len(set(seconds)) > 100
+    for suffix in ("tsv", "a"):
+        (tmp_path / f"valid.{suffix}").symlink_to(f"train.{suffix}")
+    assert main(["check", str(tmp_path), "--quick"]) == 0
+
+
+def test_a_stall_counts_in_the_speed_and_as_the_slowest_update():
+    lines = [{"speed/seconds_per_update": each, "speed/tflops": 1 / each} for each in (1, 1, 2)]
+    timing = Timing(make_plan(Request(str(MICRO), overrides=["common.log_interval=4"]), {}, False), lines)
+    assert (timing.mean("tflops"), timing.slowest_update) == (0.75, 5)

@@ -1,10 +1,12 @@
 """What the plan says that a run will take, and the flags that change it."""
 
+import re
 import shlex
 
 import pytest
 from fairseq.checkpoint_utils import load_model_ensemble_and_task
 
+from mert_plugin.launch.planning import loading
 from tests.helpers import FAST, MICRO, ROOT, mert
 from tests.launch.test_plan import dry_run
 
@@ -48,15 +50,48 @@ def test_batch_hours_are_met_without_a_larger_micro_batch(capsys, hours, nodes):
     assert facts["hours_per_update"] == pytest.approx(hours, rel=0.1) and facts["clips_per_batch"] <= 5
 
 
+def test_without_a_timing_the_time_is_an_estimate_and_says_so(capsys):
+    facts = dry_run(capsys, "MERT_fast_95M")
+    assert facts["gpu_hours"] == pytest.approx(100_000 * 1.6 / 27_500, rel=0.02)  # as in test_defaults.py
+    assert (facts["training_hours"], facts["timed_on"]) == (pytest.approx(facts["gpu_hours"] / 8), None)
+    printed = mert(capsys, "launch", "MERT_fast_95M", "--dry-run")[1]
+    assert re.search(r"Time +about 0.7\d+ hours \(5.8\d* GPU hours\), an estimate for H100", printed)
+    assert dry_run(capsys, "MERT_fast_95M", f"--hours={facts['training_hours']}")["updates"] == 100_000
+
+
+def planned_on(capsys, folder, hours, *arguments):
+    (folder / "train.tsv").write_text("audio\n" + "".join(f"{n:06}.flac\t720000\n" for n in range(120 * hours)))
+    return mert(capsys, "launch", *arguments, f"--data={folder}", "--dry-run")[1]
+
+
+def test_a_corpus_that_will_overfit_is_told_with_a_length_that_suits_it(capsys, tmp_path):
+    printed = planned_on(capsys, tmp_path, 20, "MERT_330M")
+    assert re.search(r"Repeats +68,300 × 20 hours", printed)  # 400,000 updates of all 2,400 clips
+    assert "will overfit" in printed and "e+0" not in printed and "Epoch" not in printed
+    shorter = planned_on(capsys, tmp_path, 20, "MERT_330M", re.search(r"optimization.max_update=\d+", printed)[0])
+    assert re.search(r"Repeats +100 ×", shorter) and "overfit" not in shorter
+
+
+def test_the_papers_smallest_corpus_is_not(capsys, tmp_path):
+    assert "overfit" not in planned_on(capsys, tmp_path, 910, "MERT_95M")
+
+
+def test_a_dry_run_that_needs_many_cores_names_the_remedy(capsys, monkeypatch):
+    monkeypatch.setattr(loading, "usable_cores", lambda: 64)
+    assert "--codec pcm (which needs 24 cores), or raise task.reuse_crops" in str(
+        dry_run(capsys, "MERT_fast_95M")["notes"]
+    )
+
+
 def test_a_batch_far_from_the_papers_is_told(capsys):
     assert "0.46 hours an update at the learning rate that the paper used for 5.5" in str(
-        dry_run(capsys, "MERT_330M", "--nnodes=8")
+        dry_run(capsys, "MERT_330M", "optimization.update_freq=[8]")
     )
 
 
 def test_a_batch_far_from_the_presets_is_told(capsys):
-    notes = str(dry_run(capsys, "MERT_95M", "--nproc-per-node=1", "dataset.max_tokens=60000000")["notes"])
-    assert "33 times the audio of the preset's" in notes
+    notes = str(dry_run(capsys, "MERT_fast_95M", "--nproc-per-node=1", "dataset.max_tokens=86400000")["notes"])
+    assert "has 5 times the audio of the preset's" in notes
 
 
 def test_the_papers_batch_needs_no_note_about_the_learning_rate(capsys):

@@ -4,15 +4,17 @@ import shlex
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from mert_plugin.config.batch import hours_per_update
 from mert_plugin.errors import UserError
 from mert_plugin.launch.planning import environment, plan
 from mert_plugin.launch.planning.summary import describe
 from mert_plugin.launch.planning.topology import Placement, first_host, with_environment
 from mert_plugin.runtime.devices import Gpu
-from tests.helpers import MICRO, mert
+from tests.helpers import MICRO, ROOT, mert
 
 ENCODEC = [f"encodec_{index}" for index in range(8)]
 
@@ -50,24 +52,86 @@ def test_a_flag_that_is_repeated_keeps_the_last_and_says_so(capsys, caplog):
     assert caplog.text.count("--run-dir is given twice, as /a and as /b") == 1
 
 
-def test_the_batch_beside_the_papers(capsys):
-    facts = dry_run(capsys, "MERT_95M")
-    assert (facts["clips_per_batch"], facts["paper_update_freq"]) == (15, 9)
-    assert facts["hours_per_update"] == pytest.approx(8 * 15 * 5 / 3600)
+@pytest.mark.parametrize(
+    ("preset", "hours", "update_freq"),
+    [("MERT_95M", 1.5, 9), ("MERT_95M_bestrq", 1.5, 14), ("MERT_330M", 5.5, 97), ("MERT_330M_multinodes", 5.5, 30)],
+)
+def test_a_preset_has_the_papers_batch_on_any_number_of_gpus(preset, hours, update_freq):
+    def planned(*placement):
+        return plan.make_plan(plan.Request(preset, Placement(*placement)), {}, for_this_machine=False)
+
+    own = planned()
+    assert (own.update_freq, own.requested.optimization.update_freq, own.notes) == (update_freq, [update_freq], [])
+    for nodes, processes in [*((1, n) for n in range(1, 9)), *((n, 8) for n in (2, 3, 4, 8, 16))]:
+        run = planned(nodes, processes).run
+        assert hours_per_update(run.config) == pytest.approx(hours, rel=0.06), (nodes, processes)
+        assert run.dataset.max_tokens == own.run.dataset.max_tokens or nodes > 1
+        assert run.dataset.max_tokens <= own.run.dataset.max_tokens
 
 
 @pytest.mark.parametrize(
-    ("arguments", "update_freq"),
+    ("arguments", "update_freq", "max_tokens"),
     [
-        (["--nproc-per-node", 3], 21),
-        (["--nnodes", 64], 1),
-        (["--nproc-per-node", 1, "optimization.update_freq=[2]"], 2),
+        (["MERT_330M_multinodes_debug1node"], 8, 600_000),
+        (["MERT_330M_multinodes_debug2node"], 8, 600_000),
+        (["MERT_330M_multinodes_debug1node", "--nproc-per-node", 3], 21, 600_000),
+        (["MERT_330M_multinodes_debug1node", "--nnodes", 64], 1, 600_000),
+        (["MERT_330M", "--nproc-per-node", 1, "optimization.update_freq=[2]"], 2, 720_000),
+        (["MERT_95M", "--nproc-per-node", 7, "--batch-hours", 1.5], 11, 1_680_000),
+        (["MERT_95M", "dataset.max_tokens=600000"], 27, 600_000),
     ],
 )
-def test_update_freq_keeps_the_batch_unless_it_is_given(capsys, arguments, update_freq):
-    facts = dry_run(capsys, "MERT_330M", *arguments)
-    assert facts["update_freq"] == update_freq
-    assert [word for word in facts["argv"] if "update_freq" in word] == [f"optimization.update_freq=[{update_freq}]"]
+def test_the_debug_presets_and_the_users_own_options_keep_their_batch(capsys, arguments, update_freq, max_tokens):
+    facts = dry_run(capsys, *arguments)
+    assert (facts["update_freq"], facts["max_tokens"]) == (update_freq, max_tokens)
+
+
+@pytest.mark.parametrize(("nodes", "processes", "update_freq"), [(1, 8, 2), (1, 2, 8), (8, 8, 1)])
+def test_so_does_a_users_file_that_gives_update_freq(capsys, tmp_path, nodes, processes, update_freq):
+    (tmp_path / "mine.yaml").write_text("extends: MERT_95M\noptimization: {update_freq: [2]}")
+    facts = dry_run(capsys, tmp_path / "mine.yaml", "--nnodes", nodes, "--nproc-per-node", processes)
+    assert (facts["update_freq"], facts["max_tokens"]) == (update_freq, 1_800_000)
+
+
+def test_a_single_process_has_no_ranks_and_no_option_that_is_not_set(capsys):
+    printed = mert(capsys, "launch", "MERT_tiny", "dataset.max_tokens=null", "dataset.batch_size=4", "--dry-run")[1]
+    assert "4 clips (batch_size 4, update_freq 1)" in printed
+    assert [word for word in ("Ranks", "Master", "None", "each process") if word in printed] == []
+
+
+@pytest.mark.parametrize(
+    ("flag", "source", "message"),
+    [
+        ("--init-from", "gone.pt", "no checkpoint at"),
+        ("--resume-from", "gone.pt", "no checkpoint at"),
+        ("--init-from", ROOT / "README.md", "is not a checkpoint"),
+        ("--init-from", ROOT / "tests/format_1/fast_export", "No Transformer weight"),
+        ("--init-from", "model.onnx", "is an ONNX file"),
+        ("--init-from", "whisper", "model_type=whisper"),
+        ("--init-from", "without_weights", "neither model.safetensors"),
+    ],
+)
+def test_a_dry_run_refuses_a_start_that_cannot_work(capsys, tmp_path, monkeypatch, flag, source, message):
+    monkeypatch.chdir(tmp_path)
+    Path("model.onnx").touch()
+    for folder, model_type in (("whisper", "whisper"), ("without_weights", "hubert")):
+        Path(folder).mkdir()
+        Path(folder, "config.json").write_text(json.dumps({"model_type": model_type}))
+    status, printed = mert(capsys, "launch", "MERT_95M", flag, source, "--dry-run")
+    assert status == 2 and message in printed, printed
+
+
+@pytest.mark.parametrize(("preset", "status"), [(MICRO, 0), ("MERT_95M", 2)])
+def test_so_does_a_launcher_that_has_not_imported_torch(preset, status):
+    command = [sys.executable, "-m", "mert_plugin.launch", preset, "--dry-run"]
+    assert (
+        subprocess.run([*command, f"--init-from={ROOT}/tests/format_1/export"], capture_output=True).returncode
+        == status
+    )
+
+
+def test_a_run_that_has_begun_needs_its_warm_start_no_more(capsys, finished_run):
+    assert dry_run(capsys, MICRO, "--init-from=gone.pt", f"--run-dir={finished_run.folder}")["resumes_from"]
 
 
 def test_overrides_win_and_the_seed_is_offset(capsys):
@@ -107,7 +171,9 @@ def test_the_gpus_that_there_are(monkeypatch):
         return plan.make_plan(plan.Request(preset, Placement(**placement)), {}, for_this_machine=True)
 
     assert [on(count).topology.nproc_per_node for count in (0, 2, 16)] == [1, 2, 8]
-    assert all(phrase in describe(on(2)) for phrase in ("2 × H100 (80 GiB)", "bf16", "using those", "update_freq is 4"))
+    assert all(
+        phrase in describe(on(2)) for phrase in ("2 × H100 (80 GiB)", "bf16", "using those", "update_freq is 36")
+    )
     assert "fp16" in describe(on(1, capability=7)) and "fp32" in describe(on(0))
     assert on(0, nproc_per_node=3).topology.world_size == 3
     for arguments in ({"nproc_per_node": 4}, {"preset": "MERT_330M_multinodes"}):

@@ -116,6 +116,20 @@ def test_an_update_leaves_out_dropped_layers_and_undrawn_label_sets():
     assert unused == {"encoder.layers", "loss_heads.labels.projections"}
 
 
+@pytest.mark.parametrize(("captured", "calls_all"), [(False, False), (False, True), (True, False)])
+def test_each_merged_micro_batch_keeps_its_own_layerdrop(device, captured, calls_all):
+    model = build(**NO_DROPOUT).to(device)
+    drops = {9600: (0, 1), 6400: (1,), 8000: (1, 2)}  # by the length of the clips
+    batches = [batch_for(model, 2, n, seed=n).replace(choices=UpdateChoices(drop)) for n, drop in drops.items()]
+    expected = [step(model, batch.to(device), batch.choices).detach() for batch in batches]
+    packer = Packer(model.corruption, 9600, 2, static=False)
+    (plan,) = packer.plan(batches, 3)
+    merged = packer.pack(plan).replace(choices=UpdateChoices(plan.dropped_layers(3, captured, calls_all))).to(device)
+    assert_close(step(model, merged, merged.choices), sum(expected))
+    unused = [parameter.grad for parameter in model.encoder.layers[1].parameters()]
+    assert all(grad is None or not grad.any() for grad in unused)
+
+
 def test_layers_and_label_sets_are_drawn_at_their_rates():
     model = build(random_codebook=2)
     choices = [model.choose(np.random.default_rng(seed)) for seed in range(600)]

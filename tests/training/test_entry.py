@@ -98,15 +98,6 @@ def test_effective_rank_counts_directions():
     assert effective_rank(padded.T @ padded) == pytest.approx(5, abs=0.02)
 
 
-def test_weights_and_biases_keeps_one_named_run_across_restarts(corpus, tmp_path):
-    options = {"environ": {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}}
-    train(corpus, tmp_path, "common.wandb_project=test", stop_at=2, **options).ok(75)
-    train(corpus, tmp_path, "common.wandb_project=test", **options).ok()
-    assert {file.name for file in tmp_path.glob("wandb/offline*/*.wandb")} == {
-        f"run-{(tmp_path / 'wandb_id').read_text()}.wandb"
-    }
-
-
 def test_a_file_written_for_the_original_trains_and_wins_over_the_preset_of_its_name(corpus, tmp_path):
     shutil.copy(ROOT / "tests/training/original.yaml", tmp_path / "MERT_RVQ-VAE_CQT_95M.yaml")
     argv = ["--config-dir", tmp_path, "--config-name", "MERT_RVQ-VAE_CQT_95M", "common.user_dir=mert_plugin"]

@@ -1,3 +1,7 @@
+import os
+import signal
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -6,9 +10,10 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from tests.helpers import tone, write_corpus
-from tests.runs import UNMERGED, Run, assert_same_weights, train
+from tests.runs import TIMEOUT_SECONDS, UNMERGED, Run, assert_same_weights, train
 
 ROUNDING = 2e-5
+PATIENCE_SECONDS = 10
 
 
 @pytest.fixture(scope="module")
@@ -132,3 +137,44 @@ def test_gradients_are_exchanged_once_an_update_in_bf16_if_asked(corpus, tmp_pat
     )
     assert half.ok().output.count("exchange torch") == half.output.count("exchange torch.bfloat16") == 8
     assert half.logged()[-1]["loss"] == pytest.approx(exact.logged()[-1]["loss"], rel=1e-3)
+
+
+def hang(trainer):
+    if trainer.progress.updates == 2:
+        trainer.world.on_first(lambda: time.sleep(PATIENCE_SECONDS + 1))
+    elif trainer.progress.updates == 4 and trainer.world.rank == 1:
+        time.sleep(TIMEOUT_SECONDS * 10)
+
+
+def hang_before_a_save(trainer):
+    if trainer.progress.updates == 4:
+        time.sleep(TIMEOUT_SECONDS * 10 * trainer.world.rank)
+        trainer.world.on_first(lambda: None)
+
+
+def rank_0_ends_the_others(trainer, function):
+    """As the launcher would."""
+    if trainer.progress.updates == 0:
+        other = trainer.world.gather(os.getpid())[1]
+        exit_ = sys.exit
+        sys.exit = lambda status: os.kill(other, signal.SIGUSR1) or exit_(status)
+        signal.signal(signal.SIGUSR1, lambda *_: os._exit(1))
+    function(trainer)
+
+
+@pytest.mark.parametrize("function", [hang, hang_before_a_save])
+def test_a_hung_rank_ends_the_run_soon_though_rank_0_may_work_alone_for_longer(corpus, tmp_path, function):
+    timeout = f"distributed_training.heartbeat_timeout={PATIENCE_SECONDS}"
+    run = train(corpus, tmp_path, timeout, ranks=2, before_update=(rank_0_ends_the_others, function)).ok(1)
+    assert f"Rank 0 waited {PATIENCE_SECONDS} s for another rank" in run.output
+    assert len(run.logged()) == 4
+
+
+def tell_timeout(trainer):
+    group = torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
+    print(f"timeout {group.options._timeout}", flush=True)
+
+
+def test_by_default_that_takes_ten_minutes(corpus, tmp_path):
+    run = train(corpus, tmp_path, "optimization.max_update=1", ranks=2, before_update=(tell_timeout,))
+    assert "timeout 0:10:00" in run.ok().output

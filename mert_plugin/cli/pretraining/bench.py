@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import statistics
 
 from mert_plugin.bench.run import Timing, time_run
 from mert_plugin.cli.table import table
@@ -34,13 +35,14 @@ def figures(timing: Timing) -> dict[str, object]:
         "device": plan.gpus[0].name if plan.gpus else f"CPU, {torch.get_num_threads()} threads",
         "processes": plan.topology.world_size,
         "precision": precision,
-        "clips_per_update": round(timing.lines[-1]["bsz"]),
-        "seconds_per_update": timing.median("seconds_per_update"),
-        "audio_seconds_per_second": timing.median("audio_seconds_per_second"),
+        "clips_per_update": round(statistics.median(line["bsz"] for line in timing.lines)),
+        "seconds_per_update": timing.seconds_per_update,
+        "slowest_update": timing.slowest_update,
+        "audio_seconds_per_second": timing.mean("audio_seconds_per_second"),
         "matmul_flops_per_second": rate,
-        "share_of_matmul_rate": 1e12 * timing.median("tflops") / rate,
+        "share_of_matmul_rate": 1e12 * timing.mean("tflops") / rate,
         "peak_memory_bytes": round(1e9 * timing.lines[-1]["speed/peak_memory_gb"]),
-        "data_wait_share": timing.median("data_wait_share"),
+        "data_wait_share": timing.mean("data_wait_share"),
     }
 
 
@@ -52,6 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
     rows = {
         "Run": "{preset} on {processes} × {device}, in {precision}",
         "Update": "{clips_per_update} clips in {seconds_per_update:.3g} s",
+        "Slowest update": "{slowest_update:.1f} times the median",
         "Speed": "{audio_seconds_per_second:.1f} s of audio a second",
         "Utilisation": "{share_of_matmul_rate:.0%} of the device's {matmul_flops_per_second:.3g} operations a second",
         "Peak memory": "{peak_memory_bytes:,} bytes",

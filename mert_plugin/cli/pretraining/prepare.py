@@ -183,11 +183,16 @@ def fitting_overrides(shape: Shape) -> list[str]:
 
 
 def _next_steps(data: str, shape: Shape, labels: list[str]) -> str:
-    overrides = fitting_overrides(shape) + ([labels_override(labels)] if labels else [])
+    """Recommend the published recipe for GPUs, with the corpus's labels or else with the paper's."""
+
+    def launch(preset: str) -> str:
+        overrides = fitting_overrides(shape) + ([labels_override(labels)] if labels else [])
+        return shlex.join(["python", "-m", "mert_plugin.launch", preset, "--data", data, *overrides])
+
     note = "" if "valid" in shape.longest_samples else "There is no validation split: that takes a second track.\n"
-    is_original = bool(labels) and teacher_name(labels[0]) != "model"  # labels that the MERT presets are made for
-    commands = [
-        shlex.join(["python", "-m", "mert_plugin.launch", preset, "--data", data, *overrides])
-        for preset in (("MERT_tiny", "MERT_95M") if is_original else ("MERT_fast_tiny", "MERT_fast_95M"))
-    ]
-    return f"\n{note}On GPUs:\n  {commands[1]}\nTo try it on any machine:\n  {commands[0]}"
+    labelling = "" if labels else f"  {shlex.join(['mert', 'prepare', data, '--teacher', 'encodec'])}\n"
+    is_original = bool(labels) and teacher_name(labels[0]) != "model"  # labels that MERT_tiny is made for
+    return (
+        f"\n{note}On GPUs (docs/reference/presets.md helps to choose a preset):\n{labelling}  {launch('MERT_95M')}\n"
+        f"To try it on any machine:\n  {launch('MERT_tiny' if is_original else 'MERT_fast_tiny')}"
+    )

@@ -71,7 +71,7 @@ class ModelOptions(Options):
     )
     dropout_input: float = option(0.0, "the dropout probability on the input of the first layer", least=0, most=0.99)
     encoder_layerdrop: float = option(
-        0.0, "the probability that a layer is skipped in an update (LayerDrop)", least=0, most=1
+        0.0, "the probability that a layer is skipped for a micro-batch (LayerDrop)", least=0, most=1
     )
     mask_prob: float = option(
         0.65,

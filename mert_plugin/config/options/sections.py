@@ -10,6 +10,7 @@ from mert_plugin.errors import UserError
 
 LAST_CHECKPOINT = "checkpoint_last.pt"
 MOST_WORKERS = 32  # for each process, unless the user gives more
+TIMEOUT_SECONDS = 600  # for which a rank waits for the others
 
 
 class BatchLimits(NamedTuple):
@@ -95,6 +96,16 @@ class DistributedOptions(FairseqOptions):
     distributed_rank: int = option(
         0, "the first rank of this node, when `fairseq-hydra-train` runs on several nodes", least=0
     )
+    heartbeat_timeout: int = option(
+        -1,
+        f"end the run when a process has waited this many seconds for another; -1 means {TIMEOUT_SECONDS}. Indexing a "
+        "corpus, fitting a teacher and writing a checkpoint may take up to two hours",
+        least=-1,
+    )
+
+    @property
+    def timeout_seconds(self) -> int:
+        return self.heartbeat_timeout if self.heartbeat_timeout > 0 else TIMEOUT_SECONDS
 
 
 @dataclass

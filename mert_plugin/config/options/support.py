@@ -97,7 +97,7 @@ FIXED: dict[str, dict[str, Any]] = {
     "distributed_training": {
         "distributed_port": -1, "ddp_comm_hook": "none",
         "fix_batches_to_gpus": False, "gradient_as_bucket_view": False, "fast_stat_sync": False,
-        "heartbeat_timeout": -1, "broadcast_buffers": False, "slowmo_momentum": None,
+        "broadcast_buffers": False, "slowmo_momentum": None,
         "slowmo_base_algorithm": "localsgd", "localsgd_frequency": 3, "pipeline_model_parallel": False,
         "pipeline_balance": None, "pipeline_devices": None, "pipeline_chunks": 0, "pipeline_encoder_balance": None,
         "pipeline_encoder_devices": None, "pipeline_decoder_balance": None, "pipeline_decoder_devices": None,

@@ -157,11 +157,22 @@ class TaskOptions(Options):
         least=0,
         most=1,
     )
+    batch_hours: float = option(
+        0.0,
+        "the hours of audio in each update on any number of processes, as `--batch-hours` gives. It sets "
+        "`optimization.update_freq`, and lowers `dataset.max_tokens` if it has to; 0 turns it off. The large MERT "
+        "presets set it to the paper's batch, unless you give `optimization.update_freq`",
+        least=0,
+    )
     batch_world_size: int = option(
         0,
         "the number of processes that the batch is defined for. On any other number the launcher keeps that total "
         "batch, and lowers `dataset.max_tokens` if it has to; with 0 the batch can grow on more processes",
         least=0,
+    )
+    layerdrop_per_update: bool = option(
+        False,
+        "draw LayerDrop once for a whole update, instead of for each micro-batch. A run that began that way keeps it",
     )
     head_warmup_updates: int = option(
         -1,
@@ -236,7 +247,7 @@ class TaskOptions(Options):
             raise UserError(f"task.labels={names} must name each label set only once.")
         if self.file_labels and self.label_rate <= 0:
             raise UserError("task.label_rate is not set. Give the labels per second of the label files, such as 75.")
-        assert self.gain_range_db and self.crop_schedule and self.corpus_weights is not None
+        _ = self.gain_range_db, self.crop_schedule, self.corpus_weights  # reading them checks them
         if len({path.resolve() for path in self.corpora}) < len(self.corpora):
             raise UserError("A corpus is named twice. Give it once, with the sum of its weights.")
         for name in ("max_sample_size", "min_sample_size", "max_keep_size", "valid_sample_size"):

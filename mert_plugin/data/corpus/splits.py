@@ -172,13 +172,30 @@ class Split:
     def examples(self) -> dict[str, int]:
         """The rows of a few clips, by a digest of their audio."""
         rows = {}
-        for row in self.rows[np.linspace(0, len(self.rows) - 1, _EXAMPLE_CLIPS).astype(int)].tolist():
+        for row in self.spread_rows(_EXAMPLE_CLIPS).tolist():
             with suppress(ClipError):
                 samples, rate_hz = int(self.manifest.samples[row]), self.options.sample_rate
                 audio = self.read_crop(row, 0, min(samples, rate_hz))
                 if audio.any():
                     rows[hashlib.sha256(audio.tobytes()).hexdigest()[:16]] = row
         return rows
+
+    def sampled_digests(self, most: int) -> list[str | None]:
+        """A digest of the middle second of up to `most` evenly spaced clips. None for a clip that cannot be read."""
+
+        def digest(row: int) -> str | None:
+            samples = int(self.manifest.samples[row])
+            length = min(samples, self.options.sample_rate)
+            with suppress(ClipError):
+                return hashlib.sha256(self.read_crop(row, (samples - length) // 2, length).tobytes()).hexdigest()[:8]
+            return None
+
+        rows = self.spread_rows(most).tolist()
+        return list(in_threads(digest, rows, REMOTE_THREADS) if self.is_remote else map(digest, rows))
+
+    def spread_rows(self, most: int) -> np.ndarray:
+        """Up to `most` of the rows that are kept, evenly spaced."""
+        return self.rows[np.unique(np.linspace(0, len(self.rows) - 1, most).astype(int))]
 
     def first_labels(self, row: int) -> list[list[int]]:
         """The first few embedding rows of a clip, in each label set."""
@@ -307,5 +324,5 @@ class Corpus:
     def check(self, name: str, clips: int) -> None:
         """Check a split's manifest and labels, and open so many `clips` to catch a wrong folder or sample rate."""
         split = self.split(name)
-        tried = split.rows[np.unique(np.linspace(0, len(split.rows) - 1, clips).astype(int))]
+        tried = split.spread_rows(clips)
         split.check_audio(tried, most_failures=len(tried) / 2)

@@ -6,12 +6,15 @@ torch's `DataLoader` cannot do that: it raises from a signal handler, anywhere i
 import itertools
 import logging
 import multiprocessing
+import os
 import signal
+import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -32,7 +35,7 @@ _SPARE_BYTES = 32 << 20  # in each slot, for masks and labels
 Make = Callable[[BatchOrder, Allocate], list[Batch]]
 Announce = Callable[[BatchOrder], None]  # starts the slow reads of an order that will be made later
 _ANNOUNCED_CROPS = 64  # how far each worker reads ahead of the batch that it is making
-_ANNOUNCED_ORDERS = 32  # the same, for small batches: more messages than this could fill a worker's pipe
+_ANNOUNCED_ORDERS = 32  # the same, for small batches
 
 
 def _announce(announce: Announce | None, order: BatchOrder) -> None:
@@ -41,23 +44,41 @@ def _announce(announce: Announce | None, order: BatchOrder) -> None:
             announce(order)
 
 
+def _relay(take: Callable[[], Any], give: Callable[[Any], None]) -> None:
+    """Pass messages on in a thread. The process ends if that fails, and the trainer then replaces it."""
+
+    def relay() -> None:
+        try:
+            while True:
+                give(take())
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=relay, daemon=True).start()
+
+
 def _work(make: Make, announce: Announce | None, pipe: Connection, slots: list[Slot]) -> None:
     die_with_parent()
-    for number in STOP_SIGNALS:  # a scheduler signals every process of a job, and the run has yet to save
-        signal.signal(number, signal.SIG_IGN)
+    for stop in STOP_SIGNALS:  # a scheduler signals every process of a job, and the run has yet to save
+        signal.signal(stop, signal.SIG_IGN)
     torch.set_num_threads(1)
+    # A large update has more orders and answers under way than a pipe holds, so neither side may wait for the other.
+    orders: SimpleQueue[tuple[BatchOrder, int | None]] = SimpleQueue()
+    answers: SimpleQueue[Parcel | Exception] = SimpleQueue()
+    _relay(pipe.recv, orders.put)
+    _relay(answers.get, pipe.send)
     while True:
-        order, number = pipe.recv()
+        order, number = orders.get()
         if number is None:
             _announce(announce, order)
             continue
         (slot := slots[number]).clear()
         try:
-            pipe.send(slot.pack(make(order, slot.allocate)))
+            answers.put(slot.pack(make(order, slot.allocate)))
         except UserError as error:
-            pipe.send(error)
+            answers.put(error)
         except Exception:
-            pipe.send(RuntimeError(f"A loader worker failed:\n{traceback.format_exc()}"))
+            answers.put(RuntimeError(f"A loader worker failed:\n{traceback.format_exc()}"))
 
 
 class _Worker:

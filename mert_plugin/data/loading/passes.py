@@ -1,7 +1,7 @@
-"""Packs the micro-batches of an update into passes. Every clip keeps its mask, its mixup and its weight in the loss."""
+"""Packs the micro-batches of an update into passes. Every clip keeps its draws and its weight in the loss."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mert_plugin.data.batches import Batch, Clips, FrameSelection, Mask
+from mert_plugin.data.batches import Batch, Clips, Dropped, FrameSelection, Mask, UpdateChoices
 from mert_plugin.data.raw_audio import RawAudio
 from mert_plugin.dsp.corruption import Corruption
 
@@ -23,6 +23,27 @@ class PassPlan(NamedTuple):
 
     def rendered(self, upload: Callable[[RawAudio], RawAudio]) -> "PassPlan":
         return self._replace(parts=[(batch.rendered(upload), rows) for batch, rows in self.parts])
+
+    @property
+    def unused_layers(self) -> tuple[int, ...]:
+        """The layers that LayerDrop skips for all of its clips."""
+        return dropped_by_all(batch.choices for batch, _ in self.parts)
+
+    def dropped_layers(self, layers: int, captured: bool, calls_all: bool) -> Dropped:
+        """Each micro-batch's LayerDrop, for the whole pass. With `calls_all`, every layer is called, as FSDP needs."""
+        skips, end = np.zeros((layers, self.clips), bool), 0
+        for batch, rows in self.parts:
+            first, end = end, end + rows.stop - rows.start
+            skips[list(batch.choices.dropped_layers), first:end] = True
+        if captured:
+            return torch.from_numpy(skips)[..., None, None]
+        if not calls_all and (skips == skips[:, :1]).all():
+            return self.unused_layers
+        return {index: torch.from_numpy(np.flatnonzero(~row)) for index, row in enumerate(skips) if row.any()}
+
+
+def dropped_by_all(choices: Iterable[UpdateChoices]) -> tuple[int, ...]:
+    return tuple(sorted(set.intersection(*({*each.dropped_layers} for each in choices))))
 
 
 def _halved(size: int, least: int) -> int:

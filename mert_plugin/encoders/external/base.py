@@ -10,6 +10,7 @@ from torch import Tensor
 from mert_plugin.dsp.framing import Framing
 from mert_plugin.encoders.audio_encoder import AudioEncoder
 from mert_plugin.encoders.backbone import States
+from mert_plugin.encoders.layers.dropout import attention_kernels
 from mert_plugin.errors import UserError
 
 CPU_BATCH_SECONDS, GPU_BATCH_SECONDS = 60, 960  # the most audio in one call of a model that pads to a fixed length
@@ -85,7 +86,8 @@ class ExternalEncoder(AudioEncoder):
         return torch.cat([self._checked(waveform[:, start : start + longest]) for start in starts], dim=2)
 
     def _checked(self, waveform: Tensor) -> Tensor:
-        frames, layers = self.framing.frames(waveform.shape[1]), self.encode(waveform)
+        with attention_kernels():
+            frames, layers = self.framing.frames(waveform.shape[1]), self.encode(waveform)
         padded = self.framing.frames(max(waveform.shape[1], self.longest_samples or self.padded_samples))
         most = padded + _SPARE_FRAMES if self.gives_frames else 1
         kept = [layer[:, :frames] for layer in layers if layer.ndim == 3 and layer.shape[1] <= most]

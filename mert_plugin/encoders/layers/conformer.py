@@ -5,10 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mert_plugin.config.options.model import ModelOptions
+from mert_plugin.data.batches import Dropped
 from mert_plugin.encoders.layers.dropout import Dropout, attention
 from mert_plugin.encoders.layers.precision import full_precision
 from mert_plugin.encoders.layers.rotary import rotated, rotation_tables
-from mert_plugin.encoders.layers.stack import Dropped, Stack, normal_linear
+from mert_plugin.encoders.layers.stack import Stack, normal_linear
 
 
 def linear(inputs: int, outputs: int, scale: float = 1.0, bias: bool = False) -> nn.Linear:

@@ -3,9 +3,13 @@
 On a CPU, torch draws one random number for each element, on one thread; here one draw serves four elements.
 """
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mert_plugin.encoders.layers.recompute import recomputed
 
@@ -29,14 +33,27 @@ class Dropout(nn.Dropout):
         return super().forward(x)
 
 
+def attention_kernels() -> AbstractContextManager[Any]:
+    """Allow every attention kernel of torch except cuDNN's, which torch 2.11 and later prefer on an H100.
+
+    cuDNN takes about a second to plan each new shape, and has given NaN gradients under a mask (pytorch issue 196678).
+    """
+    if torch.compiler.is_exporting():  # whoever runs the exported graph chooses its kernels
+        return nullcontext()
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, present: Tensor | None = None) -> Tensor:
     """Attend over the frames marked in `present` [batch, frames]; q, k and v are [batch, heads, frames, head width].
 
     torch's fused CPU attention has no dropout, so that case is computed here.
     """
+    if not q.shape[0]:  # LayerDrop has left no clip, and the fused kernels refuse an empty batch
+        return q + k + v
     keys = None if present is None else present[:, None, None]
     if not _draws_its_own(q, dropout):
-        return F.scaled_dot_product_attention(q, k, v, attn_mask=keys, dropout_p=dropout)
+        with attention_kernels():
+            return F.scaled_dot_product_attention(q, k, v, attn_mask=keys, dropout_p=dropout)
     scores = (q * q.shape[-1] ** -0.5) @ k.mT
     weights = torch.softmax(scores if keys is None else scores.masked_fill(~keys, -torch.inf), dim=-1)
     return recomputed(lambda w, kept, v: (w * kept) @ v, weights, _kept(weights, dropout), v) / (1 - dropout)

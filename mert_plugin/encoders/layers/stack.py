@@ -1,12 +1,12 @@
 """Shared by the Transformer and the Conformer: linear layers, and a stack with layerdrop and checkpointing."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-Dropped = Collection[int] | Tensor
+from mert_plugin.data.batches import Dropped
 
 
 def normal_linear(inputs: int, outputs: int, deviation: float, bias: bool) -> nn.Linear:
@@ -22,19 +22,21 @@ class Stack(nn.Module):
     layers: nn.ModuleList
     recompute: bool
 
-    def through_layers(self, x: Tensor, dropped: Dropped, states: list[Tensor] | None, *context: object) -> Tensor:
-        """Run the layers, appending the first layer's input and each layer's output to `states`.
-
-        `dropped` lists the layers to skip. If it is a tensor with one flag for each layer, all layers run and the
-        dropped ones' outputs are discarded, so that the graph stays the same.
-        """
+    def through_layers(
+        self, x: Tensor, dropped: Dropped, states: list[Tensor] | None, present: Tensor | None, *context: object
+    ) -> Tensor:
+        """Run the layers, appending the first layer's input and each layer's output to `states`."""
         for index, layer in enumerate(self.layers):
             if states is not None:
                 states.append(x)
             if isinstance(dropped, Tensor):
-                x = torch.where(dropped[index], x, self._run(layer, x, *context))
+                x = torch.where(dropped[index], x, self._run(layer, x, present, *context))
             elif index not in dropped:
-                x = self._run(layer, x, *context)
+                x = self._run(layer, x, present, *context)
+            elif isinstance(dropped, Mapping):
+                clips = dropped[index]
+                own = None if present is None else present.index_select(0, clips)
+                x = x.index_copy(0, clips, self._run(layer, x.index_select(0, clips), own, *context))
         if states is not None:
             states.append(x)
         return x

@@ -25,7 +25,7 @@ def why_unread(layout: AnyLayout, is_dry_run: bool) -> str | None:
     if is_dry_run and isinstance(url, Url) and not (url.scheme in BACKENDS and BACKENDS[url.scheme].is_configured()):
         return f"{url} was not read, so the plan has no figures for it. The run checks it when it starts."
     try:
-        assert layout.generation
+        _ = layout.generation
     except UserError as error:
         if not is_dry_run:
             raise

@@ -14,20 +14,14 @@ from mert_plugin.data.corpus.layout import Layout
 from mert_plugin.data.corpus.manifest_text import manifest_start
 from mert_plugin.data.packs.layout import PackedLayout
 from mert_plugin.errors import UserError
-from mert_plugin.launch.planning import sizes, timings
+from mert_plugin.launch.planning import timings
 from mert_plugin.launch.planning.plan import Plan
 from mert_plugin.runtime.processes import usable_cores
 
 # Seconds of audio that one core loads in a second: about 60% of what `benchmarks.worker` measures.
 AUDIO_PER_CORE = {"flac": 1500, "pcm": 15000}
 _BYTES_PER_SAMPLE = {"flac": 1.2, "pcm": 2.0}  # of a corpus that is not here
-USUAL_GPU, USUAL_SHARE_OF_PEAK = "H100", 0.4
-_MOST_UPDATES_A_SECOND = 50  # a small batch waits for kernel launches and for the exchange of gradients
-# Dense half-precision TFLOP/s. A name counts before a shorter one that it contains.
-_PEAK_TFLOPS = {
-    **{"B200": 2250, "H200": 989, "H100": 989, "H800": 989, "A100": 312, "A800": 312, "L40S": 362, "L40": 181},
-    **{"A6000": 155, "A40": 150, "A10": 125, "L4": 121, "V100": 125, "T4": 65, "4090": 165, "3090": 71},
-}
+USUAL_CORES = 8  # that a node has for each GPU
 _PROBED_CLIPS, _PROBE_THREADS, _PROBE_SECONDS = 64, 16, 0.25
 
 
@@ -39,6 +33,7 @@ class Loading:
     codec: str
     speed_of: str | None  # the device whose speed the needs follow from
     cores_needed: int | None
+    cores_needed_for_pcm: int | None
     cores_available: int
     read_mb_per_second_needed: float | None
     read_mb_per_second_available: float | None
@@ -89,23 +84,6 @@ def _probe(clips: list[tuple[Path, int]], crop_samples: int) -> tuple[float, flo
     return total / sum(samples for _, samples in crops), total / (time.perf_counter() - start)
 
 
-def _speed(plan: Plan, gpu: str | None) -> tuple[float, str] | None:
-    """The seconds of audio that one process would train on in a second if it never waited, and where that is so."""
-    run, timing = plan.run, timings.recall(plan)
-    device = timing["device"].upper() if timing else ""
-    if timing and (gpu is None) == device.startswith("CPU") and (gpu or "").upper() in device:
-        busy = max(0.05, 1 - timing["data_wait_share"])
-        return timing["audio_seconds_per_second"] / timing["processes"] / busy, f"{timing['device']}, as measured"
-    if gpu is None or (size := sizes.model_size(run, plan.corpora.layouts[0])) is None:
-        return None
-    name = next((name for name in _PEAK_TFLOPS if name in gpu.upper()), USUAL_GPU)
-    speed = USUAL_SHARE_OF_PEAK * _PEAK_TFLOPS[name] * 1e12 / size.flops_per_audio_second
-    if crop := run.task.max_sample_size:
-        update_seconds = plan.update_freq * run.dataset.limits.clips(crop) * crop / run.task.sample_rate
-        speed = min(speed, update_seconds * _MOST_UPDATES_A_SECOND)
-    return speed, f"{name} at up to {USUAL_SHARE_OF_PEAK:.0%} of its peak"
-
-
 def loading(plan: Plan, gpu: str | None, processes: int) -> Loading:
     """Estimate the loader's needs. `gpu` is the name of the GPUs: empty if it is unknown, and None for a CPU."""
     run, clips, cores = plan.run, _some_clips(plan), usable_cores()
@@ -114,31 +92,35 @@ def loading(plan: Plan, gpu: str | None, processes: int) -> Loading:
     if packed and packed >= _BYTES_PER_SAMPLE["pcm"]:
         codec = "pcm"
     workers = run.dataset.workers(cores // processes, on_gpu=gpu is not None)
-    if (speed := _speed(plan, gpu)) is None:
-        return Loading(workers, codec, None, None, cores, None, None)
-    loaded, probed = speed[0] / run.task.reuse_crops, _probe(clips, run.task.max_sample_size or 2**40)
+    if (speed := timings.speed(plan, gpu)) is None:
+        return Loading(workers, codec, None, None, None, cores, None, None)
+    busy = max(0.05, 1 - speed.timing["data_wait_share"]) if speed.timing else 1
+    loaded = speed.audio_seconds_per_second / busy / run.task.reuse_crops  # if it never waited
+    needed = {name: processes * (1 + math.ceil(loaded / each)) for name, each in AUDIO_PER_CORE.items()}
+    probed = _probe(clips, run.task.max_sample_size or 2**40)
     bytes_per_sample = probed[0] if probed else packed or _BYTES_PER_SAMPLE[codec]
     return Loading(
         workers,
         codec,
-        speed_of=speed[1],
-        cores_needed=processes * (1 + math.ceil(loaded / AUDIO_PER_CORE[codec])),
+        speed_of=speed.basis,
+        cores_needed=needed[codec],
+        cores_needed_for_pcm=needed["pcm"],
         cores_available=cores,
         read_mb_per_second_needed=processes * loaded * run.task.sample_rate * bytes_per_sample / 1e6,
         read_mb_per_second_available=probed[1] / 1e6 if probed else None,
     )
 
 
-def shortages(needs: Loading, processes: int) -> list[str]:
-    """Notes on what this machine lacks to keep its GPUs busy."""
+def shortages(needs: Loading, processes: int, is_this_machine: bool) -> list[str]:
+    """Notes on what this machine, or else a usual node, lacks to keep its GPUs busy."""
     fixes, cores = {}, needs.cores_needed or 0
-    if cores > needs.cores_available:
-        fixes["loader"] = "give the run more cores"
-    elif cores > processes * (1 + needs.loader_workers):
+    if cores > max(needs.cores_available, 0 if is_this_machine else USUAL_CORES * processes):
+        fixes["loader"] = f"give the run {cores} cores on each node"
+    elif is_this_machine and cores > processes * (1 + needs.loader_workers):
         fixes["loader"] = "raise dataset.num_workers"
     if fixes and needs.codec == "flac":
-        fixes["loader"] += ", prepare the corpus with --codec pcm"
-    if (needs.read_mb_per_second_available or math.inf) < (needs.read_mb_per_second_needed or 0):
+        fixes["loader"] += f", prepare the corpus with --codec pcm (which needs {needs.cores_needed_for_pcm} cores)"
+    if is_this_machine and (needs.read_mb_per_second_available or math.inf) < (needs.read_mb_per_second_needed or 0):
         fixes["disk"] = "copy the corpus to a faster one"
     return [
         f"The {part} may be too slow for the GPUs. If the log shows a data wait, {fix}, or raise task.reuse_crops."

@@ -1,6 +1,7 @@
 """Builds a run's model on the meta device, where tensors take no memory, and asks it for its size.
 
-As a program, it reads a pickled `RunConfig` from its standard input and prints the answer as JSON.
+As a program, it reads the pickled name and arguments of one of its functions from its standard input, and prints the
+answer as JSON.
 """
 
 import json
@@ -12,26 +13,27 @@ from typing import Any
 import numpy as np
 import torch
 
+from mert_plugin.checkpoints.folder import is_hub_name
+from mert_plugin.checkpoints.sources import ModelFolder, read_source
 from mert_plugin.config.label_sets import LabelSet
 from mert_plugin.config.run import RunConfig
 from mert_plugin.data.batches import Batch, Mask, UpdateChoices
 from mert_plugin.encoders import family_of
+from mert_plugin.encoders.backbone import Backbone
 from mert_plugin.errors import UserError
 from mert_plugin.models.pretrainer import Pretrainer
 from mert_plugin.runtime.user_code import import_user_dir
+from mert_plugin.training.lifecycle.transfer import require_shared_layers
 
 
 def measure(run: RunConfig, label_rows: dict[str, int], crop_samples: int) -> dict[str, Any]:
-    """The fields of `ModelSize`, or the `error` that the model has for its options. Empty for another model class."""
-    try:
-        family_of(run.model, run.task.sample_rate).check(run.users_keys)
-        if run.config["model"]["_name"] != "mert":
-            return {}
-        sets = {name: LabelSet(name, run.task.label_rate, ("",) * rows) for name, rows in label_rows.items()}
-        with torch.random.fork_rng(devices=[]), torch.device("meta"):
-            model = Pretrainer(run.model, run.task, sets)
-    except UserError as error:
-        return {"error": str(error)}
+    """The fields of `ModelSize`. Empty for another model class."""
+    family_of(run.model, run.task.sample_rate).check(run.users_keys)
+    if run.config["model"]["_name"] != "mert":
+        return {}
+    sets = {name: LabelSet(name, run.task.label_rate, ("",) * rows) for name, rows in label_rows.items()}
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        model = Pretrainer(run.model, run.task, sets)
     samples = max(crop_samples, model.corruption.shortest_samples)
     mask = Mask.of(model.corruption.mask(np.random.default_rng(0), 1, model.framing.frames(samples)))
     flops = model.flops(Batch.of(torch.empty(1, samples, device="meta"), mask=mask), UpdateChoices())
@@ -43,9 +45,24 @@ def measure(run: RunConfig, label_rows: dict[str, int], crop_samples: int) -> di
     }
 
 
+def check_warm_start(run: RunConfig) -> dict[str, Any]:
+    """Refuse weights that the run cannot start from. Those on the hub are judged by their config, and not fetched."""
+    source = str(run.init_from)
+    stored = ModelFolder(source).outline() if is_hub_name(source) else read_source(source)
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        if not stored.weights:
+            stored.weights = Backbone(stored.model, stored.task.sample_rate).state_dict()
+        if run.config["model"]["_name"] == "mert":
+            require_shared_layers(stored, run.model, Backbone(run.model, run.task.sample_rate).state_dict())
+    return {}
+
+
 if __name__ == "__main__":
-    question = pickle.load(sys.stdin.buffer)
+    function, *question = pickle.load(sys.stdin.buffer)
     with redirect_stdout(sys.stderr):  # a user's code may print
-        import_user_dir(question[0].user_dir)
-        answer = measure(*question)
+        try:
+            import_user_dir(question[0].user_dir)
+            answer = globals()[function](*question)
+        except UserError as error:
+            answer = {"error": str(error)}
     print(json.dumps(answer))

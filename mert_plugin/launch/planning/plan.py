@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mert_plugin.checkpoints.folder import is_hub_name
-from mert_plugin.config.batch import batch_of_hours, presets_batch
+from mert_plugin.checkpoints.folder import is_hub_name, resumed_config
+from mert_plugin.config.batch import with_batch_for
 from mert_plugin.config.options.task import STRATEGIES
 from mert_plugin.config.overrides import apply_overrides, override_key
 from mert_plugin.config.paths import absolute, path_override, path_value
@@ -66,7 +66,7 @@ class Request:
 @dataclass(frozen=True)
 class Plan:
     preset: Preset
-    run: RunConfig
+    run: RunConfig  # with its batch for the topology
     topology: Topology
     gpus: list[Gpu] | None  # None in a dry run
     update_freq: int
@@ -78,6 +78,11 @@ class Plan:
     @property
     def has_remote_corpus(self) -> bool:
         return any(isinstance(data, Url) for data in self.run.task.corpora)
+
+    @property
+    def requested(self) -> RunConfig:
+        """The run as the workers get it, before they fit its batch to the world size and to node 0's checkpoint."""
+        return _configure(self.preset, self.overrides)
 
     @functools.cached_property
     def corpora(self) -> Corpora:
@@ -109,6 +114,7 @@ def configure(request: Request) -> tuple[Preset, RunConfig, list[str]]:
     given = [path_override(PATH_OPTIONS[name], path) for name, path in request.absolute_paths().items()]
     given += [f"task.strategy={_strategy(request.strategy)}"] if request.strategy else []
     given += [f"task.train_hours={request.hours!r}"] if request.hours else []
+    given += [f"task.batch_hours={request.batch_hours!r}"] if request.batch_hours else []
     given += [f"task.cache_gb={request.cache_gb!r}"] if request.cache_gb else []
     if request.more_data:
         given.append(f"task.more_data=[{','.join(path_value(location(path)) for path in request.more_data)}]")
@@ -137,13 +143,8 @@ def make_plan(request: Request, environ: Mapping[str, str], for_this_machine: bo
         notes.append(warning)
     if for_this_machine and topology.nnodes == 1 and placement.master_port is None:
         topology = dataclasses.replace(topology, master_port=free_port())  # so that two runs can share a machine
-    changes, note = presets_batch(run, topology.world_size)
-    if request.batch_hours:
-        changes, note = batch_of_hours(run, request.batch_hours, topology.world_size), None
-    if changes:
-        overrides += [f"{key}={value}".replace(" ", "") for key, value in changes.items()]
-        run = _configure(preset, overrides)
-    notes += [note] if note else []
+    run, batch_notes = with_batch_for(run, topology.world_size, resumed_config(run))  # as the workers will
+    notes += batch_notes
     env_defaults = environment.defaults(environ, topology.nproc_per_node, on_gpus=gpus != [])
     return Plan(preset, run, topology, gpus, run.optimization.update_freq[-1], overrides, env_defaults, environ, notes)
 

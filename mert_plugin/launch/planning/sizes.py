@@ -1,5 +1,6 @@
-"""The size of a run's model. The real model is asked, in another process, since the launcher stays free of torch."""
+"""What only a run's real model can tell. It is asked in another process, since the launcher stays free of torch."""
 
+import importlib
 import json
 import pickle
 import subprocess
@@ -56,13 +57,16 @@ def model_size(run: RunConfig, corpus: AnyLayout | None = None) -> ModelSize | N
     try:
         answer = read_json(file)
     except UserError:
-        if (answer := _ask(run, rows, crop)) is not None and "error" not in answer:  # which a new file may fix
+        if (answer := _ask("measure", run, rows, crop)) is not None:
             with suppress(OSError):  # a home that is read-only
                 file.parent.mkdir(parents=True, exist_ok=True)
                 write_json(file, answer)
-    if answer and "error" in answer:
-        raise UserError(answer["error"])
     return ModelSize(**answer) if answer else None
+
+
+def check_warm_start(run: RunConfig) -> None:
+    """Raise the `UserError` that the run would for the weights of `--init-from`."""
+    _ask("check_warm_start", run)
 
 
 def _dictionary_rows(layout: AnyLayout, label: str, may_fetch: bool) -> int:
@@ -78,11 +82,14 @@ def _code(run: RunConfig) -> list[tuple[str, int]]:
     return sorted((str(file), file.lstat().st_mtime_ns) for folder in folders for file in folder.rglob("*.py"))
 
 
-def _ask(run: RunConfig, rows: dict[str, int], crop: int) -> dict[str, Any] | None:
+def _ask(function: str, run: RunConfig, *arguments: Any) -> dict[str, Any] | None:
+    """Call a function of `model_size`. None if its process fails, which the run itself will then explain."""
+    module = "mert_plugin.launch.planning.model_size"
     if "torch" in sys.modules and run.user_dir is None:
-        from mert_plugin.launch.planning.model_size import measure
-
-        return measure(run, rows, crop)
-    command = [sys.executable, "-m", "mert_plugin.launch.planning.model_size"]
-    result = subprocess.run(command, input=pickle.dumps((run, rows, crop)), capture_output=True)
-    return None if result.returncode else dict(json.loads(result.stdout))
+        return dict(getattr(importlib.import_module(module), function)(run, *arguments))
+    question = pickle.dumps((function, run, *arguments))
+    result = subprocess.run([sys.executable, "-m", module], input=question, capture_output=True)
+    answer = None if result.returncode else dict(json.loads(result.stdout))
+    if answer and "error" in answer:
+        raise UserError(answer["error"])
+    return answer

@@ -1,16 +1,18 @@
 """A plan as JSON and as text."""
 
+import math
 import shutil
 from collections import Counter
 from itertools import zip_longest
 from typing import Any
 
-from mert_plugin.checkpoints.folder import candidates, rollbacks
+from mert_plugin.checkpoints.folder import resume_sources
+from mert_plugin.config.batch import hours_per_update
 from mert_plugin.config.overrides import apply_overrides
 from mert_plugin.config.paths import decode_path
 from mert_plugin.config.run import RunConfig
 from mert_plugin.errors import UserError
-from mert_plugin.launch.planning.costs import costs
+from mert_plugin.launch.planning.costs import Costs, costs
 from mert_plugin.launch.planning.loading import loading, shortages
 from mert_plugin.launch.planning.plan import ADDRESS_PLACEHOLDER, Plan
 
@@ -18,17 +20,22 @@ _OPEN_PRECISIONS = {
     "auto": "bf16 where the GPU has it, else fp16; fp32 on a CPU",
     "fastest": "bf16 where the device has it, else fp16 on a GPU and fp32 on a CPU",
 }
+# MERT_95M has 660 repeats on the paper's smallest corpus, and 30 on that of the published model.
+_MOST_REPEATS, _ADVISED_REPEATS = 700, 100
+
+
+def _rounded(value: float) -> str:
+    """Three significant digits, without an exponent."""
+    decimals = 2 - math.floor(math.log10(value))
+    return f"{round(value, decimals):,.{max(0, decimals)}f}".rstrip("0" if decimals > 0 else "").rstrip(".")
 
 
 def summary(plan: Plan) -> dict[str, Any]:
     run, topology, folders = plan.run, plan.topology, plan.run.folders()
-    crop, clips, hours, paper_update_freq = run.task.max_sample_size, None, None, None
-    if crop:
-        clips = run.dataset.limits.clips(crop)
-        hours_per_step = clips * crop * topology.world_size / run.task.sample_rate / 3600
-        hours = hours_per_step * plan.update_freq
-        if run.task.paper_batch_hours:
-            paper_update_freq = max(1, round(run.task.paper_batch_hours / hours_per_step))
+    crop, hours = run.task.max_sample_size, hours_per_update(run.config)
+    clips, paper_update_freq = run.dataset.limits.clips(crop) if crop else None, None
+    if hours and run.task.paper_batch_hours:
+        paper_update_freq = max(1, round(run.task.paper_batch_hours * plan.update_freq / hours))
     precision = run.task.precision
     if plan.gpus is not None:
         precision = run.precision_on(plan.gpus[0].capability if plan.gpus else None)
@@ -38,18 +45,17 @@ def summary(plan: Plan) -> dict[str, Any]:
         or (plan.gpus is None and topology.world_size == 1 and not shutil.which("nvidia-smi"))
     )
     scheduler = run.config["lr_scheduler"]
-    own = next(iter(candidates(folders.checkpoints)), None)
-    rollback = run.resume_from if str(run.resume_from) not in rollbacks(folders.checkpoints) else None
-    needs, notes = costs(plan, run.precision_on(None if on_cpu else 8)), [*plan.notes, *_batch_notes(plan, hours)]
-    loader = loading(plan, None if on_cpu else plan.gpus[0].name if plan.gpus else "", topology.nproc_per_node)
-    notes += shortages(loader, topology.nproc_per_node) if plan.gpus else []
+    gpu = None if on_cpu else plan.gpus[0].name if plan.gpus else ""
+    needs, loader = costs(plan, gpu), loading(plan, gpu, topology.nproc_per_node)
+    notes = [*plan.notes, *_batch_notes(plan, hours), *_overfitting_notes(plan, needs)]
+    notes += [] if on_cpu else shortages(loader, topology.nproc_per_node, plan.gpus is not None)
     notes += plan.corpora.notes
     if run.task.cache_dir and not plan.has_remote_corpus:
         notes.append("--cache has no effect, since no corpus is at a URL.")
     if clips and needs.clips_per_epoch and needs.clips_per_epoch < clips * plan.update_freq * topology.world_size:
         notes.append(
-            f"An update ends with its epoch, which has only {needs.clips_per_epoch} clips, so updates are smaller "
-            "than the planned batch. Add music, or cut it into shorter segments."
+            f"An update takes at most one crop from each clip, and the corpus has only {needs.clips_per_epoch:,} "
+            "clips, so updates are smaller than the planned batch. Add music, or cut it into shorter segments."
         )
     return {
         "preset": plan.preset.name,
@@ -75,7 +81,7 @@ def summary(plan: Plan) -> dict[str, Any]:
         "more_data": list(map(str, run.task.corpora[1:])),
         "data_weights": run.task.corpus_weights,
         "run_dir": str(folders.run),
-        "resumes_from": str(rollback or own) if rollback or own else None,
+        "resumes_from": next(map(str, resume_sources(run)), None),
         "notes": notes,
         "argv": plan.argv,
         "command": plan.command,
@@ -91,46 +97,69 @@ def _presets_own(plan: Plan) -> RunConfig | None:
 
 
 def _batch_notes(plan: Plan, hours: float | None) -> list[str]:
-    """Notes for a batch size that is far from the one that the learning rate was chosen for."""
-    if not hours:
+    """A note for a batch size that is far from the one that the learning rate was chosen for."""
+    if not hours or (own := _presets_own(plan)) is None:
         return []
-    notes, paper, own = [], plan.run.task.paper_batch_hours, _presets_own(plan)
-    if own and (crop := own.task.max_sample_size):
-        clips = own.dataset.limits.clips(crop) * own.optimization.update_freq[-1]
-        ratio = hours * 3600 * own.task.sample_rate / (crop * clips * own.distributed.distributed_world_size)
-        if not 2 / 3 < ratio < 3 / 2:
-            notes.append(f"An update has {ratio:.2g} times the audio of the preset's. --batch-hours sets it.")
-    if paper and own and not 1 / 2 < hours / paper < 2 and plan.run.optimization.lr == own.optimization.lr:
-        notes.append(
+    paper = plan.run.task.paper_batch_hours
+    if paper and not 1 / 2 < hours / paper < 2 and plan.run.optimization.lr == own.optimization.lr:
+        return [
             f"It trains on {hours:.2g} hours an update at the learning rate that the paper used for {paper:g}. "
             f"Give --batch-hours {paper:g}, or choose optimization.lr for this batch."
-        )
+        ]
+    ratio = hours / (own.task.batch_hours or hours_per_update(own.config) or hours)
+    if 2 / 3 < ratio < 3 / 2:
+        return []
+    return [f"An update has {_rounded(ratio)} times the audio of the preset's. --batch-hours sets it."]
+
+
+def _overfitting_notes(plan: Plan, needs: Costs) -> list[str]:
+    task, notes = plan.run.task, []
+    for data, hours, repeats in zip(task.corpora, needs.corpus_hours or (), needs.passes_over_corpus or ()):
+        if repeats > _MOST_REPEATS and plan.run.is_pretraining and needs.updates:
+            share = _ADVISED_REPEATS / repeats
+            limit = f"optimization.max_update={max(1, round(share * needs.updates))}"
+            limit = f"--hours {share * task.train_hours:.2g}" if task.train_hours else limit
+            start = "" if plan.run.init_from else " A run that short does best from a trained model (--init-from)."
+            notes.append(
+                f"The model will overfit: it hears the {_rounded(hours)} hours of {data} {_rounded(repeats)} times. "
+                f"For {_ADVISED_REPEATS} repeats, train on {_rounded(hours / share)} hours of music, "
+                f"{'lower its weight, ' * bool(task.corpus_weights)}or give {limit}.{start}"
+            )
     return notes
 
 
 def _cost_rows(plan: Plan, facts: dict[str, Any]) -> dict[str, str | None]:
     untimed = "unknown until `mert bench` has run with this preset, batch and model"
     warmup, timed_on, hours = facts["warmup_updates"], facts["timed_on"], facts["training_hours"]
+    basis = f"at the speed of {timed_on}"
+    if not timed_on:
+        basis = f"an estimate for {facts['speed_of']}; `mert bench` measures it"
+    time = hours and f"{_rounded(hours)} hours" + (
+        f" ({_rounded(facts['gpu_hours'])} GPU hours)" if facts["gpu_hours"] else ""
+    )
     if plan.run.task.train_hours:
         rising = f"{warmup / plan.run.optimization.max_update:.1%} of the time"
-        updates = f"about {facts['updates']:,}" if facts["updates"] else f"as many as fit; {untimed}"
+        updates = f"about {_rounded(facts['updates'])}, {basis}" if facts["updates"] else f"as many as fit; {untimed}"
     else:
-        rising, updates = (
-            f"{warmup:,} update" + "s" * (warmup != 1),
-            f"{facts['updates']:,}" if facts["updates"] else "no limit",
-        )
+        rising = f"{warmup:,} update" + "s" * (warmup != 1)
+        updates = f"{facts['updates']:,}" if facts["updates"] else "no limit"
+        time = time and f"about {time}, {basis}"
     pairs = zip(facts["passes_over_corpus"] or (), facts["corpus_hours"] or ())
     memory, how = facts["peak_memory_bytes"], "as `mert bench` measured" if timed_on else "by an estimate"
     return {
         "Updates": updates,
         "Schedule": f"learning rate {facts['learning_rate']:g} after a warm-up of {rising}, then {facts['schedule']}",
         "Parameters": facts["parameters"] and f"{facts['parameters']:,}",
-        "Epochs": ", ".join(f"{epochs:.3g} × {size:.3g} hours of music" for epochs, size in pairs)
+        "Repeats": ", ".join(f"{_rounded(repeats)} × {_rounded(size)} hours of music" for repeats, size in pairs)
         or "unknown without the corpus and the updates",
-        "Memory": memory and f"{memory / 1e9:.1f} GB for each process, {how}",
-        "Time": f"{hours:.3g} hours" + f", at the speed of {timed_on}" * bool(timed_on) if hours else untimed,
+        "Memory": memory and f"{memory / 1e9:.1f} GB{_each(plan)}, {how}",
+        "Time": time or untimed,
         "Disk": _disk(plan, facts),
     }
+
+
+def _each(plan: Plan) -> str:
+    return " for each process" * (plan.topology.world_size > 1)
 
 
 def _disk(plan: Plan, facts: dict[str, Any]) -> str | None:
@@ -140,18 +169,31 @@ def _disk(plan: Plan, facts: dict[str, Any]) -> str | None:
     return facts["disk_bytes"] and f"up to {facts['disk_bytes'] / 1e9:.3g} GB of checkpoints"
 
 
-def _loader_rows(facts: dict[str, Any]) -> dict[str, str]:
-    rows = {"Loader": f"dataset.num_workers={facts['loader_workers']} for each process"}
+def _loader_rows(plan: Plan, facts: dict[str, Any]) -> dict[str, str]:
+    rows = {"Loader": f"dataset.num_workers={facts['loader_workers']}{_each(plan)}"}
     if facts["speed_of"]:
-        has = facts["read_mb_per_second_available"]
+        has, where = facts["read_mb_per_second_available"], " on each node" * (plan.topology.nnodes > 1)
         rows["Loader"] += f"; the needs below are for {facts['speed_of']}"
-        rows["Cores"] = (
-            f"{facts['cores_needed']} needed on each node for {facts['codec'].upper()} segments; "
-            f"this machine has {facts['cores_available']}"
-        )
-        rows["Reading"] = f"{facts['read_mb_per_second_needed']:,.0f} MB/s needed on each node"
+        rows["Cores"] = f"{facts['cores_needed']} needed{where} for {facts['codec'].upper()} segments"
+        if facts["cores_needed_for_pcm"] < facts["cores_needed"]:
+            rows["Cores"] += f", or {facts['cores_needed_for_pcm']} if they are prepared with --codec pcm"
+        rows["Cores"] += f"; this machine has {facts['cores_available']}"
+        rows["Reading"] = f"{facts['read_mb_per_second_needed']:,.0f} MB/s needed{where}"
         rows["Reading"] += f"; a sample of the corpus was read at {has:,.0f} MB/s" if has else ""
     return rows
+
+
+def _batch_rows(plan: Plan, facts: dict[str, Any]) -> dict[str, str | None]:
+    dataset, hours, paper = plan.run.dataset, facts["hours_per_update"], facts["paper_hours_per_update"]
+    options = {"max_tokens": dataset.max_tokens, "batch_size": dataset.batch_size, "update_freq": plan.update_freq}
+    batch = ", ".join(f"{name} {value}" for name, value in options.items() if value)
+    if hours:
+        clips = f"{plan.update_freq} × " * (plan.update_freq > 1) + f"{facts['clips_per_batch']} clips{_each(plan)}"
+        batch = f"{_rounded(hours)} hours of audio per update: {clips} ({batch})"
+    match = f"; update_freq {facts['paper_update_freq']} would match it" * (
+        facts["paper_update_freq"] != plan.update_freq
+    )
+    return {"Batch": batch, "Paper": facts["paper_update_freq"] and f"{paper:g} hours per update{match}"}
 
 
 def _corpora(facts: dict[str, Any]) -> str:
@@ -171,32 +213,30 @@ def _cache(plan: Plan) -> str | None:
 def describe(plan: Plan) -> str:
     facts, topology = summary(plan), plan.topology
     last_rank = topology.first_rank + topology.nproc_per_node - 1
+    ranks = (
+        f"node {topology.node_rank} of {topology.nnodes}, ranks {topology.first_rank} to {last_rank} "
+        f"of a world of {topology.world_size} ({facts['strategy']})"
+    )
     address = topology.master_addr or f"{ADDRESS_PLACEHOLDER} (give it with --master-addr)"
     if plan.gpus is None:
-        devices = "one GPU for each process, or the CPU where there is none"
+        devices = f"one GPU{_each(plan)}, or the CPU where there is none"
     else:
         cards = Counter(
             f"{gpu.name} ({gpu.memory_bytes / 2**30:.0f} GiB)" for gpu in plan.gpus[: topology.nproc_per_node]
         )
-        devices = ", ".join(f"{count} × {card}" for card, count in cards.items()) or "CPU (gloo)"
-    batch = f"max_tokens {facts['max_tokens']}, update_freq {plan.update_freq}"
-    if facts["clips_per_batch"]:
-        batch = f"{facts['clips_per_batch']} clips for each process and step ({batch})"
-        batch += f"; {facts['hours_per_update']:.3g} hours of audio per update"
-    hours, matching = facts["paper_hours_per_update"], facts["paper_update_freq"]
-    paper = matching and f"{hours:g} hours per update; update_freq {matching} would match it"
+        devices = ", ".join(f"{count} × {card}" for card, count in cards.items()) or "CPU" + " (gloo)" * (
+            topology.world_size > 1
+        )
     start = f"takes its weights from {plan.run.init_from}" if plan.run.init_from else "starts from scratch"
     rows = {
         "Preset": plan.preset.name,
-        "Ranks": f"node {topology.node_rank} of {topology.nnodes}, ranks {topology.first_rank} to {last_rank} "
-        f"of a world of {topology.world_size} ({facts['strategy']})",
-        "Master": f"{address}, port {topology.master_port}",
+        "Ranks": ranks if topology.world_size > 1 else None,
+        "Master": f"{address}, port {topology.master_port}" if topology.world_size > 1 else None,
         "Devices": devices,
         "Precision": _OPEN_PRECISIONS.get(facts["precision"], facts["precision"]),
-        "Batch": batch,
-        "Paper": paper,
+        **_batch_rows(plan, facts),
         **_cost_rows(plan, facts),
-        **_loader_rows(facts),
+        **_loader_rows(plan, facts),
         "Data": _corpora(facts),
         "Cache": _cache(plan),
         "Labels": ", ".join(facts["labels"]),

@@ -2,24 +2,27 @@
 
 import io
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mert_plugin.config.options.sections import DistributedOptions
 from mert_plugin.errors import UserError, listed
 from mert_plugin.training.distributed.network import interface_to_others
 
 T = TypeVar("T")
 
-_TIMEOUT = timedelta(hours=2)  # ranks wait for each other while a large corpus is first indexed
+_SOLO_TIMEOUT = timedelta(hours=2)  # for work that ranks do alone, such as indexing a corpus or fitting a teacher
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 _CHUNK_BYTES = 256 << 20
 
 
@@ -29,6 +32,7 @@ class World:
     size: int = 1
     device: torch.device = torch.device("cpu")
     hosts: Any = None  # a gloo process group, which does not touch the GPUs
+    patient_hosts: Any = None  # the same with a long timeout, for `together` alone
 
     def max(self, numbers: Sequence[int]) -> list[int]:
         """Return the elementwise maximum over all ranks. It runs on the CPUs, so it does not wait for any GPU."""
@@ -51,28 +55,31 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, group: Any = None) -> list[T]:
         """Return every rank's `value`, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.hosts)
+            dist.all_gather_object(values, value, group=group or self.hosts)
         return values
 
-    def together(self, work: Callable[[], T]) -> list[T]:
-        """Run `work` on every rank and return all the results. A `UserError` on one rank is raised on all."""
+    def together(self, work: Callable[[], T]) -> T:
+        """Run slow `work` on every rank, and return this rank's result. A `UserError` on one rank is raised on all.
+
+        Only the wait for the work itself is long. A rank that hangs before it is noticed within the usual time.
+        """
+        self.max([0])
+        result, message = None, None
         try:
-            outcome: tuple[Any, str | None] = (work(), None)
+            result = work()
         except UserError as error:
-            outcome = (None, str(error))
-        outcomes = self.gather(outcome)
-        for _, message in outcomes:
-            if message is not None:
-                raise UserError(message)
-        return [result for result, _ in outcomes]
+            message = str(error)
+        for first in filter(None, self.gather(message, self.patient_hosts)):
+            raise UserError(first)
+        return cast(T, result)
 
     def on_first(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0 and return its result on every rank."""
-        return self.together(work if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
+        """Run slow `work` on rank 0, and return its result on every rank."""
+        return cast(T, self.gather(self.together(lambda: None if self.rank else work()))[0])
 
     def file_of_first(self, path: Path, size: int) -> io.BytesIO:
         """Broadcast the content of a file that only rank 0 may be able to read."""
@@ -89,15 +96,15 @@ class World:
 
 def _rendezvous(rank: int, size: int) -> dist.Store:
     """Create the process groups' store and choose gloo's interface, unless the user has set GLOO_SOCKET_IFNAME."""
-    store, *_ = next(dist.rendezvous("env://", rank, size, timeout=_TIMEOUT))
-    store.set_timeout(_TIMEOUT)
+    store, *_ = next(dist.rendezvous("env://", rank, size, timeout=_RENDEZVOUS_TIMEOUT))
+    store.set_timeout(_RENDEZVOUS_TIMEOUT)
     if interface := interface_to_others(dist.PrefixStore("network", store), os.environ["MASTER_ADDR"], rank, size):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return dist.PrefixStore("groups", store)
 
 
 @contextmanager
-def join_world(use_cuda: bool, backend: str, needs_group: bool) -> Iterator[World]:
+def join_world(use_cuda: bool, options: DistributedOptions, needs_group: bool) -> Iterator[World]:
     """Join the process group given by torchrun's variables. With `needs_group`, even a single process forms one."""
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if use_cuda else torch.device("cpu")
@@ -105,17 +112,27 @@ def join_world(use_cuda: bool, backend: str, needs_group: bool) -> Iterator[Worl
         if device.index >= torch.cuda.device_count():
             raise UserError(f"Only {torch.cuda.device_count()} GPUs are visible. Start no more processes than that.")
         torch.cuda.set_device(device)
+    timeout = timedelta(seconds=options.timeout_seconds)
     if size > 1 or needs_group:
-        backend = backend if use_cuda else "gloo"
+        backend = options.distributed_backend if use_cuda else "gloo"
         dist.init_process_group(
             backend,
             store=_rendezvous(rank, size) if size > 1 else dist.HashStore(),
             rank=rank,
             world_size=size,
-            timeout=_TIMEOUT,
+            timeout=timeout,
             device_id=device if backend == "nccl" else None,
         )
-    yield World(rank, size, device, dist.new_group(backend="gloo", timeout=_TIMEOUT) if size > 1 else None)
+    hosts = [dist.new_group(backend="gloo", timeout=each) for each in (timeout, _SOLO_TIMEOUT) if size > 1]
+    try:
+        yield World(rank, size, device, *hosts)
+    except RuntimeError as error:
+        if not (waited := re.search(r"Timed out waiting (\d+)ms", str(error))):
+            raise
+        raise TimeoutError(
+            f"Rank {rank} waited {int(waited[1]) / 1e3:g} s for another rank, which seems to hang. The same command "
+            "resumes the run. If that rank was only slow, raise distributed_training.heartbeat_timeout."
+        ) from None
     if dist.is_initialized():  # not after a failure, when the others may never answer
         dist.barrier()
         dist.destroy_process_group()

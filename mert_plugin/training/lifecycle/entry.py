@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from mert_plugin.config.batch import presets_batch
 from mert_plugin.config.options.model import ModelOptions
 from mert_plugin.config.options.support import refuse_unknown
 from mert_plugin.config.overrides import override_key, sweep_folder, swept_keys
@@ -47,16 +46,9 @@ def hydra_main(config: Config, hydra: dict[str, Any], sweep: Sequence[str] | Non
     if not gpus and not run.common.cpu and status.status_dir() is None:
         notes.append(unusable_gpus(os.environ, run.distributed.distributed_world_size > 1))
     size = int(os.environ["WORLD_SIZE"]) if under_torchrun else _world_size(run, gpus)
-    changes, note = presets_batch(run, size)
-    for key, value in changes.items():
-        section, name = key.split(".")
-        run.config[section][name] = value
-    run.config["distributed_training"]["distributed_world_size"] = size
-    if run.task.batch_world_size:  # the recorded config has the batch for this size
-        run.config["task"]["batch_world_size"] = size
-    run = RunConfig.of(_without_unused_options(run), run.overridden, file_keys)
+    run = run.with_config(_without_unused_options(run))
     _finalise_config(run)
-    arguments = (run, gpus > 0, list(filter(None, [*notes, note])))
+    arguments = (run, gpus > 0, list(filter(None, notes)))
     if under_torchrun or size == 1:
         _train(*arguments)
     else:
@@ -181,11 +173,12 @@ def _train(run: RunConfig, use_cuda: bool, notes: list[str]) -> None:
     run.dataset.num_workers = run.config["dataset"]["num_workers"] = workers
     if not use_cuda:
         keep_freed_memory()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as in `attention_kernels`, but also for a user's own modules
     is_default = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")).name.startswith("torchinductor_")
     if is_default and run.task.capture:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "compiled")  # torch's own is a temporary folder
     stopped = False
-    with join_world(use_cuda, run.distributed.distributed_backend, needs_group=run.task.strategy != "ddp") as world:
+    with join_world(use_cuda, run.distributed, needs_group=run.task.strategy != "ddp") as world:
         try:
             train(run, world, notes)
         except status.Stopped:

@@ -1,13 +1,17 @@
-"""A run keeps the heads, the augmentation and the input with which it began, even if its preset has changed since."""
+"""A run keeps the batch, heads, augmentation and input with which it began, even if its preset has changed since."""
 
 import logging
 from contextlib import suppress
-from typing import Any
+from typing import NamedTuple
 
-from mert_plugin.checkpoints.folder import candidates, checkpoint_file, rollbacks
+from mert_plugin.checkpoints.folder import checkpoint_file, resume_sources
 from mert_plugin.checkpoints.format import read_checkpoint
 from mert_plugin.checkpoints.sources import read_source
+from mert_plugin.config.batch import with_batch_for
+from mert_plugin.config.options.model import ModelOptions
 from mert_plugin.config.options.support import HEADS_PREFIX
+from mert_plugin.config.options.task import TaskOptions
+from mert_plugin.config.presets import Config
 from mert_plugin.config.run import RunConfig
 from mert_plugin.errors import UserError, listed
 from mert_plugin.training.distributed.world import World
@@ -15,24 +19,38 @@ from mert_plugin.training.distributed.world import World
 logger = logging.getLogger(__name__)
 
 _KEPT = {
-    "task": ("crop_level_db", "random_gain_db", "random_eq_db", "low_pass_prob", "lossy_coding_prob"),
+    "task": (
+        *("crop_level_db", "random_gain_db", "random_eq_db", "low_pass_prob", "lossy_coding_prob"),
+        "layerdrop_per_update",
+    ),
     "model": ("audio_chroma_loss", "audio_register_loss", "mel_floor"),
 }
 
 
+class _Stored(NamedTuple):
+    config: Config
+    task: TaskOptions
+    model: ModelOptions
+
+
 def with_its_own_recipe(run: RunConfig, world: World) -> RunConfig:
-    """`run` with the values of the checkpoint that it resumes, except where the user gives others."""
+    """`run` with its batch for `world`, and with the values of the checkpoint that it resumes unless the user gives
+    others.
+    """
     stored = world.on_first(lambda: _stored_options(run))
+    run, notes = with_batch_for(run, world.size, stored.config if stored else None)
+    for note in notes:
+        logger.info(note)
     if stored is None:
         return _with_floor_of_warm_start(run, world)
     kept = []
     for section, names in _KEPT.items():
         for name in names:
-            then, key = getattr(stored[section], name), f"{section}.{name}"
+            then, key = getattr(getattr(stored, section), name), f"{section}.{name}"
             if key not in run.users_keys and then != getattr(getattr(run, section), name):
                 run.config[section][name] = then
                 kept.append(f"{key}={then}")
-    then, now = stored["model"].named_heads, run.model.named_heads
+    then, now = stored.model.named_heads, run.model.named_heads
     users = {key.removeprefix(HEADS_PREFIX).partition(".")[0] for key in run.users_keys if key.startswith(HEADS_PREFIX)}
     for name in () if "model.heads" in run.users_keys else sorted({*then, *now} - users):
         if then.get(name) != now.get(name):
@@ -40,7 +58,7 @@ def with_its_own_recipe(run: RunConfig, world: World) -> RunConfig:
             kept.append(f"{HEADS_PREFIX}{name}" + "=null" * (name not in then))
     if kept:
         logger.info("The run keeps the options with which it began: %s.", listed(kept, 12))
-    return RunConfig.of(run.config, run.overridden, run.file_keys) if kept else run
+    return run.with_config(run.config) if kept else run
 
 
 def _with_floor_of_warm_start(run: RunConfig, world: World) -> RunConfig:
@@ -53,15 +71,13 @@ def _with_floor_of_warm_start(run: RunConfig, world: World) -> RunConfig:
         return run
     run.config["model"]["mel_floor"] = floor
     logger.info("The run keeps model.mel_floor=%g of %s.", floor, source)
-    return RunConfig.of(run.config, run.overridden, run.file_keys)
+    return run.with_config(run.config)
 
 
-def _stored_options(run: RunConfig) -> dict[str, Any] | None:
+def _stored_options(run: RunConfig) -> _Stored | None:
     """Faults of the checkpoints are left to the restore that follows."""
-    folder = run.folders().checkpoints
-    rolls_back = run.resume_from is not None and str(run.resume_from) not in rollbacks(folder)
-    for path in [run.resume_from] if run.resume_from and rolls_back else candidates(folder):
+    for path in resume_sources(run):
         with suppress(UserError):
             checkpoint = read_checkpoint(checkpoint_file(path))
-            return {"task": checkpoint.task, "model": checkpoint.model}
+            return _Stored(checkpoint.config, checkpoint.task, checkpoint.model)
     return None

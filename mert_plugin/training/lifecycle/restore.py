@@ -20,6 +20,7 @@ from mert_plugin.models.heads import Head
 from mert_plugin.storage.digests import file_digest
 from mert_plugin.training.distributed.world import World
 from mert_plugin.training.lifecycle.transfer import fit_for_resume, fit_for_warm_start
+from mert_plugin.training.reporting.wandb_run import abandon_run
 
 logger = logging.getLogger(__name__)
 
@@ -39,13 +40,13 @@ def stored_run(
         return file_digest(path) if world.size > 1 else ""
 
     def choose() -> tuple[Path, int, str] | None:
-        _roll_back(store, run.resume_from, fresh, heads)
+        _roll_back(store, run, fresh, heads)
         return (store.last, store.last.stat().st_size, content(store.last)) if store.newest() else None
 
     if (chosen := world.on_first(choose)) is None:
         return None
     path, size, digest = chosen
-    if all(world.gather(world.rank == 0 or (path.is_file() and content(path) == digest))):
+    if all(world.gather(world.together(lambda: world.rank == 0 or (path.is_file() and content(path) == digest)))):
         stored = read_checkpoint(path)
     else:  # some node does not share rank 0's disk
         stored = read_checkpoint(world.file_of_first(path, size), str(path))
@@ -98,8 +99,8 @@ def _label_source(layout: AnyLayout) -> object:
     return (layout.label_dir if isinstance(layout, Layout) else layout.data).resolve()
 
 
-def _roll_back(store: CheckpointStore, source: Path | None, fresh: Checkpoint, heads: Sequence[Head]) -> None:
-    if source is None:
+def _roll_back(store: CheckpointStore, run: RunConfig, fresh: Checkpoint, heads: Sequence[Head]) -> None:
+    if (source := run.resume_from) is None:
         return
     if str(source) in rollbacks(store.folder):
         logger.info(
@@ -113,12 +114,16 @@ def _roll_back(store: CheckpointStore, source: Path | None, fresh: Checkpoint, h
         aside = store.roll_back(source, checkpoint)
     except OSError as error:
         raise UserError(f"Cannot copy {file} to {store.folder}: {error.strerror}. Free some space there.") from None
+    if aside:
+        abandon_run(run.folders().run)
     logger.info("Rolling back to %s.%s", file, f" The other recent checkpoints are now in {aside}." if aside else "")
 
 
 def warm_start(source: str, fresh: Checkpoint, world: World, heads: Sequence[Head]) -> set[str]:
     """Copy every compatible tensor from `source` into the model's weights in `fresh`, and return their names."""
-    weights, notes = fit_for_warm_start(_with_teachers(read_source(source), fresh, world), fresh, heads)
+    weights, notes = fit_for_warm_start(
+        _with_teachers(world.together(lambda: read_source(source)), fresh, world), fresh, heads
+    )
     for name, tensor in weights.items():
         fresh.weights[name].copy_(tensor)
     if world.size > 1:

@@ -26,6 +26,7 @@ from mert_plugin.training.distributed.world import World
 from mert_plugin.training.feed import Feed
 from mert_plugin.training.learning_rate import HEAD_SHARE
 from mert_plugin.training.lifecycle.fitting import fit_to_corpus
+from mert_plugin.training.lifecycle.music import Music, music_of
 from mert_plugin.training.lifecycle.parts import Parts
 from mert_plugin.training.lifecycle.recipe import with_its_own_recipe
 from mert_plugin.training.lifecycle.restore import stored_run, warm_start
@@ -66,10 +67,10 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
         for folder in (data for data in run.task.corpora if isinstance(data, Path)):
             cleanup.enter_context(reading(folder))
         world.together(lambda: _check_splits(run, world, mixture))
-        model, criterion = parts.model_and_criterion()
+        model, criterion = world.together(parts.model_and_criterion)
         world.together(lambda: _check_crops(run, world, mixture, model.corruption.shortest_samples))
         if world.size > 1:
-            world.agree(_contents(run, mixture, model), "Give every node the same corpus.")
+            world.agree(world.together(lambda: _contents(run, mixture, model)), "Give every node the same corpus.")
 
         label_sets = {label_set.name: label_set for label_set in model.label_sets}
         fresh = Checkpoint("this run", run.model, run.task, model.state_dict(), label_sets, run.config)
@@ -93,6 +94,10 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
             "progress", Progress((stored or fresh).updates, Position().under(run.dataset.limits))
         )
         clock, ranking = run_state.track("clock", Clock()), run_state.track("ranking", Ranking(run))
+        splits = world.on_first(lambda: music_of(run, mixture))
+        music = run_state.track("music", Music(run, splits, scores.identity if scores else None, world.rank == 0))
+        if music.outdates_scores:
+            ranking.forget()
         del stored  # so that its tensors are freed as each part loads its state
         if progress.is_finished(run, clock.seconds) or ranking.should_stop_early:
             logger.info("This run has already finished, at update %d. Raise its limit to continue.", progress.updates)
@@ -101,9 +106,14 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
         state = TrainingState(
             run, world, parts, model, criterion, progress, run_state, _head_updates(run, model, loaded)
         )
+        if music.outdates_scores:
+            state.learning_rate.forget_scores()
+            aside = world.on_first(store.set_aside_best)
+            moved = f" The earlier best checkpoints are now in {aside}." if aside else ""
+            logger.info("Earlier scores are not comparable, so the best score and the patience start afresh.%s", moved)
         feed = cleanup.enter_context(closing(Feed(run, world, parts.task, progress.position, progress.updates)))
         reporters: list[Reporter] = []
-        world.on_first(lambda: reporters.append(_reporter(run, progress.updates)))
+        world.on_first(lambda: reporters.append(cleanup.enter_context(closing(_reporter(run, progress.updates)))))
         reporter, strategy = next(iter(reporters), None), state.strategy
         logger.info(
             "Training %s parameters (frozen ones aside) in %s on %d × %s (%s).",
@@ -160,7 +170,8 @@ def _reporter(run: RunConfig, updates: int) -> Reporter:
 
 
 def _check_splits(run: RunConfig, world: World, mixture: Mixture) -> None:
-    assert all(each.symbols is not None for each in mixture.corpora)  # on every rank, also one without a split to check
+    for corpus in mixture.corpora:
+        _ = corpus.symbols  # reading checks the dictionaries, also on a rank without a split to check
     for name in run.all_splits[world.rank :: world.size]:
         corpus, own_name = mixture.owner(name)
         corpus.check(own_name, clips=max(8, _HEADERS_AT_START // len(run.splits)))

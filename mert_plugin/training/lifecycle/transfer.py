@@ -1,12 +1,13 @@
 """Adapt stored weights to a run's model, for a warm start or a resume."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
 from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.config.options.changes import differences, overrides_back
+from mert_plugin.config.options.model import ModelOptions
 from mert_plugin.encoders import family_of
 from mert_plugin.errors import UserError, listed
 from mert_plugin.models.heads.base import START_ANEW, Head
@@ -40,18 +41,24 @@ def fit_for_resume(stored: Checkpoint, run: Checkpoint, heads: Iterable[Head]) -
     return stored
 
 
+def require_shared_layers(stored: Checkpoint, options: ModelOptions, weights: Mapping[str, Tensor]) -> None:
+    """Refuse a warm start that would load no weight matrix of any layer into a model with these `weights`."""
+    matrices = ((name, t) for name, t in weights.items() if name.startswith("encoder.layers.") and t.ndim == 2)
+    if not any(name in stored.weights and stored.weights[name].shape == t.shape for name, t in matrices):
+        raise UserError(
+            f"No Transformer weight in {stored.source} fits this model. Choose the preset of its size, or add:\n  "
+            + shlex.join(overrides_back(stored.model, options, _encoder_options(stored)))
+        )
+
+
 def fit_for_warm_start(
     stored: Checkpoint, run: Checkpoint, heads: Iterable[Head]
 ) -> tuple[dict[str, Tensor], list[str]]:
     """Return the stored weights that fit the run's model, and a warning for each kind of mismatch."""
+    require_shared_layers(stored, run.model, run.weights)
     offered = dict(stored.weights)
     notes = [note for head in heads for note in head.for_warm_start(offered, stored, run)]
     fitting = {name: t for name, t in offered.items() if name in run.weights and t.shape == run.weights[name].shape}
-    if not any(name.startswith("encoder.layers.") and t.ndim == 2 for name, t in fitting.items()):
-        raise UserError(
-            f"No Transformer weight in {stored.source} fits this model. Choose the preset of its size, or add:\n  "
-            + shlex.join(overrides_back(stored.model, run.model, _encoder_options(stored)))
-        )
     if changes := _encoder_changes(stored, run):
         notes.append(f"The encoder differs from the stored one: {'; '.join(changes)}.")
     if missing := [name for name in run.weights if name not in fitting and ".teachers." not in name]:

@@ -1,9 +1,10 @@
 """TensorBoard event files. None is held open, since a mounted bucket uploads a file only when it is closed."""
 
 import io
+import itertools
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -13,25 +14,24 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from mert_plugin.storage.writes import append, whole_file
 
+_FILES = "events.out.tfevents.*"
 _HEADER_BYTES, _FOOTER_BYTES = 12, 4  # a record: length, checksum, event, checksum
 _FILE_BYTES = 4 << 20  # start a new file at this size: where appending fails, each write rewrites the file
 
 
-def _end_of_step(content: bytes, step: int) -> int:
-    """Return the offset of the first record that is incomplete or later than `step`."""
+def _events(content: bytes) -> Iterator[tuple[Event, int]]:
+    """Yield each event with the offset of its end, up to the first record that is incomplete."""
     end = 0
     while end + _HEADER_BYTES <= len(content):
         start = end + _HEADER_BYTES
         (length,) = struct.unpack_from("<Q", content, end)
-        if start + length + _FOOTER_BYTES > len(content):
-            break
+        if (end := start + length + _FOOTER_BYTES) > len(content):
+            return
         try:
-            if Event.FromString(content[start : start + length]).step > step:
-                break
+            event = Event.FromString(content[start : start + length])
         except DecodeError:
-            break
-        end = start + length + _FOOTER_BYTES
-    return end
+            return
+        yield event, end
 
 
 def cut_events(folder: Path, step: int) -> None:
@@ -39,9 +39,11 @@ def cut_events(folder: Path, step: int) -> None:
 
     They are kept beside their file, under a name that TensorBoard does not read.
     """
-    for path in sorted(folder.glob("events.out.tfevents.*")):
+    for path in sorted(folder.glob(_FILES)):
         content = path.read_bytes()
-        end = _end_of_step(content, step)
+        end = max(
+            (end for _, end in itertools.takewhile(lambda each: each[0].step <= step, _events(content))), default=0
+        )
         if end < len(content):
             with whole_file(folder / f"superseded{path.name.partition('tfevents')[2]}.after_{step}") as file:
                 file.write(content[end:])
@@ -57,6 +59,15 @@ class EventWriter:
         self._folder, self._size = folder, _FILE_BYTES
         restart = Event(step=updates + 1, session_log=SessionLog(status=SessionLog.START))
         self._write([restart] if updates else [])  # tells a running TensorBoard to drop the later steps too
+
+    def scalars(self) -> Iterator[tuple[int, dict[str, float]]]:
+        """Yield each step that is in the files, with its numbers."""
+        for path in sorted(self._folder.glob(_FILES)):
+            for event, _ in _events(path.read_bytes()):
+                if values := {
+                    each.tag: each.simple_value for each in event.summary.value if each.HasField("simple_value")
+                }:
+                    yield event.step, values
 
     def add(self, step: int, summaries: Iterable[Summary]) -> None:
         self._write([Event(step=step, summary=Summary(value=[v for each in summaries for v in each.value]))])

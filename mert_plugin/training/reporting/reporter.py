@@ -1,23 +1,19 @@
 """Report a run to the log, TensorBoard and Weights & Biases. Only rank 0 has a reporter."""
 
-import importlib.util
 import json
 import logging
-import os
-import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from torch.utils.tensorboard import summary
 
 from mert_plugin.config.run import RunConfig
-from mert_plugin.errors import UserError
-from mert_plugin.storage.writes import append, write_text
+from mert_plugin.storage.writes import append
 from mert_plugin.training.reporting.events import EventWriter
+from mert_plugin.training.reporting.wandb_run import Logged, WandbRun
 from mert_plugin.training.validation.loop import SCORE_PREFIX, Validation
 
 logger = logging.getLogger(__name__)
@@ -43,7 +39,15 @@ class Reporter:
         if (folder := run.folders().tensorboard) is not None:
             for name in ("train", *run.valid_splits, *["eval"] * bool(run.suite)):
                 self._writers[name] = EventWriter(folder / name, updates)
-        self._wandb = _wandb(run) if run.common.wandb_project else None
+        self._wandb = WandbRun(run, self._history) if run.common.wandb_project else None
+
+    def _history(self) -> list[Logged]:
+        logged = ((step, name, values) for name, writer in self._writers.items() for step, values in writer.scalars())
+        return sorted(logged, key=lambda entry: entry[0])
+
+    def close(self) -> None:
+        if self._wandb is not None:
+            self._wandb.close()
 
     def training(self, update: int, epoch: int, scalars: Mapping[str, float]) -> None:
         last = 0 if self._run.task.train_hours else self._run.optimization.max_update
@@ -85,7 +89,7 @@ class Reporter:
         if name in self._writers:
             self._writers[name].add(update, [summary.scalar(tag, float(value)) for tag, value in scalars.items()])
         if self._wandb is not None:
-            self._wandb.log(dict(scalars), tag=name, step=update)
+            self._wandb.log(update, name, scalars)
 
 
 def _quality(scalars: Mapping[str, float]) -> list[str]:
@@ -96,20 +100,3 @@ def _quality(scalars: Mapping[str, float]) -> list[str]:
     labels = {name.removeprefix("accuracy/") for name in scalars if name.startswith("accuracy/")} | {"feature_penalty"}
     terms = {name[5:]: value for name, value in scalars.items() if name.startswith("loss/") and name[5:] not in labels}
     return parts + [f"{name} {value:.4f}" for name, value in terms.items()]
-
-
-def _wandb(run: RunConfig) -> Any:
-    """Start fairseq's W&B logger. Without these variables, every restart would be a new run named "checkpoints"."""
-    from fairseq.logging.progress_bar import NoopProgressBar, WandBProgressBarWrapper
-
-    if importlib.util.find_spec("wandb") is None:
-        raise UserError("common.wandb_project needs the wandb package. Install it, or remove the option.")
-    folder = run.folders().run
-    if not (folder / "wandb_id").is_file():
-        write_text(folder / "wandb_id", uuid.uuid4().hex[:12])
-    defaults = {"NAME": folder.name, "RUN_ID": (folder / "wandb_id").read_text(), "RESUME": "allow", "DIR": str(folder)}
-    for name, value in defaults.items():
-        os.environ.setdefault(f"WANDB_{name}", value)
-    bar = WandBProgressBarWrapper(NoopProgressBar([]), run.common.wandb_project, os.environ["WANDB_NAME"])
-    importlib.import_module("wandb").config.update(run.config, allow_val_change=True)
-    return bar

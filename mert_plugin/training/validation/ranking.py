@@ -14,6 +14,10 @@ class Ranking:
         self._options, self._folder = run.checkpoint, run.folders().checkpoints
         metric = self._options.best_checkpoint_metric
         self._sign = -1 if self._options.maximize_best_checkpoint_metric or metric.startswith(SCORE_PREFIX) else 1
+        self.forget()
+
+    def forget(self) -> None:
+        """Start without any score."""
         self._best_saved: float | None = None
         self._best_seen: float | None = None
         self._since = 0  # validations since the best

@@ -15,6 +15,7 @@ from mert_plugin.evaluation.run import Evaluation
 from mert_plugin.evaluation.sources import ModelSource
 from mert_plugin.evaluation.table import read_tables
 from mert_plugin.runtime.status import Stopped, stop_requested
+from mert_plugin.storage.digests import digest
 from mert_plugin.tables.suite import MEAN, read_suite
 from mert_plugin.training.distributed.world import World
 from mert_plugin.training.validation.loop import SCORE_PREFIX
@@ -25,12 +26,16 @@ class Scores:
 
     def __init__(self, suite: Path, world: World, fresh: Checkpoint) -> None:
         self._world, self._fresh = world, fresh
-        self.names: list[str] = world.on_first(lambda: self._read(suite))
+        self.names, self.identity = world.on_first(lambda: self._read(suite))
 
-    def _read(self, suite: Path) -> list[str]:
+    def _read(self, suite: Path) -> tuple[list[str], str]:
+        """Return the names of the scores, and a digest of all that they are measured on."""
         tasks = read_suite(suite)
-        self._evaluation = Evaluation(read_tables(tasks))
-        return [SCORE_PREFIX + name for name in (*(task.name for task in tasks), MEAN)]
+        self._evaluation = Evaluation(tables := read_tables(tasks))
+        rows = [
+            (each.kind.truth, each.splits, each.groups, each.folds, self._evaluation.clip_keys(each)) for each in tables
+        ]
+        return [SCORE_PREFIX + name for name in (*(task.name for task in tasks), MEAN)], digest(rows)
 
     def __call__(self, weights: dict[str, torch.Tensor]) -> dict[str, float] | None:
         """Return the score on each task, or None if a stop was requested meanwhile."""

@@ -13,7 +13,7 @@ import pytest
 import mert_plugin
 from mert_plugin.errors import UserError
 from tests.encoders.external.models import edit_json
-from tests.helpers import ROOT, mert
+from tests.helpers import MICRO, ROOT, mert
 
 NAME = "someone/model"
 
@@ -98,3 +98,15 @@ def test_commands_that_need_our_model_refuse_another_from_its_config(hub, tones,
     assert status == 2
     assert f"{NAME} has model_type=whisper. Only MERT and plain HuBERT models can be trained or exported" in printed
     assert hub.downloaded == ["config.json"]
+
+
+def test_a_dry_run_judges_a_warm_start_by_its_config_alone(hub, capsys):
+    def dry_run(preset):
+        return mert(capsys, "launch", preset, "--init-from", NAME, "--dry-run")
+
+    assert "model_type=whisper" in dry_run(MICRO)[1]
+    shutil.copytree(ROOT / "tests/format_1/export", hub.folder, dirs_exist_ok=True)
+    shutil.rmtree(hub.folder.with_name("cache"))
+    assert dry_run(MICRO)[0] == 0
+    assert "No Transformer weight" in dry_run("MERT_95M")[1]
+    assert set(hub.downloaded) == {"config.json"}

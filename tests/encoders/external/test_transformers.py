@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import mert_plugin
 from mert_plugin.errors import UserError
 from tests.encoders.external.models import STOCK, edit_json, noise, save_stock
+from tests.encoders.test_attention_kernels import allowed_kernels
 from tests.helpers import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:At least one mel filter")
@@ -201,3 +202,7 @@ def test_a_faulty_folder_is_refused(own_copy, change, message):
     change(folder := own_copy("wav2vec2"))
     with pytest.raises(UserError, match=message):
         mert_plugin.load(folder)
+
+
+def test_cudnns_attention_is_not_allowed(stock, monkeypatch):
+    assert allowed_kernels(stock("whisper").encoder, monkeypatch) == {(False, True)}
