@@ -37,6 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("preset", nargs="?", default="MERT_95M")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("--no-largest", action="store_true", help="do not look for the largest batch")
     arguments = parser.parse_args()
     run, (few, many) = configure(arguments.preset, arguments.overrides), (5, 15) if ON_GPU else (2, 4)
     print(f"{arguments.preset} on {machine()}: peak {'allocated' if ON_GPU else 'resident'} memory over two updates")
@@ -55,7 +56,7 @@ def main() -> None:
             flush=True,
         )
     print(f"ours / baseline: {per_clip[bare] / per_clip[baseline]:.2f}")
-    if ON_GPU:
+    if ON_GPU and not arguments.no_largest:
         clips = largest_batch(run, many + int((torch.cuda.mem_get_info()[0] - peaks[1]) / per_clip[bare]))
         print(f"The largest batch that fits: {clips} clips, dataset.max_tokens={clips * SAMPLES}")
 

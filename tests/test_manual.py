@@ -6,8 +6,10 @@ import sys
 import pytest
 from matplotlib.image import imread
 
+from mert_plugin.config.presets import preset_names
 from scripts import plot_run, write_reference
 from tests.helpers import ROOT
+from tests.launch.test_plan import dry_run
 
 PAGES = sorted((ROOT / "docs").rglob("*.md"))
 LINKING = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "data/README.md", *PAGES]
@@ -67,3 +69,15 @@ def test_the_plot_of_a_run_comes_with_its_logged_validation_loss(fast_run, tmp_p
     plot_run.main()
     assert imread(tmp_path / "run.png").std() > 0
     assert f"{fast_run.logged('valid')[-1]['loss']:.3g} |\n| Label loss" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("preset", [name for name in preset_names() if re.search(r"\dM", name) and "debug" not in name])
+def test_the_table_of_presets_has_the_plans_gpu_hours(preset, capsys):
+    (row,) = re.findall(rf"^\| `{preset}` .*", (ROOT / "docs/reference/presets.md").read_text(), re.MULTILINE)
+    assert float(row.split("|")[-2]) == pytest.approx(dry_run(capsys, preset)["gpu_hours"], rel=0.04)
+
+
+def test_the_readmes_first_screen_has_both_commands_and_a_published_recipe():
+    first = "\n".join((ROOT / "README.md").read_text().splitlines()[:25])
+    assert "fairseq-hydra-train --config-name MERT_330M" in first
+    assert "python -m mert_plugin.launch MERT_95M 0" in first

@@ -13,6 +13,7 @@ from mert_plugin.data.loading.schedule import BatchOrder, CropRequest
 from mert_plugin.data.loading.slots import Slot
 from tests.data.test_batches import maker_for
 from tests.helpers import assert_close, tone
+from tests.runs import TIMEOUT_SECONDS
 
 
 def task_for(folder, clips, subtypes=None, **options):
@@ -116,11 +117,11 @@ def test_no_worker_overwrites_a_batch_before_its_release(tmp_path):
 
 
 def test_an_update_may_have_more_micro_batches_than_a_pipe_holds(tmp_path):
-    """`MERT_330M` has 776 on one GPU, and as many again are under way."""
+    """`MERT_330M` has 773 on one GPU, and as many again are under way."""
     task, orders = task_for(tmp_path, [tone(1)]), [order([0], 9600) for _ in range(1600)]
     with closing(Loader(task.make_batches, orders, workers=1, batch_samples=9600, held=800)) as loader:
-        watchdog = threading.Timer(120, loader._workers[0].close)  # which ends a deadlock, with a dead worker
-        watchdog.start()
-        assert len(list(loader)) == 1600
-        assert watchdog.is_alive()
-        watchdog.cancel()
+        taken = []
+        reader = threading.Thread(target=lambda: taken.extend(loader), daemon=True)
+        reader.start()
+        reader.join(TIMEOUT_SECONDS)  # a deadlock would never end
+        assert len(taken) == 1600

@@ -1,4 +1,4 @@
-"""Makes a CPU build of torch behave as if it had a GPU, for the rest of the process.
+"""Makes torch, on a machine without a GPU, behave as if it had one, for the rest of the process.
 
 The package's GPU branches and CUDA's autocast rules then run. It cannot show the speed of kernels, races between
 streams, NCCL, generated code or CUDA graphs.
@@ -110,14 +110,21 @@ def _patch_tensors():
             q, k, v = (part.to(torch.get_autocast_dtype("cuda")) for part in (q, k, v))
         if q.is_cuda and gpu.backing == "meta":  # which stands for any of the fused kernels
             return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, dropout_p)[0]
+        if q.is_cuda and torch.version.cuda:  # such a build would ask the driver which kernel to use
+            if attn_mask is not None and attn_mask.dtype == torch.bool:
+                attn_mask = torch.zeros_like(attn_mask, dtype=q.dtype).masked_fill(~attn_mask, -torch.inf)
+            with torch.autocast("cuda", enabled=False):
+                return torch._scaled_dot_product_attention_math(q, k, v, attn_mask, dropout_p, *others, **keywords)[0]
         return attention(q, k, v, attn_mask, dropout_p, *others, **keywords)
 
     torch.empty, F.scaled_dot_product_attention = maybe_pinned, fused_attention
     torch.Tensor.pin_memory = lambda tensor: gpu.pin(tensor.clone())
     torch.Tensor.is_pinned = lambda tensor: gpu.is_pinned(tensor)
     torch.Tensor.record_stream = _nothing
-    gpu.kept = torch.library.Library("aten", "IMPL")
-    gpu.kept.impl("silu_backward", _nothing, "CUDA")  # without a CUDA kernel, torch would split it into five
+    torch.compile = lambda function, **options: function  # capture's shapes and optimiser run, but no generated code
+    if torch.version.cuda is None:
+        gpu.kept = torch.library.Library("aten", "IMPL")
+        gpu.kept.impl("silu_backward", _nothing, "CUDA")  # without a CUDA kernel, torch would split it into five
 
 
 def _patch_distributed():

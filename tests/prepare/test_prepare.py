@@ -210,3 +210,12 @@ def test_with_nothing_to_do_no_audio_is_read_and_no_torch_imported(labelled):
     printed = subprocess.check_output([sys.executable, "-c", code, *command[2:], data], text=True)
     assert printed.endswith("False\n") and ".flac" not in printed and "0 added, 0 moved, 0 changed" in printed
     assert result_of(data) == expected
+
+
+def test_its_closing_advice_leads_to_the_published_recipe(tmp_path, capsys):
+    write_music(tmp_path / "music", tracks=2, seconds=4)
+    advice = prepare(capsys, tmp_path / "music", tmp_path / "data").partition("On GPUs")[2].splitlines()[1:3]
+    assert list(map(shlex.split, advice)) == [
+        ["mert", "prepare", str(tmp_path / "data"), "--teacher", "encodec"],
+        ["python", "-m", "mert_plugin.launch", "MERT_95M", "--data", str(tmp_path / "data")],
+    ]

@@ -1,17 +1,19 @@
 """With this folder and the repository on PYTHONPATH, the real commands find an emulated GPU."""
 
+import re
 import sys
-from pathlib import Path
 
-_WORDS = {Path(word).name for word in sys.orig_argv[:5]}
+from mert_plugin.runtime import devices
 
-if _WORDS & {"mert_plugin.launch.worker", "fairseq-hydra-train", "pytest"}:
+devices.visible_gpus = lambda environ: [devices.Gpu("emulated H100", 80 * 10**9, 9)]
+
+# Those that compute. The launcher, torchrun and the tests' fork server do not.
+_PROGRAMS = (
+    r"(.*/)?(mert|fairseq-hydra-train|pytest)|mert_plugin(\.launch\.worker)?|benchmarks\..*|--multiprocessing-fork"
+)
+if any(re.fullmatch(_PROGRAMS, word) or "mert_plugin.cli" in word for word in sys.orig_argv[:4]):
     import fairseq_cli.hydra_train  # noqa: F401  # whose defaults would count eight GPUs
 
     from tests.gpu import emulator
 
     emulator.install()
-elif "mert_plugin.launch" in _WORDS:
-    from mert_plugin.runtime import devices
-
-    devices.visible_gpus = lambda environ: [devices.Gpu("emulated H100", 80 * 10**9, 9)]
