@@ -1,7 +1,11 @@
 """What tests in several folders share."""
 
 import functools
+import http.server
 import os
+import re
+import threading
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -111,3 +115,28 @@ def files_of(folder):
     """The content of every file below `folder` that is not hidden, by its relative path."""
     names = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
     return {str(name): (folder / name).read_bytes() for name in names if not any(p[0] == "." for p in name.parts)}
+
+
+@contextmanager
+def web_server(folder, fails=lambda path: False):
+    """Serves a folder on loopback, with ranges. Where `fails` holds, it closes the connection without an answer."""
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if fails(self.path):
+                return
+            if not (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")):
+                super().do_GET()
+                return
+            content = Path(self.translate_path(self.path)).read_bytes()[int(span[1]) : int(span[2] or 2**40) + 1]
+            self.send_response(206)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

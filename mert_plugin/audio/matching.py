@@ -14,19 +14,42 @@ from mert_plugin.audio.fingerprint import FRAMES_PER_SECOND, PATCH_FRAMES, Finge
 Id = TypeVar("Id", bound=Hashable)
 
 MOST_PER_KEY = 64  # a lookup may stop after this many rows of one key
-MIN_SHARE_OF_SHORTER, MIN_SHARE_OF_LONGER = 2 / 3, 1 / 2  # the overlap that makes a match, and that makes it a copy
+MIN_SHARE_OF_SHORTER = 2 / 3  # the overlap over which two recordings are compared as wholes
+MIN_SHARE_OF_LONGER = 1 / 2  # that a copy covers; less makes an excerpt
+MOST_UNHELD_SHARE, MOST_UNHELD_SECONDS = 0.05, 10  # of a recording that another holds nearly all of
+SHARED_PASSAGES = ((30, 0), (10, 1 / 3), (6, 0.55))  # its least seconds, with its least share of the shorter recording
 MAX_BIT_ERRORS = 0.11  # a low-rate MP3 flips about 4% of the bits, another melody on the same backing 20%
 _MAX_BIT_ERRORS_OF_ANCHOR = 0.25
 _MIN_ALIKE_SHARE, _MIN_ALIKE_PER_SECOND = 0.6, 0.1  # of the anchors in the overlap
 _SLACK_FRAMES, _CODEC_DELAY_FRAMES = 2, 5
 _MOST_VOTERS, _MOST_OFFSETS = 256, 4
 _MOST_WITH_ONE_KEY = 32  # in a large index, one shared key is often chance
+# A copy's bit errors are even. They are averaged over a fifth of the anchors, within these limits, and an anchor
+# without a counterpart counts as fairly wrong.
+_LEAST_WINDOW, _MOST_WINDOW, _UNPAIRED_ERRORS, _MOST_COUNTED_ERRORS, _MOST_UNEVENNESS = 10, 40, 0.15, 0.3, 0.1
+_LONGEST_SILENCE_SECONDS = 10  # a longer end without anchors may be a drone
 
 
 class Match(NamedTuple):
+    """Two recordings that share material."""
+
     seconds: float  # how much audio the two share
     offset_seconds: float  # where the second begins in the first; negative if it begins earlier
-    is_copy: bool  # otherwise one is a short excerpt of the other
+    holds_first: bool = False  # whether nearly all of the first's sound is in the second
+    holds_second: bool = False  # and the other way round
+    is_copy: bool = False  # one holds the other, which is not just a short excerpt of it
+
+    @property
+    def first_is_copy(self) -> bool:
+        """Whether the first can be left out in favour of the second."""
+        return self.is_copy and self.holds_first
+
+    @property
+    def second_is_copy(self) -> bool:
+        return self.is_copy and self.holds_second
+
+    def swapped(self) -> "Match":
+        return Match(self.seconds, -self.offset_seconds, self.holds_second, self.holds_first, self.is_copy)
 
 
 def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -54,8 +77,11 @@ def _anchors_between(anchors: np.ndarray, start_frame: float, end_frame: float) 
     return np.asarray(anchors[(anchors["frame"] >= start_frame) & (anchors["frame"] <= end_frame)])
 
 
-def _agree(longer: Fingerprint, shorter: Fingerprint, offset_frames: int, seconds: float) -> bool:
-    """Say whether the two have the same anchors, with nearly the same codes, throughout their overlap."""
+def _aligned(longer: Fingerprint, shorter: Fingerprint, offset_frames: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the frame of each anchor in the overlap, and the share of its bits that differ from its counterpart's.
+
+    A pair of anchors has one entry. The share is NaN for an anchor without a counterpart.
+    """
     ends = longer.seconds * FRAMES_PER_SECOND, offset_frames + shorter.seconds * FRAMES_PER_SECOND
     # Where only one of the two is cut off, the patches that cross the cut differ.
     start = max(0, offset_frames) + PATCH_FRAMES / 2 * (abs(offset_frames) > _CODEC_DELAY_FRAMES)
@@ -63,29 +89,70 @@ def _agree(longer: Fingerprint, shorter: Fingerprint, offset_frames: int, second
     ours = _anchors_between(longer.anchors, start, end)
     theirs = _anchors_between(shorter.anchors, start - offset_frames, end - offset_frames)
     if not len(ours):
-        return False
+        return np.zeros(0, np.int64), np.zeros(0)
     frames, wanted = ours["frame"].astype(np.int64), theirs["frame"].astype(np.int64) + offset_frames
     nearest = np.searchsorted(frames, wanted - _SLACK_FRAMES).clip(max=len(frames) - 1)
     is_paired = np.abs(frames[nearest] - wanted) <= _SLACK_FRAMES
-    errors = np.unpackbits(ours["code"][nearest[is_paired]] ^ theirs["code"][is_paired], axis=1).mean(axis=1)
-    alike = wanted[is_paired][errors <= _MAX_BIT_ERRORS_OF_ANCHOR]
-    needed = max(_MIN_ALIKE_SHARE * (len(ours) + len(theirs)) / 2, _MIN_ALIKE_PER_SECOND * seconds)
-    return len(alike) >= needed and are_enough(alike) and bool(errors.mean() <= MAX_BIT_ERRORS)
+    errors = np.where(is_paired, np.unpackbits(ours["code"][nearest] ^ theirs["code"], axis=1).mean(axis=1), np.nan)
+    alone = np.delete(frames, nearest[is_paired])
+    order = np.argsort(both := np.concatenate([wanted, alone]), kind="stable")
+    return both[order], np.concatenate([errors, np.full(len(alone), np.nan)])[order]
+
+
+def _agree(frames: np.ndarray, errors: np.ndarray, seconds: float) -> bool:
+    """Say whether two recordings mostly have the same anchors here, with nearly the same codes."""
+    alike, paired = frames[errors <= _MAX_BIT_ERRORS_OF_ANCHOR], errors[~np.isnan(errors)]
+    needed = max(_MIN_ALIKE_SHARE * (len(errors) + len(paired)) / 2, _MIN_ALIKE_PER_SECOND * seconds)
+    return len(alike) >= needed and are_enough(alike) and bool(paired.mean() <= MAX_BIT_ERRORS)
+
+
+def _is_even(errors: np.ndarray) -> bool:
+    """Say whether no passage differs much more than the rest, as one with a solo or from another take does."""
+    size = min(len(errors), max(_LEAST_WINDOW, min(_MOST_WINDOW, len(errors) // 5)))
+    counted = np.nan_to_num(errors, nan=_UNPAIRED_ERRORS).clip(max=_MOST_COUNTED_ERRORS)
+    return bool(np.ptp(np.convolve(counted, np.ones(size) / size, "valid")) <= _MOST_UNEVENNESS)
+
+
+def _is_held(own: Fingerprint, start_s: float, end_s: float) -> bool:
+    """Say whether nearly all of a recording's sound lies between two times. Silence at its ends does not count."""
+    first, last = own.anchors["frame"][[0, -1]] / FRAMES_PER_SECOND
+    first = min(first, _LONGEST_SILENCE_SECONDS)
+    last = max(last, own.seconds - _LONGEST_SILENCE_SECONDS)
+    return bool(
+        max(0, start_s - first) + max(0, last - end_s) <= min(MOST_UNHELD_SHARE * own.seconds, MOST_UNHELD_SECONDS)
+    )
+
+
+def _shared_passage(frames: np.ndarray, errors: np.ndarray, shorter_seconds: float) -> float:
+    """Return the seconds of the passage in which two recordings agree best, or 0 if it is as slight as a jingle."""
+    totals = np.concatenate([[0], np.cumsum(np.where(errors <= _MAX_BIT_ERRORS_OF_ANCHOR, 1, -1))])
+    if not (end := int(np.argmax(totals - np.minimum.accumulate(totals)))):
+        return 0.0
+    passage = slice(int(np.argmin(totals[:end])), end)
+    seconds = float(np.ptp(frames[passage]) + PATCH_FRAMES) / FRAMES_PER_SECOND
+    is_long = any(seconds >= max(least, share * shorter_seconds) for least, share in SHARED_PASSAGES)
+    return min(seconds, shorter_seconds) if is_long and _agree(frames[passage], errors[passage], seconds) else 0.0
 
 
 def compare(first: Fingerprint, second: Fingerprint) -> Match | None:
-    """Return a match if most of the shorter recording is also in the longer one."""
+    """Return a match if the two recordings share most of the shorter one, or a long passage."""
     if not (first and second):
         return None
     if first.seconds < second.seconds:
         match = compare(second, first)
-        return match and match._replace(offset_seconds=-match.offset_seconds)
+        return match and match.swapped()
+    related = None
     for offset_frames in _likely_offsets(first, second):
-        offset_seconds = offset_frames / FRAMES_PER_SECOND
-        seconds = min(first.seconds, offset_seconds + second.seconds) - max(0, offset_seconds)
-        if seconds >= MIN_SHARE_OF_SHORTER * second.seconds and _agree(first, second, offset_frames, seconds):
-            return Match(seconds, offset_seconds, seconds >= MIN_SHARE_OF_LONGER * first.seconds)
-    return None
+        offset, (frames, errors) = offset_frames / FRAMES_PER_SECOND, _aligned(first, second, offset_frames)
+        seconds = min(first.seconds, offset + second.seconds) - max(0, offset)
+        if seconds >= MIN_SHARE_OF_SHORTER * second.seconds and _agree(frames, errors, seconds):
+            held = _is_held(first, offset, offset + second.seconds), _is_held(second, -offset, first.seconds - offset)
+            if any(held) and _is_even(errors):
+                return Match(seconds, offset, *held, all(held) or seconds >= MIN_SHARE_OF_LONGER * first.seconds)
+            related = related or Match(seconds, offset)
+        elif not related and (seconds := _shared_passage(frames, errors, second.seconds)):
+            related = Match(seconds, offset)
+    return related
 
 
 def candidates(owners: Iterable[Id]) -> list[Id]:

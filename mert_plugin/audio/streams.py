@@ -1,6 +1,7 @@
 """Decode a file's frames with FFmpeg, and detect damage such as gaps and truncation."""
 
 import io
+import math
 import mmap
 import re
 from collections.abc import Generator, Iterator
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import av
+
+from mert_plugin.config.options.task import SAMPLE_RATE_HZ
 
 _JUMP_SECONDS, _SLACK_SECONDS = 0.1, 0.25  # between two frames' timestamps; between a stated length and the true one
 _NEXT_OF_CHAIN, _TAG = b"OggS\x00\x02", re.compile(rb"ID3[\x02-\x04]\x00|APETAGEX")
@@ -28,6 +31,25 @@ class Damage:
         parts = [f"it has a hole at {hole:.1f} s" for hole in self.holes[:1]]
         parts += [f"{self.ending} after {self.seconds:.1f} s"] if self.ending else []
         return f"damaged: {', and '.join(parts)}" if parts else ""
+
+
+def quality_of(path: Path) -> list[int]:
+    """How well a file keeps its recording, as `rated` gives it. Empty if its header cannot be read."""
+    options = {"protocol_whitelist": "file", "max_probe_packets": "1"}
+    with (
+        suppress(av.FFmpegError, OSError),
+        av.open(f"file:{path.absolute()}", metadata_errors="ignore", options=options) as file,
+    ):
+        if (stream := file.streams.best("audio")) is not None and (context := stream.codec_context) is not None:
+            is_lossless = context.codec.lossless and not context.name.startswith("dca")  # DTS can be, but rarely is
+            return rated(context.sample_rate, is_lossless, context.bit_rate or file.bit_rate or 0)
+    return []
+
+
+def rated(rate_hz: int, is_lossless: bool, bits_per_second: float) -> list[int]:
+    """A value that is larger for the better of two copies. Bit rates count in steps of 41%."""
+    bits = 0 if is_lossless else round(2 * math.log2(max(1, bits_per_second)))
+    return [min(rate_hz, SAMPLE_RATE_HZ), int(is_lossless), bits]
 
 
 def frames(path: Path, damage: Damage) -> Iterator[Any]:

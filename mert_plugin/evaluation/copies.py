@@ -24,14 +24,15 @@ class Link(NamedTuple):
 
     row: int
     other: int
-    is_copy: bool  # otherwise one is an excerpt of the other, or they are different parts of one recording
+    is_copy: bool = False  # whether `row` is a copy of `other`, and has hardly any sound of its own
+    has_copy: bool = False  # the same the other way round
 
 
 @dataclass(frozen=True)
 class Copies:
     recordings: list[int]  # rows with the same number share audio, directly or through other rows
     leaks: dict[int, int] = field(default_factory=dict)  # a row, and its copy in another split or fold
-    repeats: dict[int, int] = field(default_factory=dict)  # a row, and an earlier copy with the same label
+    repeats: dict[int, int] = field(default_factory=dict)  # a row, and the row with the same label that it is a copy of
     left_out: frozenset[int] = frozenset()
 
 
@@ -51,7 +52,7 @@ def _matches(prints: Mapping[int, Fingerprint], sounds: Sequence[Sound]) -> Iter
             if sounds[row].digest != sounds[other].digest and (other, row) not in compared:
                 compared.add((row, other))
                 if match := compare(prints[row], prints[other]):
-                    yield Link(row, other, match.is_copy)
+                    yield Link(row, other, match.first_is_copy, match.second_is_copy)
 
 
 def _first_rows(table: Table, sounds: Sequence[Sound]) -> list[int]:
@@ -66,13 +67,13 @@ def find_links(table: Table, sounds: Sequence[Sound]) -> list[Link]:
     links = list(_matches({row: clips[row] for row in _first_rows(table, sounds)}, sounds))
     if table.spans:  # the excerpts of a file stay together, and so must the excerpts of two copies of it
         rows = {sound.digest: row for row, sound in enumerate(sounds)}.values()
-        links += [link._replace(is_copy=False) for link in _matches({r: sounds[r].fingerprint for r in rows}, sounds)]
+        links += [Link(*link[:2]) for link in _matches({r: sounds[r].fingerprint for r in rows}, sounds)]
     return links
 
 
 def _linked_rows(links: Iterable[Link]) -> dict[int, list[int]]:
     others = defaultdict(list)
-    for row, other, _ in links:
+    for row, other, *_ in links:
         others[row].append(other)
         others[other].append(row)
     return others
@@ -94,17 +95,22 @@ def _leaks(table: Table, recordings: Sequence[int], links: Sequence[Link]) -> di
 
 
 def _repeats(table: Table, firsts: Sequence[int], links: Sequence[Link], leaks: Mapping[int, int]) -> dict[int, int]:
-    """Return the rows that repeat an earlier row which is kept. A copy with another label is not a repeat."""
-    copies, repeats = _linked_rows(link for link in links if link.is_copy), {}
+    """Return the rows that repeat a row which is kept. A copy with another label is not a repeat."""
+    originals, repeats = defaultdict[int, list[int]](list), {}
+    for row, other, is_copy, has_copy in links:
+        originals[row] += [other] * is_copy
+        originals[other] += [row] * has_copy
+    is_shortened = {link.row if link.is_copy else link.other for link in links if link.is_copy != link.has_copy}
     kept: dict[tuple[int, str, str], int] = {}
-    for row, (first, part, label) in enumerate(zip(firsts, table.parts, table.kind.texts)):
+    rows = enumerate(zip(firsts, table.parts, table.kind.texts))
+    for row, (first, part, label) in sorted(rows, key=lambda each: each[1][0] in is_shortened):
         if row in leaks:
             continue
-        if earlier := [kept[same, part, label] for same in (first, *copies[first]) if (same, part, label) in kept]:
-            repeats[row] = min(earlier)
+        if same := [kept[each, part, label] for each in (first, *originals[first]) if (each, part, label) in kept]:
+            repeats[row] = min(same)
         else:
             kept[first, part, label] = row
-    return repeats
+    return dict(sorted(repeats.items()))
 
 
 def find_copies(table: Table, sounds: Sequence[Sound], links: Sequence[Link]) -> Copies:
@@ -144,5 +150,5 @@ def report_copies(table: Table, copies: Copies) -> None:
         logger.warning("%s. %s:%s", found, effect, named_pairs(table, copies.leaks))
     if copies.repeats:
         effect = "They are kept" if table.task.keep_copies else "Each recording counts once"
-        found = f"{path}: {len(copies.repeats)} of {count} rows are copies of an earlier row with the same label"
+        found = f"{path}: {len(copies.repeats)} of {count} rows are copies of another row with the same label"
         logger.warning("%s. %s:%s", found, effect, named_pairs(table, copies.repeats))

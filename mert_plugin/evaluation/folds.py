@@ -12,6 +12,7 @@ from mert_plugin.evaluation.table import Table
 from mert_plugin.groups import joined
 
 FOLDS, INNER_FOLDS = 5, 3
+LEAST_RESAMPLED_GROUPS = 4  # fewer say too little about how groups differ to give an interval
 MANY_GROUPS = 500  # scikit-learn balances a few large groups best, but takes 0.2 ms for each
 
 Fold = tuple[np.ndarray, np.ndarray]  # rows to fit on, and rows to score
@@ -87,8 +88,9 @@ class Folds:
     def resamples(self, count: int) -> list[np.ndarray]:
         """Draw bootstrap resamples of the scored groups, as a weight for each row. All models get the same ones."""
         _, groups = np.unique(self.groups[self.scored], return_inverse=True)
-        groups = groups if groups.any() else np.arange(len(groups))
         size, rng = groups.max() + 1, np.random.default_rng(0)
+        if size < LEAST_RESAMPLED_GROUPS:
+            return []
         return [
             np.bincount(rng.integers(size, size=size), minlength=size).astype(np.uint8)[groups] for _ in range(count)
         ]

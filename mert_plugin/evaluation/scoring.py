@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from mert_plugin.evaluation.kinds import Classes, Metrics
 from mert_plugin.evaluation.table import Table
 from mert_plugin.tables.faults import each
 
-SCORING_VERSION = 1  # raise it when features are probed or scored differently
+SCORING_VERSION = 2  # raise it when features are probed or scored differently
 MOST_FITTED = 100_000  # samples; a larger training set is thinned at random
+
+Interval = tuple[float, float] | tuple[None, None]
 
 
 @dataclass(frozen=True)
@@ -26,15 +29,17 @@ class Result:
     layer: int  # the layer that most folds chose
     predictions: list[str]  # for the scored rows
     resampled: list[float]  # the score on each of the task's bootstrap resamples
-    robustness: dict[str, dict[str, float]] = field(default_factory=dict)  # the figures under each change
+    robustness: dict[str, dict[str, Any]] = field(default_factory=dict)  # the figures under each change
 
     @property
-    def interval(self) -> tuple[float, float]:
+    def interval(self) -> Interval:
         return interval(self.resampled, self.score)
 
 
-def interval(resampled: Sequence[float] | np.ndarray, value: float) -> tuple[float, float]:
-    """Return the 95% bootstrap interval, widened if need be to contain `value`."""
+def interval(resampled: Sequence[float] | np.ndarray, value: float) -> Interval:
+    """Return the 95% bootstrap interval, widened if need be to contain `value`. Without resamples it has no ends."""
+    if not len(resampled):
+        return None, None
     low, high = np.nanquantile([*resampled, value], [0.025, 0.975])
     return min(float(low), value), max(float(high), value)
 
@@ -131,7 +136,7 @@ class Scorer:
             result.robustness[change] = self._against_clean(self._measure(outputs, clips), result, resamples)
         return result
 
-    def _against_clean(self, changed: Metrics, clean: Result, resamples: Sequence[np.ndarray]) -> dict[str, float]:
+    def _against_clean(self, changed: Metrics, clean: Result, resamples: Sequence[np.ndarray]) -> dict[str, Any]:
         score = changed.score(np.ones(len(self._folds.scored)))
         differences = np.subtract(list(map(changed.score, resamples)), clean.resampled)
         low, high = interval(differences, difference := score - clean.score)

@@ -27,7 +27,11 @@ from mert_plugin.tables.faults import each, refuse
 
 def with_splits(table: Table, folds: Folds) -> Table:
     """Give each row its split, or `UNUSED` if it is left out. Without a split column, the first fold is held out."""
-    held_out, rows = set(folds.outer[0][1].tolist()), range(len(table.audio))
+    held_out, rows = set[int](), range(len(table.audio))
+    for _, fold in folds.outer:  # a score takes two rows
+        held_out |= set(fold.tolist() if len(held_out) < 2 else ())
+    if table.splits is None and len(held_out) + len(folds.left_out) == len(rows):
+        raise UserError(f"{table.task.table} has too few rows to train on some and hold others out. Add rows.")
     splits = table.splits or ["test" if row in held_out else "train" for row in rows]
     return dataclasses.replace(table, splits=[UNUSED if row in folds.left_out else splits[row] for row in rows])
 

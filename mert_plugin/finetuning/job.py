@@ -12,6 +12,7 @@ import yaml
 from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.checkpoints.weights import weights_identity
 from mert_plugin.config.paths import path_override
+from mert_plugin.config.presets import read_yaml
 from mert_plugin.data.corpus.targets import TARGET_FILE
 from mert_plugin.encoders.loading import best_device, encoder_of, release_gpu_memory, subclass_name
 from mert_plugin.errors import UserError
@@ -19,7 +20,7 @@ from mert_plugin.evaluation.copies import named_pairs
 from mert_plugin.evaluation.folds import Folds
 from mert_plugin.evaluation.kinds import Beats, Kind, Metrics, Segments
 from mert_plugin.evaluation.run import Evaluation
-from mert_plugin.evaluation.scoring import interval
+from mert_plugin.evaluation.scoring import Interval, interval
 from mert_plugin.evaluation.sources import ModelSource
 from mert_plugin.evaluation.table import Table
 from mert_plugin.finetuning.dataset import clip_file, with_splits, with_stored_splits, write_dataset
@@ -86,14 +87,20 @@ class Finetuning:
         """Write the run's config and corpus, and return its launch plan."""
         table, data, framing = self._table, self._folder / "data", self._framing
         assert table.splits is not None
-        config = recipe(
-            self._checkpoint, table.kind, table.splits.count("train"), "valid" in table.splits, self._layers
-        )
         self._output.record(self._work)
-        write_text(file := self._folder / "finetune.yaml", yaml.safe_dump(config))
+        file = self._folder / "finetune.yaml"
         paths = {"data": str(data), "run_dir": str(self._folder), "init_from": self._source}
         overrides = [*overrides, *([path_override("common.user_dir", user_dir)] if user_dir else [])]
-        plan = make_plan(Request(str(file), Placement(1, processes, 0), overrides, paths), os.environ, True)
+        inputs = self._checkpoint, table.kind, table.splits.count("train"), "valid" in table.splits, self._layers
+
+        def planned(config: dict[str, Any]) -> Plan:
+            write_text(file, yaml.safe_dump(config))
+            return make_plan(Request(str(file), Placement(1, processes, 0), overrides, paths), os.environ, True)
+
+        if file.is_file() and any(self._folder.rglob("checkpoint*.pt")):  # a run keeps the warm-up that it began with
+            plan = planned(recipe(*inputs) | {"lr_scheduler": read_yaml(file)["lr_scheduler"]})
+        else:
+            plan = planned(recipe(*inputs, planned(recipe(*inputs)).run.optimization.max_update))
         write_dataset(table, data, framing.sample_rate_hz, framing.window_samples + 3 * framing.hop_samples)
         return plan
 
@@ -132,5 +139,5 @@ def _measured(kind: Kind, rows: Sequence[int], predictions: Sequence[Any]) -> Me
     return kind.measure(rows, [np.array([list(each.scores.values())]) for each in predictions])
 
 
-def _figures(score: float, ends: tuple[float, float]) -> dict[str, float]:
+def _figures(score: float, ends: Interval) -> dict[str, float | None]:
     return {"score": score, "low": ends[0], "high": ends[1]}

@@ -21,11 +21,14 @@ def _transposition(kind: Kind) -> dict[str, Any]:
     return {"transpose_semitones": 4, "random_eq_db": 6} if kind.name == "beats" else {}
 
 
-def recipe(source: Checkpoint, kind: Kind, clips: int, has_valid: bool, trained_layers: int) -> dict[str, Any]:
-    """Return the fine-tuning config for a training split of `clips` clips."""
+def recipe(
+    source: Checkpoint, kind: Kind, clips: int, has_valid: bool, trained_layers: int, updates: int | None = None
+) -> dict[str, Any]:
+    """Return the fine-tuning config for a training split of `clips` clips. A user may have chosen the `updates`."""
     names = family_of(source.model, source.task.sample_rate).weight_options
     # A loss at every frame learns more from each clip. The key's head has one too.
     batch_clips, least_updates = FRAME_SCHEDULE if kind.rate_hz or kind.name == "key" else CLIP_SCHEDULE
+    warmup_updates = min(least_updates, updates or least_updates) // 10
     return {
         "extends": "base",
         "distributed_training": {"distributed_world_size": 1, "nprocs_per_node": 1},
@@ -60,5 +63,5 @@ def recipe(source: Checkpoint, kind: Kind, clips: int, has_valid: bool, trained_
             "lr": [LR_TIMES_WIDTH / source.model.encoder_embed_dim],
             "clip_norm": 1.0,
         },
-        "lr_scheduler": {"_name": "hold_decay", "warmup_updates": least_updates // 10, "decay_share": 0.6},
+        "lr_scheduler": {"_name": "hold_decay", "warmup_updates": warmup_updates, "decay_share": 0.6},
     }

@@ -10,6 +10,7 @@ from mert_plugin.data.corpus.targets import TARGET_FILE, Target, timed_labels_fi
 from mert_plugin.data.timed_labels import TimedLabels
 from mert_plugin.evaluation.kinds import Beats, Segments
 from mert_plugin.evaluation.table import Table
+from mert_plugin.music.beats import meters_of
 from mert_plugin.music.chords import transposed_chord
 from mert_plugin.music.keys import transposed_key
 from mert_plugin.storage.writes import whole_file, write_json
@@ -33,8 +34,9 @@ def _clip_values(table: Table, training: Sequence[int]) -> tuple[Target, np.ndar
 
 
 def _beats(table: Table, kind: Beats, training: Sequence[int]) -> tuple[Target, list[TimedLabels]]:
-    has_bars = any(kind.downbeats[row] is not None for row in training)
-    return _plain(table, ["beat", "downbeat"] if has_bars else ["beat"]), [
+    barred = [(kind.beats[row], downbeats) for row in training if (downbeats := kind.downbeats[row]) is not None]
+    target = _plain(table, ["beat", "downbeat"] if barred else ["beat"])
+    return dataclasses.replace(target, meters=meters_of(barred) if barred else None), [
         {"beats": beats.tolist(), "downbeats": None if downbeats is None else downbeats.tolist()}
         for beats, downbeats in zip(kind.beats, kind.downbeats)
     ]

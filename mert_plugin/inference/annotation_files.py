@@ -3,7 +3,7 @@
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from mert_plugin.music.segments import Segment
@@ -32,6 +32,8 @@ class AnnotationFolder:
         self._folder = table.with_name(f"{table.stem}_files")
         self.written = {row: dict(files) for row, files in written.items()}  # by row and suffix, a name and a digest
         self._taken = {name.casefold() for files in written.values() for name, _ in files.values()}
+        self._untried: dict[str, Iterator[str]] = {}  # by the name that a file would like
+        self._freed: dict[tuple[str, str], str] = {}  # by row and suffix, a name that it should get back
 
     def has(self, row: str, suffixes: Iterable[str]) -> bool:
         files = self.written.get(row, {})
@@ -39,7 +41,8 @@ class AnnotationFolder:
 
     def forget(self, row: str) -> None:
         """Delete a row's files, unless they have been edited."""
-        for name, digest in self.written.pop(row, {}).values():
+        for suffix, (name, digest) in self.written.pop(row, {}).items():
+            self._freed[row, suffix] = Path(name).name
             self._taken.discard(name.casefold())
             if not (path := self._folder / Path(name).name).is_file():
                 continue
@@ -64,8 +67,11 @@ class AnnotationFolder:
     def _write(self, row: str, audio: Path, suffix: str, content: bytes) -> None:
         if earlier := self.written.get(row, {}).get(suffix):  # it has been deleted
             self._taken.discard(earlier[0].casefold())
+            self._freed[row, suffix] = Path(earlier[0]).name
         stem = os.fsencode(audio.stem)[:_LONGEST_STEM_BYTES].decode(errors="ignore")
         names = itertools.chain([stem + suffix], (f"{stem}_{n}{suffix}" for n in itertools.count(2)))
+        freed = filter(None, [self._freed.pop((row, suffix), None)])
+        names = itertools.chain(freed, self._untried.setdefault(stem + suffix, names))
         path = self._folder / next(name for name in names if self._is_free(name, content))
         self._folder.mkdir(exist_ok=True)
         with whole_file(path, sync=False) as file:
@@ -75,6 +81,6 @@ class AnnotationFolder:
 
     def _is_free(self, name: str, content: bytes) -> bool:
         """A file with the same content was left by a command that was killed before it could record it."""
-        path = self._folder / name
-        is_empty_or_same = not os.path.lexists(path) or (path.is_file() and path.read_bytes() == content)
-        return name.casefold() not in self._taken and is_empty_or_same
+        if name.casefold() in self._taken:
+            return False
+        return not os.path.lexists(path := self._folder / name) or (path.is_file() and path.read_bytes() == content)

@@ -21,7 +21,7 @@ from mert_plugin.inference.predict import BeatPrediction, ClipPrediction, Predic
 from mert_plugin.storage.digests import digest
 from mert_plugin.storage.outputs import Output, Work
 from mert_plugin.storage.writes import write_text
-from mert_plugin.tables.writing import as_cell, csv_text
+from mert_plugin.tables.writing import as_cell, csv_text, named_path, path_cell
 
 _SAVE_SECONDS = 1.0
 _SAVE_SHARE = 0.05  # the largest share of time spent saving: a long file is saved less often
@@ -60,12 +60,13 @@ class AnswerFile:
         output.require_same(Work(subjects=self._subjects))
         output.require_own([output.path.name])
         progress = output.earlier.progress if output.earlier else {}
-        self._files = AnnotationFolder(output.path, progress.get("files", {}))
+        self._files = AnnotationFolder(output.path, {self._renamed(n): f for n, f in progress.get("files", {}).items()})
         if progress.get("model") != self._model:
             if others := self.rows.keys() - {self._name(audio) for audio in files}:
                 raise output.refusal(f"holds another checkpoint's predictions for other audio, such as {min(others)}")
             self.rows = {}
-        self._seals: dict[str, str] = dict(progress.get("rows", {}))  # a digest of the model and the audio
+        # For each row, a digest of the model and the audio.
+        self._seals: dict[str, str] = {self._renamed(name): seal for name, seal in progress.get("rows", {}).items()}
         self._former = {seal: name for name, seal in self._seals.items()}
 
     def _read(self) -> dict[str, list[str]]:
@@ -76,12 +77,16 @@ class AnswerFile:
             if next(reader := csv.reader(file), None) == [*map(as_cell, self._header)]:
                 rows = list(reader)
                 if all(len(row) == len(self._header) for row in rows):
-                    return {row[0]: row for row in rows}
+                    renamed = [[self._renamed(name), *cells] for name, *cells in rows]
+                    self._is_saved = renamed == rows
+                    return {row[0]: row for row in renamed}
         raise self._output.refusal("holds something other than this model's predictions")
 
     def _reproduces(self, files: Sequence[Path]) -> bool:
         """Tell whether this model reproduces the scores in a file that has no record of its model."""
-        paths = {name: self._output.folder / name for name in self.rows} | {self._name(each): each for each in files}
+        paths = {name: named_path(name, self._output.folder) for name in self.rows} | {
+            self._name(each): each for each in files
+        }
         found = ((path, self.rows[name]) for name, path in paths.items() if name in self.rows and path.is_file())
         for audio, row in itertools.islice(found, SAMPLES_COMPARED):
             with suppress(DecodeError, ValueError):
@@ -93,8 +98,12 @@ class AnswerFile:
         return False
 
     def _name(self, audio: Path) -> str:
-        folder = self._output.folder
-        return as_cell(os.fspath(audio.relative_to(folder) if audio.is_relative_to(folder) else audio))
+        return path_cell(audio, self._output.folder)
+
+    def _renamed(self, name: str) -> str:
+        """A row's name as it is written now. Earlier releases put an apostrophe before some, or kept raw bytes."""
+        audio = named_path(name, folder := self._output.folder)
+        return self._name(folder / name[1:] if as_cell(name[1:]) == name and not os.path.lexists(audio) else audio)
 
     def answer(self, audio: Path) -> Damage:
         """Predict for one audio file, unless this model's prediction for its current content is already stored."""
@@ -148,8 +157,7 @@ class AnswerFile:
         return [*(numbers if self._predictor.target.kind == "regression" else [prediction.label]), *numbers]
 
     def _is_gone(self, name: str) -> bool:
-        """Tell whether a row's audio file is missing. `as_cell` may have put an apostrophe before its name."""
-        return not any(os.path.lexists(self._output.folder / each) for each in (name, name.removeprefix("'")))
+        return not os.path.lexists(named_path(name, self._output.folder))
 
     def save(self) -> None:
         if self._is_saved and not self._output.is_empty():

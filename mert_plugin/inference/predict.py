@@ -16,7 +16,7 @@ from mert_plugin.errors import UserError
 from mert_plugin.inference.embed import Embedder
 from mert_plugin.inference.silence import PeakMeter
 from mert_plugin.models.heads.tasks import BeatHead, TimedHead, head_of
-from mert_plugin.music.beats import find_downbeats, tempo_bpm, track_beats
+from mert_plugin.music.beats import METERS, find_downbeats, tempo_bpm, track_beats
 from mert_plugin.music.chords import NO_CHORD
 from mert_plugin.music.segments import Segment, as_segments, smoothed
 
@@ -25,7 +25,7 @@ from mert_plugin.music.segments import Segment, as_segments, smoothed
 class ClipPrediction:
     """The answer for a class, a key, tags or numbers."""
 
-    labels: list[str]  # the class or the key, or the tags that are more likely than not; none for numbers
+    labels: list[str]  # the class, the key, or the tags that are more likely than not. Silence has no key.
     scores: dict[str, float]  # the probability of each class, key or tag, or each number in its own unit
 
     @property
@@ -81,8 +81,11 @@ class Predictor:
 
     def _for_clip(self, blocks: Iterator[np.ndarray]) -> ClipPrediction:
         """Predict from the hidden states averaged over the whole track, which is exact because the head is linear."""
-        means = torch.from_numpy(self._embedder.mean(blocks))
-        scores = dict(zip(self.target.outputs, self._head.answers(means[:, None, None].unbind())[0].tolist()))
+        meter, outputs = PeakMeter(self.sample_rate), self.target.outputs
+        means = torch.from_numpy(self._embedder.mean(meter.through(blocks)))
+        if self.target.kind == "key" and meter.is_all_silent:
+            return ClipPrediction([], dict.fromkeys(outputs, 1 / len(outputs)))
+        scores = dict(zip(outputs, self._head.answers(means[:, None, None].unbind())[0].tolist()))
         if self.target.kind == "tags":
             return ClipPrediction([name for name, score in scores.items() if score > 0.5], scores)
         return ClipPrediction([] if self.target.kind == "regression" else [max(scores, key=scores.__getitem__)], scores)
@@ -93,5 +96,5 @@ def _beats(probabilities: np.ndarray, head: BeatHead, seconds: float) -> BeatPre
     beats, downbeats = head.grid.seconds(places).clip(0, seconds), None
     if probabilities.shape[1] > 1:
         nearby = ndimage.maximum_filter1d(probabilities[:, 1], 5)
-        downbeats = beats[find_downbeats(nearby[np.rint(places).astype(int)])]
+        downbeats = beats[find_downbeats(nearby[np.rint(places).astype(int)], head.target.meters or METERS)]
     return BeatPrediction(beats, downbeats, tempo_bpm(beats))

@@ -27,6 +27,10 @@ class PeakMeter:
             self.samples += len(block)
             yield block
 
+    @property
+    def is_all_silent(self) -> bool:
+        return all(levels.max(initial=0) < _DITHER_PEAK for levels in (*self._peaks, self._rest))
+
     def is_silent(self, times: np.ndarray) -> np.ndarray:
         """Tell for each time, in seconds, whether the measured track is silent around it."""
         peaks = np.concatenate([*self._peaks, [self._rest.max(initial=0)]])

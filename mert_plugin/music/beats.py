@@ -1,12 +1,15 @@
 """A beat tracker. From the probability of a beat at each step, it finds beats whose tempo changes slowly."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from scipy import ndimage, special
 
 SLOWEST_BPM, FASTEST_BPM = 40, 240
-METERS = (2, 3, 4)  # beats in a bar
+METERS = (2, 3, 4)  # beats in a bar, where no annotations say
+_LEAST_METER_SHARE, _MOST_BAR_BEATS = 0.05, 32
 _USUAL_BPM = 115
 _TEMPO_CHANGE_COST = 60.0  # times the logarithm of the ratio of two successive intervals
 _UNUSUAL_TEMPO_COST = 0.7  # for each second, times the squared distance from the usual tempo in octaves
@@ -88,9 +91,19 @@ def track_beats(probabilities: np.ndarray, rate_hz: float) -> np.ndarray:
     return np.concatenate([stretch.start + _track_stretch(shares[stretch], rate_hz) for stretch in stretches])
 
 
-def find_downbeats(probabilities: np.ndarray) -> np.ndarray:
+def meters_of(tracks: Iterable[tuple[np.ndarray, np.ndarray]]) -> list[int]:
+    """Return the bar lengths that rule a track or are common overall, given each track's beats and downbeats."""
+    bars, ruling = Counter[int](), set[int]()
+    for beats, downbeats in tracks:
+        lengths = np.diff(np.searchsorted((beats[1:] + beats[:-1]) / 2, downbeats))
+        own = Counter(lengths[(lengths > 0) & (lengths <= _MOST_BAR_BEATS)].tolist())
+        bars, ruling = bars + own, ruling | {length for length, _ in own.most_common(1)}
+    return sorted(ruling | {n for n, count in bars.items() if count >= _LEAST_METER_SHARE * bars.total()}) or [*METERS]
+
+
+def find_downbeats(probabilities: np.ndarray, meters: Sequence[int] = METERS) -> np.ndarray:
     """Tell which beats begin a bar, given the probability of that for each. Bars keep their length where they can."""
-    states = [(meter, count) for meter in METERS for count in range(meter)]
+    states = [(meter, count) for meter in meters for count in range(meter)]
     begins = np.array([count == 0 for _, count in states])
     follows = np.array([[now == (meter, (count + 1) % meter) for meter, count in states] for now in states])
     moves = np.where(follows, 0, np.where(begins[:, None], -_BAR_CHANGE_COST, -np.inf))

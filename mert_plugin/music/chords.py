@@ -30,18 +30,25 @@ def _degrees(alteration: str) -> str:
     return f"*5,{alteration}" if alteration[1:] == "5" else alteration.removeprefix("add")
 
 
+def _bass(root: str, note: str) -> str:
+    """Write a bass note as Harte does, by its degree."""
+    interval = (harte.pitch_class_to_semitone(note) - harte.pitch_class_to_semitone(root)) % 12
+    return f"/{_DEGREES[interval]}" * bool(interval)
+
+
 def _in_harte_syntax(label: str) -> str:
     if label.replace(".", "").upper() == "NC":
         return NO_CHORD
     for symbol, plain in _SYMBOLS.items():
         label = label if ":" in label and symbol == "6/9" else label.replace(symbol, plain)
+    if match := re.fullmatch(r"(([A-G][#b]*):[^/]+)/([A-G][#b]*)", label):  # as in Schubert Winterreise
+        return match[1] + _bass(match[2], match[3])
     if not (match := _LEAD_SHEET.fullmatch(label)):
         return label
     root, suffix, alterations, bass = match.groups()
     degrees = ",".join(map(_degrees, re.findall(_ALTERATION, alterations)))
     quality = _SUFFIXES.get(suffix, suffix) + f"({degrees})" * bool(degrees)
-    interval = (harte.pitch_class_to_semitone(bass or root) - harte.pitch_class_to_semitone(root)) % 12
-    return f"{root}:{_NAMED.get(quality, quality)}" + f"/{_DEGREES[interval]}" * bool(interval)
+    return f"{root}:{_NAMED.get(quality, quality)}{_bass(root, bass or root)}"
 
 
 def _parsed(label: str) -> tuple[int, Sound, str] | None:

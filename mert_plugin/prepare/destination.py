@@ -18,6 +18,7 @@ from mert_plugin.prepare.transaction import holding, lock_file
 from mert_plugin.storage.locks import locked
 from mert_plugin.storage.stores import store_at
 from mert_plugin.storage.urls import Location
+from mert_plugin.storage.writes import writing_to
 
 CUTS_FOLDER = ".cuts"  # finished work that has not been published yet
 _SCRATCH_PREFIX = "mert_prepare-"
@@ -48,7 +49,7 @@ class Destination:
         return holding(self.folder) if self.folder else nullcontext()
 
     def has_readers(self) -> bool:
-        return self.folder is not None and has_readers(self.folder)
+        return has_readers(self.location)
 
     def published(self) -> Published:
         """Writes nothing to a folder that is not a corpus yet."""
@@ -63,7 +64,8 @@ class Destination:
             shutil.rmtree(work, ignore_errors=True)
             work.mkdir(parents=True)
             try:
-                yield work
+                with writing_to(self.folder or work):
+                    yield work
             finally:
                 shutil.rmtree(work, ignore_errors=True)
 

@@ -1,7 +1,7 @@
 """From a source to the corpus that it would give. Nothing that a reader sees changes here."""
 
-import os
 import time
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 
@@ -9,13 +9,13 @@ from mert_plugin.audio.fingerprint import fingerprint_of
 from mert_plugin.config.options.task import SAMPLE_RATE_HZ
 from mert_plugin.data.record.header import Header, Published
 from mert_plugin.data.record.record import Record
-from mert_plugin.data.record.tracks import ARCHIVE, IN_MANIFESTS, SEGMENT, UNUSABLE, Track, slot_of
+from mert_plugin.data.record.tracks import ARCHIVE, IN_CORPUS, IN_MANIFESTS, SEGMENT, UNUSABLE, Track, slot_of, to_blob
 from mert_plugin.errors import UserError
 from mert_plugin.prepare.cutting.scan import Scan
 from mert_plugin.prepare.cutting.storeroom import Storeroom
 from mert_plugin.prepare.destination import CUTS_FOLDER, Destination
 from mert_plugin.prepare.migration import open_any_record
-from mert_plugin.prepare.planning.copies import add_fingerprints, exclude, find_copies
+from mert_plugin.prepare.planning.copies import add_fingerprints, exclude, find_copies, related_in_validation
 from mert_plugin.prepare.planning.origin import refuse_other_music
 from mert_plugin.prepare.planning.reconcile import Changes, Names, reconcile
 from mert_plugin.prepare.planning.splits import Grouping, assign_splits
@@ -27,6 +27,7 @@ from mert_plugin.storage.urls import Location
 
 RANKS_FOLDER = f"{CUTS_FOLDER}/ranks"  # shows which ranks have started and finished cutting their shares
 _POLL_SECONDS = 2
+_MOST_IDLE_SHARES = 16
 _START_SECONDS = 60  # how long to wait for a rank that has not begun to cut
 
 
@@ -49,7 +50,7 @@ def _open(destination: Destination, settings: Settings, stack: ExitStack) -> Dra
     # The ids of the tracks that one step of the planning leaves for the next.
     for table in ("unsettled", "unmatched", "unchecked", "entering"):
         record.database.run(f"CREATE TABLE {table} (id INTEGER PRIMARY KEY)")
-    record.database.run("CREATE TABLE related (id, other)")
+    record.database.run("CREATE TABLE related (id, other, holds_other)")
     is_packed = settings.pack or old.generation is not None or destination.folder is None
     return Draft(old, record, settings.applied_to(record.header), Storeroom(destination, old.generation), is_packed)
 
@@ -74,7 +75,7 @@ def _survey(source: Location, destination: Destination, settings: Settings, shar
             record.load_slots(*(slot_of(listing.unit(position).name) for position in (own[0], own[-1])))
         refuse_other_music(destination, record, listing, settings.prune, share)
         header = replace(draft.header, music=str(source))
-        scan = Scan(destination, record, listing, draft.storeroom, header, share)
+        scan = Scan(destination, record, listing, draft.storeroom, header, share, draft.old.is_before(4))
         if destination.published() == draft.old:  # otherwise its notes may have been removed as we read them
             return replace(draft, header=header, listing=listing, scan=scan)
 
@@ -92,24 +93,33 @@ def _refuse_no_music(listing: Listing) -> None:
 
 def cut_share(source: Location, destination: Destination, settings: Settings, share: Share, waits: bool) -> bool:
     """Cuts this rank's files, and returns whether all ranks have done so. With `waits`, it waits for those at work."""
-    store = destination.store
-    with ExitStack() as stack:
-        draft = _survey(source, destination, settings, share, stack)
-        assert draft.scan is not None
-        marks = f"{RANKS_FOLDER}/{digest(draft.old, asdict(draft.header), share.ranks)}"
-        with destination.working(share.rank) as work:
-            store.write(f"{marks}/started-{share.rank}", b"")
-            draft.scan.cut(draft.is_packed, work)
-            store.write(f"{marks}/done-{share.rank}", b"")
+    store, marks, idle = destination.store, "", 0
+
+    def names() -> list[str]:
+        return [entry.name.rpartition("/")[2] for entry in store.list(marks)]
+
+    for part in share.with_absent(names):
+        with ExitStack() as stack:
+            draft = _survey(source, destination, settings, part, stack)
+            assert draft.scan is not None
+            if not marks:
+                marks = f"{RANKS_FOLDER}/{digest(draft.old, asdict(draft.header), share.ranks)}"
+                store.write(f"{marks}/{share.task_mark}", b"")
+            if (idle := 0 if draft.scan.has_work else idle + 1) > _MOST_IDLE_SHARES:
+                return True  # little is new, so one look at the whole source is quicker than one for each share
+            with destination.working(part.rank) as work:
+                store.write(f"{marks}/started-{part.rank}", b"")
+                draft.scan.cut(draft.is_packed, work)
+                store.write(f"{marks}/done-{part.rank}", b"")
 
     def count(mark: str) -> int:
-        return sum(entry.name.startswith(f"{marks}/{mark}-") for entry in store.list(marks))
+        return sum(name.startswith(f"{mark}-") for name in names())
 
     for rank in share.turns() if waits else ():
         with destination.lock(f"audio-{rank}"):
             pass
     # Under torchrun alone every rank is running, and all are stopped if one fails. A Slurm array promises neither.
-    if waits and "TORCHELASTIC_RUN_ID" in os.environ and "SLURM_ARRAY_TASK_ID" not in os.environ:
+    if waits and share.together == share.ranks:
         latest_start = time.monotonic() + _START_SECONDS
         while 0 < (done := count("done")) < share.ranks:  # the rank that publishes removes the marks
             if count("started") <= done and time.monotonic() > latest_start:
@@ -128,6 +138,8 @@ def draft_corpus(
     else:
         draft = _survey(source, destination, settings, replace(share, rank=0, ranks=1), stack)
     record, scan, storeroom = draft.record, draft.scan, draft.storeroom
+    if draft.listing is not None and settings.prune:
+        _refuse_blind_pruning(record, draft.listing)
     if scan is not None:
         with destination.working(share.rank) as work:
             scan.cut(draft.is_packed, work)
@@ -140,10 +152,25 @@ def draft_corpus(
 
     add_fingerprints(record, fingerprint, share.threads)
     exclude(record, settings.excluded)
-    find_copies(record, settings.prune)
-    assign_splits(record.tracks, Grouping(draft.header.group_by), draft.header.group_by != record.header.group_by)
+    find_copies(record, settings.prune, rechecks=draft.old.is_before(4))
+    grouping, is_new_grouping = Grouping(draft.header.group_by), draft.header.group_by != record.header.group_by
+    draft.changes.withdrawn = assign_splits(
+        record.tracks, grouping, is_new_grouping, lambda: related_in_validation(record)
+    )
     _refuse_too_little(record, draft.header.shards)
     return draft
+
+
+def _refuse_blind_pruning(record: Record, listing: Listing) -> None:
+    for folder, reason in listing.skipped():
+        inside = (b"", b"\xff") if folder == "." else (to_blob(f"{folder}/"), to_blob(f"{folder}0"))  # "0" follows "/"
+        if reason.startswith("unreadable") and record.tracks.first(
+            f"source > ? AND source < ? AND {IN_CORPUS}", *inside
+        ):
+            raise UserError(
+                f"{listing.source / folder} is {reason}, so --prune would delete its tracks. Nothing was changed. "
+                "Make it readable, or remove it."
+            )
 
 
 def _refuse_too_little(record: Record, shards: int) -> None:
@@ -152,6 +179,9 @@ def _refuse_too_little(record: Record, shards: int) -> None:
     if not size:
         unused = tracks.each(f"state IN ('{UNUSABLE}', '{ARCHIVE}') OR omitted != ''")
         reasons = Names.of(f"{t.source} ({t.left_out or t.reason})" for t in unused if t.left_out or t.reason)
+        others = sum((Counter(track.others) for track in tracks.each(f"state = '{ARCHIVE}'")), Counter[str]())
+        if others and not reasons.count:
+            reasons.add(f"the archives hold no audio, only files of these kinds: {', '.join(sorted(others)[:10])}")
         purpose = " for training" if tracks.first(IN_MANIFESTS) else ""
         raise UserError(
             f"No track can be used{purpose}: {str(reasons) or 'none is left'}. Add music, or give other options. "

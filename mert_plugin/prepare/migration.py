@@ -34,7 +34,7 @@ _STATES = {"replaced": REPLACED, "unused": DUPLICATE, "missing": MISSING, "track
 def open_any_record(destination: Destination, published: Published) -> Record:
     """The record in today's format; an empty one for a new corpus. Nothing is written to the corpus."""
     store, stored = destination.store, published.stored
-    if stored is None or not published.is_older_format:
+    if stored is None or not published.is_before(3):
         return Record(store, parse_header(stored, store) if stored else Header(), destination.new_scratch())
     try:
         if stored["format"] == 1:

@@ -12,6 +12,7 @@ from mert_plugin.errors import UserError
 from mert_plugin.prepare.destination import CUTS_FOLDER, Destination
 from mert_plugin.prepare.library import AUDIO_FOLDER
 from mert_plugin.prepare.planning.splits import Grouping
+from mert_plugin.prepare.sources.listing import folder_of
 from mert_plugin.prepare.sources.names import is_archive, is_audio, is_hidden
 from mert_plugin.storage.urls import Location
 
@@ -48,7 +49,7 @@ class Settings:
             cutting=Cutting(float(cutting.segment_seconds), float(cutting.min_seconds)),
             shards=shards,
             codec=self.codec or old.codec,
-            group_by=Grouping("" if group_by == "none" else group_by).text,
+            group_by=Grouping(group_by).text,
         )
 
 
@@ -57,8 +58,8 @@ def _is_inside(inner: Location, outer: Location) -> bool:
 
 
 def refuse_overlap(source: Location, data: Location) -> None:
-    if isinstance(source, Path) and not source.is_dir():
-        raise UserError(f"{source} is not a folder. Give the folder that holds the music or its archives.")
+    if isinstance(source, Path) and not source.is_dir() and folder_of(source) == source:
+        raise UserError(f"{source} is not a folder. Give the folder that holds the music, or one archive.")
     if _is_inside(data, source) or any(_is_inside(source, data.resolve() / name) for name in (AUDIO_FOLDER, PACKS)):
         raise UserError(f"{data} and {source} overlap, and the source is never changed. Put DATA elsewhere.")
 

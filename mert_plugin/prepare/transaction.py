@@ -16,7 +16,7 @@ from mert_plugin.data.corpus.layout import UNFINISHED
 from mert_plugin.data.corpus.versions import LOCKS, VERSIONS, has_readers
 from mert_plugin.storage.locks import locked
 from mert_plugin.storage.text import read_json
-from mert_plugin.storage.writes import partial_name, remove_partials, write_json
+from mert_plugin.storage.writes import partial_name, remove_partials, sync_disk, write_json
 
 _CURRENT = ".current"
 
@@ -51,7 +51,7 @@ class Transaction:
         for name in [name for name in os.listdir(self.staged) if not self.differs(name)]:
             (self.staged / name).unlink()  # indexes and running jobs go by the time of the last change
         if names := sorted({*os.listdir(self.staged), *self.removed}):
-            os.sync()  # segments, codes and these files reach the disk before anything leads to them
+            sync_disk(data)  # segments, codes and these files reach the disk before anything leads to them
             old = data / VERSIONS / f"old-{uuid.uuid4().hex}"
             old.mkdir()
             try:

@@ -1,6 +1,7 @@
 """Runs one command, and turns a user's mistake into a message."""
 
 import argparse
+import errno
 import logging
 import os
 import re
@@ -55,9 +56,12 @@ def run_command(build_parser: Callable[[], argparse.ArgumentParser], words: Sequ
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:  # a full disk, a missing permission
-        print(
-            f"error: {error.filename or 'a file'}: {error.strerror or error}. Fix that and run again.", file=sys.stderr
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        place = error.filename or (
+            f"the output, or the temporary folder {os.environ.get('TMPDIR', '/tmp')}" if is_full else "a file"
         )
+        fix = "Free some space there" if is_full else "Fix that"
+        print(f"error: {place}: {error.strerror or error}. {fix} and run again.", file=sys.stderr)
     except KeyboardInterrupt:
         return _EXIT_INTERRUPTED
     return EXIT_MISTAKE

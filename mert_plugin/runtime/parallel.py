@@ -5,7 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from mert_plugin.errors import UserError
@@ -21,6 +21,8 @@ class Share:
     ranks: int = 1
     local_rank: int = 0
     threads: int = 1
+    together: int = 1  # how many ranks one torchrun has started: a task, whose ranks surely run the same command
+    array: str = ""  # the number of the Slurm array
 
     @classmethod
     def of(cls, environ: Mapping[str, str] = os.environ) -> "Share":
@@ -36,7 +38,26 @@ class Share:
         rank, ranks = task * processes + number("RANK", 0), number("SLURM_ARRAY_TASK_COUNT", 1) * processes
         if not 0 <= rank < ranks:
             raise UserError(f"This is rank {rank} of {ranks}. Number a Slurm array without gaps, as in --array=0-7.")
-        return cls(rank, ranks, number("LOCAL_RANK", 0), max(1, usable_cores() // number("LOCAL_WORLD_SIZE", 1)))
+        threads = max(1, usable_cores() // number("LOCAL_WORLD_SIZE", 1))
+        together = processes if "TORCHELASTIC_RUN_ID" in environ else 1
+        return cls(rank, ranks, number("LOCAL_RANK", 0), threads, together, str(number("SLURM_ARRAY_JOB_ID", 0)))
+
+    @property
+    def task_mark(self) -> str:
+        """The name of a file by which this task shows the others that it runs the same command."""
+        return f"task-{self.array}-{self.rank // self.together}"
+
+    def with_absent(self, marks: Callable[[], Iterable[str]]) -> Iterator["Share"]:
+        """This share; and then those of other tasks, for as long as none of them shows up among the `marks`.
+
+        A variable does not prove that they will: each task of an array may have its own audio.
+        """
+        yield self
+        for rank in reversed(range(self.rank % self.together, self.ranks, self.together)):  # the last start latest
+            if rank != self.rank:
+                if any(mark.startswith(f"task-{self.array}-") and mark != self.task_mark for mark in marks()):
+                    return
+                yield replace(self, rank=rank)
 
     def turns(self) -> list[int]:
         """This rank, and then all the others."""

@@ -1,10 +1,11 @@
 """A disk cache for ranges of immutable remote files, which all processes of a node share.
 
 It is one sparse file of a fixed size, so it never outgrows its limit and is as quick when full as when empty. A block
-may lie in one of a few slots that follow from its key. There are no locks: each slot has a checksum, so one that was
+may lie in one of a few slots that follow from its key. Writes take no locks: each slot has a checksum, so one that was
 half written, by a race or by a kill, is only a miss.
 """
 
+import fcntl
 import hashlib
 import logging
 import os
@@ -39,9 +40,12 @@ class BlockCache:
         except OSError as error:
             raise UserError(f"Cannot keep a cache in {folder}: {error.strerror}. Choose another folder.") from None
         weakref.finalize(self, os.close, self._file)
+        with suppress(OSError):
+            fcntl.flock(self._file, fcntl.LOCK_SH)  # says that it is in use
         for other in folder.glob(f"mert-{name}-[0-9]*.cache"):  # made for another limit
-            if other != self.path:
-                with suppress(OSError):
+            with suppress(OSError), open(other, "r+b") as file:
+                if other != self.path:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     other.unlink()
 
     def _entries(self, key: bytes) -> tuple[int, list[bytes]]:

@@ -1,5 +1,7 @@
 """Writing files so that they appear whole or not at all."""
 
+import ctypes
+import errno
 import itertools
 import json
 import os
@@ -23,11 +25,23 @@ def unused_name(path: Path) -> Path:
 
 
 @contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Name `path` in the error of a full disk, which names no file or a hidden one."""
+    try:
+        yield
+    except OSError as error:
+        is_nameless = str(error.filename or PARTIAL_SUFFIX).endswith(PARTIAL_SUFFIX)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and is_nameless:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def whole_file(path: Path, sync: bool = True) -> Iterator[IO[bytes]]:
     """Write to a hidden file, then rename it to `path`. With `sync` the content also survives a power cut."""
     partial = partial_name(path)
     try:
-        with open(partial, "wb") as file:
+        with writing_to(path), open(partial, "wb") as file:
             yield file
             if sync:
                 file.flush()
@@ -65,3 +79,15 @@ def append(path: Path, content: bytes) -> None:
         earlier = path.read_bytes()[:size] if size else b""
         with whole_file(path, sync=False) as file:
             file.write(earlier + content)
+
+
+def sync_disk(folder: Path) -> None:
+    """Wait until all that was written to this folder's file system is on the disk. Only Linux can spare the others."""
+    if (syncfs := getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)) is None:
+        return os.sync()
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        if syncfs(descriptor) and (number := ctypes.get_errno()) in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+            raise OSError(number, os.strerror(number), str(folder))
+    finally:
+        os.close(descriptor)

@@ -8,7 +8,7 @@ import io
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ import mir_eval
 import numpy as np
 
 from mert_plugin.errors import UserError
+from mert_plugin.tables.bars import Column, bar_starts
 from mert_plugin.tables.cells import is_missing, is_number
 from mert_plugin.tables.clips import WHOLE, Span
 from mert_plugin.tables.code_pages import read_sheet
@@ -25,11 +26,12 @@ from mert_plugin.tables.sheet import Cell, words
 from mert_plugin.tables.suite import Task
 
 MOST_SECONDS = 30_000
-MOST_BAR_BEATS = 16
+_ROUNDING_SECONDS = 0.1  # by which a time may lie before 0, or before the end of the segment above
 _HEADER_WITHIN_ROWS = 5
 _TIME_WORDS = {"time", "times", "timestamp", "start", "onset", "begin", "seconds", "sec", "s"}
 _END_WORDS = {"end", "stop", "offset"}
-_LABEL_WORDS = {"label", "chord", "segment", "section", "value", "name", "class"}
+_LABEL_WORDS = {"label", "chord", "shorthand", "segment", "section", "value", "name", "class"}
+_SEVERAL_CHORDS = re.compile(r"([A-G][#b]*:\S+|N) +([A-G][#b]*:\S+|N)( |$)")
 _OTHER_UNITS = {"ms", "milliseconds", "sample", "samples", "frame", "frames"}
 
 
@@ -94,25 +96,37 @@ class _Grid:
         ]
         first = (timed or [n for n, fields in enumerate(top) if any(map(is_number, fields))] or [0])[0]
         self.lines, self.rows = [line for line, _ in rows[first:]], [fields for _, fields in rows[first:]]
-        self.header = [set(words(name)) for name in rows[first - 1][1]] if first else []
+        self.names = rows[first - 1][1] if first else []
         above = " ".join(top[first - 1]) if first else ""
         if first and len(top[first - 1]) == len(top[first]) and (re.search(r"\b[0-9]", above) or is_missing(above)):
             raise _bad_time(rows[first - 1][0], rows[first - 1][1][0])
         if first and self.delimiter == " ":
             heading = rows[first - 1][0].text.strip()
-            self.header = [set(words(name)) for name in re.split(r"[\s,]+(?![\s(\[])", heading)]
+            self.names = re.split(r"[\s,]+(?![\s(\[])", heading)
             if re.fullmatch(r"\w+, ?\w+", heading) and all(re.fullmatch(r"\d+,\d", x.text) for x in self.lines):
                 self.rows = [row[0].split(",") for row in self.rows]  # whole seconds, and no decimal commas
         if any(name & _OTHER_UNITS for name in self.header) and self.place(_TIME_WORDS, _OTHER_UNITS) is None:
             raise rows[first - 1][0].error("these times are not in seconds. Give seconds.")
         if self.header and not self.header[0] and all(not row[0] for row in self.rows):
-            self.header = self.header[1:]
+            self.names = self.names[1:]
         while self.rows and all(row[1:] and not row[0] for row in self.rows):  # empty columns on the left
             self.rows = [row[1:] for row in self.rows]
 
+    @property
+    def header(self) -> list[set[str]]:
+        return [set(words(name)) for name in self.names]
+
+    @property
+    def width(self) -> int:
+        return max(map(len, self.rows), default=0)
+
+    def name(self, place: int) -> str:
+        """What a user calls a column: its header, or else its number."""
+        return (self.names[place] if place < len(self.names) <= self.width else "") or str(place + 1)
+
     def place(self, names: set[str], others: set[str]) -> int | None:
         """Return the index of the first column whose header has one of `names` and none of `others`."""
-        if len(self.header) > max(map(len, self.rows), default=0):  # a title, and no header
+        if len(self.header) > self.width:  # a title, and no header
             return 0 if names is _TIME_WORDS and not any(name & others for name in self.header) else None
         return next((n for n, name in enumerate(self.header) if name & names and not name & others), None)
 
@@ -130,9 +144,10 @@ def _seconds(cell: Cell) -> float:
     return float(cell.text.replace(",", ".").replace("−", "-"))
 
 
-def _check_range(lines: Sequence[Cell], times: np.ndarray) -> None:
-    bad = np.argwhere(~((times >= 0) & (times < MOST_SECONDS)))
+def _in_range(lines: Sequence[Cell], times: np.ndarray) -> np.ndarray:
+    bad = np.argwhere(~((times >= -_ROUNDING_SECONDS) & (times < MOST_SECONDS)))
     refuse(_bad_time(lines[at[0]], f"{times[tuple(at)]:g}") for at in bad)
+    return np.maximum(times, 0.0)
 
 
 def _beat_cells(lines: Sequence[Cell]) -> list[Cell]:
@@ -142,6 +157,8 @@ def _beat_cells(lines: Sequence[Cell]) -> list[Cell]:
         return [replace(grid.lines[0], text=part) for part in parts]
     if (place := grid.place(_TIME_WORDS, _OTHER_UNITS | _END_WORDS)) is not None:
         return grid.column(place)
+    if grid.header[:2] == [set(), {"beats"}]:  # pandas has numbered the rows
+        return grid.column(1)
     firsts, seconds = ([cell.text for cell in grid.column(n)] for n in (0, 1))
     if all(re.fullmatch(r"[0-9]+,[1-9]", text) for text in firsts) and len(firsts) > 3:
         counts = [int(text[-1]) for text in firsts]
@@ -155,24 +172,19 @@ def _beat_cells(lines: Sequence[Cell]) -> list[Cell]:
     return [replace(cell, text=cell.text.rstrip(",;")) for cell in grid.column(0)]
 
 
-def _bar_starts(columns: Iterable[Sequence[str]]) -> np.ndarray | None:
-    """Tell which beats begin a bar, from the first column that counts them in their bars: 1 2 3 4 1, or 7.4 8.1."""
-    for texts in columns:
-        for pattern in (r"([0-9]{1,2})(?:[.,]0+)?", r"[0-9]+[.:]([0-9]{1,2})"):
-            counts = [int(match[1]) for text in texts if (match := re.fullmatch(pattern, text))]
-            if len(counts) < max(3, len(texts)):
-                continue
-            first = min(counts)
-            is_regular = [later in (first, earlier + 1) for earlier, later in itertools.pairwise(counts)]
-            if first in (0, 1) and 0 < max(counts) - first < MOST_BAR_BEATS and np.mean(is_regular) > 0.9:
-                starts = np.equal(counts, first)
-                if starts[1:].any() and starts.mean() < 0.6:  # else it numbers the bars or the rows
-                    return starts
-    return None
+def _of_rwc(lines: Sequence[Cell]) -> Annotation | None:
+    """The AIST files of RWC count hundredths of a second, and mark a downbeat with 384 and a lost beat with -1."""
+    if not lines or not all(re.fullmatch(r"\d{1,7}\t\d{1,7}\t(-1|\d{2,3})", line.text, re.ASCII) for line in lines):
+        return None
+    ticks, _, marks = np.array([line.text.split() for line in lines], int).T
+    if 384 not in marks or (marks[marks > 0] % 24).any() or (np.diff(ticks) < 0).any():
+        return None
+    times = _in_range(lines, ticks / 100)
+    return Annotation(times[marks > 0], [], times[marks == 384])
 
 
 def _beats(cell: Cell, task: Task) -> Annotation:
-    columns: Iterable[Sequence[str]] = ()
+    columns: list[Column] = []
     if re.fullmatch(r"\[.*\]|[-+0-9.,;|eE\s]+", cell.text, re.DOTALL):
         text = " ".join(cell.text.strip("[]").split())
         lines = _beat_cells([replace(cell, text=text)]) if text else []
@@ -180,32 +192,64 @@ def _beats(cell: Cell, task: Task) -> Annotation:
     elif cell.text.lower().endswith(".jams"):
         found = read_jams(cell.path(), "beats", task)
         lines, times = [cell] * len(found), np.array([beat.time for beat in found])
-        columns = [[str(beat.value.get("position") if isinstance(beat.value, dict) else beat.value) for beat in found]]
-    elif (times := _by_mir_eval(mir_eval.io.load_events, lines := _lines(cell, task))) is None:
+        values = (beat.value.get("position") if isinstance(beat.value, dict) else beat.value for beat in found)
+        columns = [Column("position", list(map(str, values)))]
+    elif annotation := _of_rwc(lines := _lines(cell, task)):
+        return annotation
+    elif (times := _by_mir_eval(mir_eval.io.load_events, lines)) is None:
         grid = _Grid(lines)
         times = np.array(each(_seconds, lines := _beat_cells(lines)))
-        others = ([cell.text for cell in grid.column(n)] for n in range(max(map(len, grid.rows), default=0)))
-        columns = [texts for texts in others if len(texts) == len(lines) and texts != [cell.text for cell in lines]]
-    _check_range(lines, times)
+        every = (Column(grid.name(n), [cell.text for cell in grid.column(n)]) for n in range(grid.width))
+        columns = [each for each in every if len(each.texts) == len(lines) and each.texts != [c.text for c in lines]]
+    if times.tolist() == [-1]:  # how SIMAC and Saraga say that a track has no beats
+        return Annotation(np.zeros(0), [])
+    times = _in_range(lines, times)
     refuse(
         lines[index].error(f"the beat at {times[index]:g} s is earlier than the one before it. Sort the beats.")
         for index in np.flatnonzero(np.diff(times) < 0) + 1
     )
-    starts = _bar_starts(columns)
+    starts = bar_starts(columns, times, _choice(task), lines[0].error) if lines else None
     return Annotation(times, [], None if starts is None else times[starts])
 
 
-def _saved_segments(lines: Sequence[Cell]) -> tuple[list[Cell], np.ndarray, list[str]]:
+def _choice(task: Task) -> str | None:
+    return task.annotation and task.annotation.casefold()
+
+
+def _label_place(grid: _Grid, times: set[int], rest: int, task: Task) -> int | None:
+    """The column of the labels. None if a label is all that follows the times, from the column `rest` on."""
+    free = [place for place in range(grid.width) if place not in times]
+    has_header = 0 < len(grid.names) <= grid.width
+    named = [n for n in free if has_header and set(words(grid.name(n))) & _LABEL_WORDS]
+    for name in (_choice(task), *(("label", task.targets[0].casefold()) if named[1:] else ())):
+        named = [place for place in free if grid.name(place).casefold() == name] or named
+        if name and [grid.name(place).casefold() for place in named] == [name]:
+            break
+    if len(named) == 1:
+        is_last = grid.delimiter == " " and named[0] + 1 == len(grid.names)  # so it may hold spaces
+        return None if is_last and named[0] == rest else named[0]
+    if grid.delimiter == " ":
+        are_several = all(_SEVERAL_CHORDS.match(" ".join(row[rest:])) for row in grid.rows)
+    else:
+        are_several = all(row[rest + 1 :] for row in grid.rows)
+    if named or are_several or (has_header and grid.names[rest + 1 :]):
+        raise grid.lines[0].error(
+            f"several columns may be the label: {', '.join(map(grid.name, named or free))}. Name one as `annotation:` "
+            "in the suite or as --annotation, or put `start`, `end` and `label` above the right ones."
+        )
+    return None
+
+
+def _saved_segments(lines: Sequence[Cell], task: Task) -> tuple[list[Cell], np.ndarray, list[str]]:
     grid = _Grid(lines)
     start, end = grid.place(_TIME_WORDS, _END_WORDS) or 0, grid.place(_END_WORDS, set())
-    length, label = grid.place({"duration", "length"}, set()), grid.place(_LABEL_WORDS, _TIME_WORDS | _END_WORDS)
+    length = grid.place({"duration", "length"}, set())
     second = next(place for place in (end, length, start + 1) if place is not None)
     are_boundaries = end is None and not any(is_number(cell.text) for cell in grid.column(second))
     rest = second if are_boundaries else max(start, second, length or 0) + 1
-    if label is not None and (grid.delimiter != " " or label + 1 < len(grid.header)):
+    times = {start} if are_boundaries else {start, second, start if length is None else length}
+    if grid.rows and (label := _label_place(grid, times, rest, task)) is not None:
         labels = [cell.text for cell in grid.column(label)]
-    elif grid.delimiter != " " and all(row[rest + 1 :] and is_number(row[-1]) for row in grid.rows):
-        raise lines[0].error("several columns may be the label. Put `start`, `end` and `label` above the right ones.")
     else:
         labels = [(", " if grid.delimiter == "," else " ").join(row[rest:]) for row in grid.rows]
     wanted = "expected a start, an end and a label, or on every line a start and a label with `end` as the last."
@@ -228,16 +272,15 @@ def _segments(cell: Cell, task: Task) -> Annotation:
         times = np.array([(segment.time, segment.time + segment.duration) for segment in found])
     else:
         plain = _by_mir_eval(mir_eval.io.load_labeled_intervals, lines := _lines(cell, task))
-        if plain is not None and not any(re.search(r'["\t]', label) for label in plain[1]):
+        if plain is not None and not any(re.search('["\t]', x) or _SEVERAL_CHORDS.match(x) for x in plain[1]):
             times, labels = plain
         else:
-            lines, times, labels = _saved_segments(lines)
-    times = times.reshape(-1, 2)
-    _check_range(lines, times)
+            lines, times, labels = _saved_segments(lines, task)
+    times = _in_range(lines, times.reshape(-1, 2))
     reached = np.maximum.accumulate([0.0, *times[:, 1]])[:-1]
     refuse(
         lines[index].error("this segment ends before it starts, or overlaps the one above. Correct its times.")
-        for index in np.flatnonzero((times[:, 1] < times[:, 0]) | (times[:, 0] < reached - 0.01))
+        for index in np.flatnonzero(np.maximum(times[:, 0] - times[:, 1], reached - times[:, 0]) > _ROUNDING_SECONDS)
     )
     spans = np.stack([np.maximum(times[:, 0], reached), times[:, 1]], axis=1)
     if len(spans) and not (spans[:, 1] > spans[:, 0]).any():

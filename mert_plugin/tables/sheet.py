@@ -14,6 +14,7 @@ from pathlib import Path
 from mert_plugin.errors import UserError, listed, suggestion
 from mert_plugin.tables.code_pages import ENCODING_FIX, read_sheet
 from mert_plugin.tables.faults import BadRows, Fault, refuse
+from mert_plugin.tables.writing import named_path
 
 PATH_COLUMNS = (
     *("path", "file", "filename", "file_name", "filepath", "file_path", "audio"),
@@ -55,6 +56,8 @@ class Cell:
         for spelling in (*spellings, *(unicodedata.normalize(form, s) for s in spellings for form in ("NFC", "NFD"))):
             if os.path.isfile(path := self.file.parent / spelling):
                 return path
+        if os.path.isfile(path := named_path(self.text, self.file.parent)):
+            return path
         fix = "Give paths relative to the table, or absolute."
         if not self.text.isascii():
             fix += f" If the name looks garbled, {ENCODING_FIX}"

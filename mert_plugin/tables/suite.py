@@ -23,7 +23,7 @@ class Task:
     probe: str = "linear"
     encoding: str | None = None  # of the table and its annotation files; None: Unicode, or a guess
     ignore: tuple[str, ...] = ()  # columns that do not mean what their names suggest
-    annotation: str | None = None  # which annotation of a JAMS file: NAMESPACE, or NAMESPACE/NUMBER
+    annotation: str | None = None  # a column of an annotation file; in a JAMS file, NAMESPACE or NAMESPACE/NUMBER
     keep_copies: bool = False  # use every row, even those that repeat a recording or leak it into another split
 
 

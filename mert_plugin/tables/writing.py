@@ -2,8 +2,11 @@
 
 import csv
 import io
+import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
+from urllib.parse import quote, unquote_to_bytes
 
 
 def csv_text(rows: Iterable[Iterable[str]]) -> str:
@@ -22,3 +25,17 @@ def as_cell(text: str) -> str:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     is_formula = text.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(_NUMBERS, text)
     return f"'{text}" if is_formula else text
+
+
+def path_cell(path: Path, folder: Path) -> str:
+    """Name a file in a table that lies in `folder`. A name that is not printable Unicode becomes a `file:` URL."""
+    text = os.fspath(path.relative_to(folder) if path.is_relative_to(folder) else path)
+    if re.search("[\ud800-\udfff\0-\x1f]", text) or text.startswith("file:") or text != text.rstrip():
+        return f"file:{quote(os.fsencode(text))}"
+    return f"./{text}" if re.match(r"[-=+@#\s]", text) else text
+
+
+def named_path(cell: str, folder: Path) -> Path:
+    """The reverse of `path_cell`."""
+    is_url = cell.startswith("file:")
+    return folder / (os.fsdecode(unquote_to_bytes(cell.removeprefix("file:"))) if is_url else cell)

@@ -24,6 +24,7 @@ from mert_plugin.cli.main import main
 from mert_plugin.data.packs.generation import read_generation
 from mert_plugin.data.record.header import parse_header, read_published
 from mert_plugin.data.record.record import Record
+from mert_plugin.prepare import transaction
 from mert_plugin.storage.stores import RemoteStore, store_at
 from mert_plugin.teachers import register_teacher
 from mert_plugin.teachers.base import Teacher
@@ -54,6 +55,12 @@ def write_piece(path, number):
 def song(number, seconds=12):
     """Synthetic music at 24 kHz, which has a fingerprint."""
     return synthesise(np.random.default_rng(number), seconds)
+
+
+def other_version(samples, change):
+    """With a "solo" over the last third, or with another "ending" for the last 30%."""
+    other, start = song(99, len(samples) // 24000), int(len(samples) * (2 / 3 if change == "solo" else 0.7))
+    return np.r_[samples[:start], (samples[start:] + other[start:]) / 1.5 if change == "solo" else other[start:]]
 
 
 def write_song(path, samples, rate_hz=24000, artist=None):
@@ -171,7 +178,7 @@ def start_prepare(at, *arguments, has_links=True, environ=()):
         for name in ("write", "create", "delete"):
             setattr(RemoteStore, name, audited(getattr(RemoteStore, name)))
         sys.addaudithook(watch)
-        os.sync = os.fsync = lambda *_: None  # a kill loses nothing that the kernel has
+        transaction.sync_disk = os.fsync = lambda *_: None  # a kill loses nothing that the kernel has
         try:
             status = main(["prepare", *map(str, arguments)])
         finally:

@@ -1,17 +1,19 @@
 """No recording is in both splits: copies, excerpts, groups and excluded suites."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 import soxr
 
+from mert_plugin.audio import matching
 from mert_plugin.audio.fingerprint import fingerprint_of
 from mert_plugin.data.record.reader import open_record
 from mert_plugin.prepare import draft
 from mert_plugin.storage.digests import file_digest
 from tests.helpers import files_of, mert, prepare, tone
-from tests.prepare.corpora import clips_of, downgrade_to_format_2, song, splits_of, write_song
+from tests.prepare.corpora import clips_of, downgrade_to_format_2, other_version, song, splits_of, write_song
 
 SONGS = 4
 SHORT = ("--segment=0.5", "--min-seconds=0.5")
@@ -98,7 +100,7 @@ def test_copies_in_both_splits_of_an_older_corpus_are_named_and_go_with_prune(mu
     (held_out,) = numbers_in(data, "valid")
     write_song(music / "twin.wav", song(held_out) / 2)
     with monkeypatch.context() as patch:  # as the releases of format 2 did
-        patch.setattr(draft, "find_copies", lambda record, prune: None)
+        patch.setattr(draft, "find_copies", lambda record, prune, rechecks: None)
         prepare(capsys, music, data)
     before, splits = clips_of(data), splits_of(data)
     downgrade_to_format_2(data)
@@ -106,6 +108,69 @@ def test_copies_in_both_splits_of_an_older_corpus_are_named_and_go_with_prune(mu
     assert clips_of(data) == before
     prepare(capsys, music, data, "--prune")
     assert splits.pop("twin.wav") == "train" and splits_of(data) == splits
+
+
+@pytest.mark.parametrize("change", ["solo", "ending"])
+def test_another_version_is_kept_in_the_split_of_the_first(music, data, capsys, change):
+    before = splits_of(data)
+    for number in range(SONGS):
+        write_song(music / f"version {number}.flac", other_version(song(number), change))
+    prepare(capsys, music, data)
+    assert splits_of(data) == before | {f"version {name}": split for name, split in before.items()}
+
+
+def test_a_version_that_an_earlier_release_left_out_comes_back(music, data, capsys, monkeypatch):
+    before = splits_of(data)
+    write_song(music / "version.flac", other_version(song(1), "solo")[:-1])
+    with monkeypatch.context() as patch:  # as the release of format 3 did
+        patch.setattr(matching, "_is_even", lambda errors: True)
+        assert "version.flac: a copy of 1.flac" in prepare(capsys, music, data)
+    header = json.loads((data / "corpus.json").read_text())
+    (data / "corpus.json").write_text(json.dumps(header | {"format": 3}))
+    prepare(capsys, music, data)
+    assert splits_of(data) == before | {"version.flac": before["1.flac"]}
+
+
+@pytest.mark.parametrize("split", ["train", "valid"])
+def test_the_full_track_takes_the_place_of_its_preview(music, data, capsys, split):
+    number = numbers_in(data, split)[0]
+    write_song(music / "full.flac", np.concatenate([song(number), song(10)[:240_000]]))
+    assert f"{number}.flac: a copy of full.flac" in prepare(capsys, music, data)
+    assert len(splits := splits_of(data)) == SONGS and splits["full.flac"] == split
+
+
+def test_a_jingle_does_not_draw_its_shows_into_validation(tmp_path, capsys):
+    for number in range(20):
+        write_song(tmp_path / f"music/{number}.flac", song(number, 5))
+    prepare(capsys, music := tmp_path / "music", data := tmp_path / "data")
+    (jingle,) = (name for name, split in splits_of(data).items() if split == "valid")
+    for number in range(12):
+        show = [song(int(jingle.removesuffix(".flac")), 5), song(100 + number)]
+        write_song(music / f"show {number}.flac", np.concatenate(show))
+    prepare(capsys, music, data)
+    splits = splits_of(data)
+    assert sum(name.startswith("show") for name in splits) == 12
+    assert 1 <= list(splits.values()).count("valid") <= 3 and splits.get(jingle) != "valid"
+
+
+@pytest.mark.parametrize("order", [("mp3", "flac", "wav"), ("flac", "mp3", "wav"), ("mp3 flac wav",)])
+def test_the_best_copy_is_kept_whenever_it_comes(music, tmp_path, capsys, order):
+    for suffixes in order:
+        for suffix in suffixes.split():  # the MP3 is the longest, as its padding makes it
+            write_song(music / f"piece in {suffix}.{suffix}", np.pad(song(10), (0, 2000 * (suffix == "mp3"))))
+        prepare(capsys, music, tmp_path / "data")
+    (kept,) = (name for name in splits_of(tmp_path / "data") if name.startswith("piece"))
+    assert not kept.endswith("mp3")
+
+
+@pytest.mark.parametrize("songs", [4, 25])
+def test_a_mixture_and_its_stems_share_a_split_by_default(tmp_path, capsys, songs):
+    stems = ("mixture", "vocals", "drums", "bass", "other")
+    for number, (piece, stem) in enumerate(np.ndindex(songs, len(stems))):
+        write_song(tmp_path / f"music/train/song {piece}/{stems[stem]}.wav", tone(0.5, frequency_hz=200 + number))
+    prepare(capsys, tmp_path / "music", tmp_path / "data", *SHORT)
+    valid = [name.rpartition("/")[0] for name, split in splits_of(tmp_path / "data").items() if split == "valid"]
+    assert len(valid) == len(stems) and len(set(valid)) == 1
 
 
 def test_the_reader_finds_a_track_and_its_rows_by_sound_or_by_digest(music, data):

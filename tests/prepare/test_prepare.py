@@ -2,6 +2,7 @@ import csv
 import os
 import random
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,9 +13,11 @@ import soundfile
 
 from mert_plugin.audio.synthesis import write_music
 from mert_plugin.data.record.tracks import Database, Track, TrackTable
+from mert_plugin.prepare.cutting.scan import Scan
 from mert_plugin.prepare.planning.splits import Grouping, assign_splits
 from mert_plugin.runtime.processes import free_port
 from tests.helpers import files_of, mert, prepare, tone
+from tests.prepare.corpora import splits_of, write_piece
 
 
 @pytest.fixture
@@ -184,14 +187,40 @@ def test_ranks_of_torchrun_reach_the_same_result(labelled, tmp_path):
     assert result_of(tmp_path / "ranks") == result_of(tmp_path / "alone")
 
 
-def test_tasks_of_a_slurm_array_divide_the_work_even_one_after_the_other(labelled, tmp_path, capsys, monkeypatch):
+def test_a_task_of_a_slurm_array_leaves_the_rest_once_another_shows_up(labelled, tmp_path, capsys, monkeypatch):
     command, expected = labelled
-    for task, segments in ((2, 8), (1, 16)):
-        for name, value in (("ID", task), ("MIN", 1), ("COUNT", 2)):
-            monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
+    for name, value in (("ID", 2), ("MIN", 1), ("COUNT", 2)):
+        monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
+    with monkeypatch.context() as patch:  # task 2 is killed at its start
+        patch.setattr(Scan, "cut", lambda *_: signal.raise_signal(signal.SIGINT))
+        assert mert(capsys, "prepare", *command[3:], tmp_path)[0] == 130
+    for task, segments in ((1, 8), (2, 16)):
+        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))
         prepare(capsys, *command[3:], tmp_path)
-        assert len(list(tmp_path.rglob("*.flac"))) == segments and (tmp_path / "train.tsv").exists() == (task == 1)
+        assert len(list(tmp_path.rglob("*.flac"))) == segments and (tmp_path / "train.tsv").exists() == (task == 2)
     assert result_of(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    "variables", [{"SLURM_ARRAY_TASK_ID": 70, "SLURM_ARRAY_TASK_COUNT": 500}, {"RANK": 1, "WORLD_SIZE": 3}]
+)
+def test_a_task_whose_music_is_its_own_makes_the_whole_corpus(tmp_path, capsys, monkeypatch, variables):
+    for number in range(1, 7):
+        write_piece(tmp_path / f"music/{number}.wav", number)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    assert "6 added" in prepare(capsys, tmp_path / "music", tmp_path / "data", "--min-seconds=0.5")
+    assert len(splits_of(tmp_path / "data")) == 6
+
+
+def test_prune_deletes_nothing_from_a_folder_that_cannot_be_listed(tmp_path, capsys):
+    for number in range(1, 5):
+        write_piece(tmp_path / f"{'disk' if number > 2 else 'music'}/{number}.wav", number)
+    (tmp_path / "music/mounted").symlink_to(tmp_path / "disk")
+    prepare(capsys, tmp_path / "music", tmp_path / "data", "--min-seconds=0.5")
+    (tmp_path / "disk").rename(tmp_path / "away")
+    status, printed = mert(capsys, "prepare", tmp_path / "music", tmp_path / "data", "--prune")
+    assert status == 2 and "music/mounted is unreadable" in printed and len(splits_of(tmp_path / "data")) == 4
 
 
 def test_the_demo_synthesises_trains_and_points_to_tensorboard(tmp_path, capfd, monkeypatch):

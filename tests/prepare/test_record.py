@@ -15,6 +15,7 @@ from mert_plugin.data.record.files import RecordFiles
 from mert_plugin.data.record.reader import open_record
 from mert_plugin.data.record.tracks import Database, Track, TrackTable
 from mert_plugin.prepare.cutting.cutter import Cutter
+from mert_plugin.runtime.parallel import Share
 from mert_plugin.storage.stores import store_at
 from tests.helpers import ROOT, files_of, mert, prepare
 from tests.prepare.corpora import clips_of, splits_of, write_piece, write_song
@@ -52,6 +53,7 @@ def test_adding_a_track_rewrites_one_part(music, data, capsys):
 def test_a_rank_reads_only_its_share_of_the_record_and_of_the_source(music, data, capsys, monkeypatch):
     write_piece(music / "new.wav", 50)
     monkeypatch.setenv("SLURM_ARRAY_TASK_COUNT", "8")
+    monkeypatch.setattr(Share, "with_absent", lambda share, marks: [share])  # as if the others had begun
     fetch, stat = RecordFiles.local, os.stat
     for task in range(7):
         fetched, examined = set(), set()
@@ -72,10 +74,8 @@ def test_a_rank_knows_a_moved_track_that_another_part_records(music, data, capsy
         (music / f"{number}.wav").rename(music / f"{number}.x.wav")
     monkeypatch.setattr(Cutter, "cut", None)
     monkeypatch.setenv("SLURM_ARRAY_TASK_COUNT", "4")
-    for task in range(4):
-        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))
-        printed = prepare(capsys, music, data)
-    assert "0 added, 10 moved" in printed and clips_of(data) == before
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "1")
+    assert "0 added, 10 moved" in prepare(capsys, music, data) and clips_of(data) == before
 
 
 def test_a_damaged_part_is_named_and_nothing_changes(music, data, capsys):
@@ -130,9 +130,10 @@ def test_the_index_finds_what_a_comparison_of_all_keys_finds(tmp_path, monkeypat
     assert len(index.key_files) < 8
 
 
+@pytest.mark.parametrize("version", [3, 4])
 @pytest.mark.parametrize("name", ["corpus", "packed_corpus"])
-def test_a_frozen_corpus_of_format_3_knows_its_tracks_by_their_samples_and_their_sound(tmp_path, capsys, name):
-    data = shutil.copytree(ROOT / "tests/format_3" / name, tmp_path / "data")
+def test_a_frozen_corpus_knows_its_tracks_by_their_samples_and_their_sound(tmp_path, capsys, name, version):
+    data = shutil.copytree(ROOT / f"tests/format_{version}" / name, tmp_path / "data")
     before = clips_of(data)
     assert splits_of(data) == {"0.flac": "train", "1.flac": "valid"}
     samples = {split: np.frombuffer(clips[0].samples, np.int16) for split, clips in before.items()}

@@ -1,13 +1,19 @@
 """Music as it is shipped: in tar, zip and Parquet files, on a disk or at a URL."""
 
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 import os
+import struct
 import sys
 import tarfile
+import tracemalloc
 import zipfile
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -20,7 +26,7 @@ from mert_plugin.prepare.sources.listing import Unit
 from mert_plugin.prepare.sources.members import MOST_MEMBER_BYTES
 from mert_plugin.storage.stores import store_at
 from mert_plugin.storage.stores.local import LocalStore
-from tests.helpers import files_of, mert, prepare, tone
+from tests.helpers import files_of, mert, prepare, shared, tone, web_server
 from tests.prepare.corpora import clips_of, recorded_tracks, splits_of
 
 SHORT = ("--segment=0.5", "--min-seconds=0.5")
@@ -204,3 +210,147 @@ def test_a_damaged_archive_gives_reasons_and_never_an_exception(tmp_path, suffix
 
     check()
     assert "unreadable" in problems
+
+
+@pytest.mark.parametrize(
+    ("folder", "count"),
+    [
+        ("cached_path_parquet", 2),
+        ("stereo_array_parquet", 2),
+        ("audio_list_parquet", 6),
+        ("unknown_member_suffix", 3),
+        ("concatenated_tars", 6),
+        ("blocked_gzip_tar", 6),
+        ("url_of_one_archive/shard.tar", 3),
+    ],
+)
+def test_ordinary_archives_are_read_whole(tmp_path, capsys, folder, count):
+    prepare(capsys, shared("inputs") / folder, tmp_path / "data", "--min-seconds=1")
+    assert len(splits_of(tmp_path / "data")) == count and not reasons(tmp_path / "data")
+
+
+@pytest.mark.parametrize(("folder", "fix"), [("deflate64_zip", "extract the zip"), ("split_zip", "join them")])
+def test_a_zip_that_python_cannot_read_is_not_called_damaged(tmp_path, capsys, folder, fix):
+    status, printed = mert(capsys, "prepare", shared("inputs") / folder, tmp_path / "data")
+    assert status == 2 and fix in printed and "damaged" not in printed
+
+
+def test_the_url_of_one_archive_is_a_source(tmp_path, capsys):
+    write_archive(tmp_path / "site/a.tar", tracks(1, 2, 3))
+    write_archive(tmp_path / "site/other.tar", tracks(4))
+    with web_server(tmp_path / "site") as url:
+        prepare(capsys, f"{url}/a.tar", tmp_path / "data", *SHORT)
+    assert all_samples(tmp_path / "data") == samples_of(1, 2, 3)
+
+
+def test_japanese_folders_in_a_zip_are_groups(tmp_path, capsys):
+    prepare(capsys, shared("inputs") / "shift_jis_zip", tmp_path / "data", "--min-seconds=1", "--group-by=folder:2")
+    splits = splits_of(tmp_path / "data")
+    assert sorted(split for _, split in {(name.split("/")[1], s) for name, s in splits.items()}) == ["train", "valid"]
+
+
+def test_an_archive_without_audio_names_what_it_holds(tmp_path, capsys):
+    write_archive(tmp_path / "music/a.tar", [("0.npy", b"0" * 50)])
+    status, printed = mert(capsys, "prepare", tmp_path / "music", tmp_path / "data")
+    assert status == 2 and "only files of these kinds: .npy" in printed
+
+
+@pytest.mark.parametrize("suffix", [".tar", ".tar.gz", ".zip"])
+def test_json_files_may_lie_anywhere_and_share_only_a_key(tmp_path, capsys, suffix):
+    described = {"b/1.meta.json": "A", "2.json": "B", "01. x.json": "C", "01. y.json": "D", "4.flac.json": "E"}
+    members = [(name, json.dumps({"artist": artist}).encode()) for name, artist in described.items()]
+    names = ["b/1.left.flac", "2.flac", "01. x.flac", "01. y.flac", "4.flac", "1.flac"]
+    audio = [(name, flac(number)) for number, name in enumerate(names)]
+    write_archive(tmp_path / f"music/a{suffix}", [*members[3:], *audio, *members[:3]])
+    assert "1 of 6 tracks have no artist" in prepare(
+        capsys, tmp_path / "music", tmp_path / "data", *SHORT, "--group-by=artist"
+    )
+    artists = {track.source.partition("/")[2]: track.artist for track in recorded_tracks(tmp_path / "data", "samples")}
+    assert artists == dict(zip(names, [*"ABCDE", ""]))
+
+
+def read_items(path):
+    """The content or the problem of each member, by its name; and the archive's own item."""
+    *items, end = Reader(store_at(path.parent), path.parent).items(Unit(path.name, []))
+    assert len({item.source for item in items}) == len(items)
+    return {item.source: item.problem or item.copy.read_bytes() for item in items}, end
+
+
+NAMES = ["a.wav", "a (2).wav", "A.wav", "./a.wav", "b/a.wav", "b\\a.wav", ".cache/a.mp3", ".a.flac", "é.ogg", "a.data"]
+COMPRESSIONS = {".tar": bytes, ".tar.gz": gzip.compress, ".tar.bz2": bz2.compress, ".tar.xz": lzma.compress}
+
+
+def tar_bytes(folder, members):
+    return write_archive(folder / "plain.tar", members).read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@pytest.mark.parametrize("suffix", [*COMPRESSIONS, ".zip", ".parquet"])
+def test_every_member_is_used_or_listed_with_its_reason(tmp_path, suffix):
+    @settings(max_examples=25, deadline=None, derandomize=True, database=None)
+    @given(
+        st.lists(st.sampled_from([*NAMES, "in.zip", "x" * 200 + ".wav"]), min_size=1, max_size=8),
+        st.integers(0, 8),
+        st.integers(1, 20_000),
+    )
+    def check(names, first_tar, first_stream):
+        members = [(name, b"fLaC" + bytes([number]) * 508 * number) for number, name in enumerate(names)]
+        if suffix in COMPRESSIONS:  # two tars, one after the other, compressed in two pieces
+            joined = tar_bytes(tmp_path, members[:first_tar]) + tar_bytes(tmp_path, members[first_tar:])
+            pieces = map(COMPRESSIONS[suffix], (joined[:first_stream], joined[first_stream:]))
+            (tmp_path / f"a{suffix}").write_bytes(b"".join(pieces))
+        else:
+            write_archive(tmp_path / f"a{suffix}", members)
+        found, end = read_items(tmp_path / f"a{suffix}")
+        assert len(found) == len(members) and not end.problem and not end.others
+        for (name, content), outcome in zip(members, found.values()):
+            is_refused = suffix != ".parquet" and name in (".cache/a.mp3", ".a.flac", "in.zip")
+            assert isinstance(outcome, str) if is_refused else outcome == content
+
+    check()
+
+
+@pytest.mark.parametrize("suffix", [".tar.gz", ".tar.bz2", ".tar.xz"])
+def test_no_noise_comes_from_a_compressed_tar_that_is_damaged_or_cut_short(tmp_path, suffix):
+    rng = np.random.default_rng(0)
+    members = {f"{number}.wav": rng.bytes(30_000) for number in range(4)}
+    whole, used = COMPRESSIONS[suffix](tar_bytes(tmp_path, members.items())), 0
+    for position in rng.integers(20, len(whole) - 20, 8).tolist():
+        flipped = bytes([whole[position] ^ 1]) + whole[position + 1 :]
+        for rest in (b"", flipped, bytes(len(whole) - position)):
+            (path := tmp_path / f"a{suffix}").write_bytes(whole[:position] + rest)
+            found, end = read_items(path)
+            read = {name.partition("/")[2]: content for name, content in found.items() if isinstance(content, bytes)}
+            assert "the archive is damaged" in end.problem and read.items() <= members.items()
+            used += len(read)
+    assert used or suffix == ".tar.bz2"  # whose one block holds all four
+
+
+@pytest.mark.parametrize("kind", ["bzip2", "lzma", "long name"])
+def test_a_false_size_takes_no_memory(tmp_path, kind):
+    size = 128 << 20
+    if kind == "long name":
+        (header := tarfile.TarInfo("././@LongLink")).type, header.size = tarfile.GNUTYPE_LONGNAME, size
+        path = tmp_path / "a.tar.gz"
+        path.write_bytes(gzip.compress(header.tobuf(tarfile.GNU_FORMAT)) + gzip.compress(b"a" * (1 << 20)) * 129)
+    else:
+        with zipfile.ZipFile(path := tmp_path / "a.zip", "w", getattr(zipfile, f"ZIP_{kind.upper()}")) as archive:
+            archive.writestr("a.wav", bytes(size))
+        path.write_bytes(path.read_bytes().replace(struct.pack("<I", size), struct.pack("<I", 1000)))
+    tracemalloc.start()
+    found, end = read_items(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert "the archive is damaged" in found.get("a.zip/a.wav", end.problem) and peak < 0.7 * size
+
+
+def test_every_audio_file_of_a_parquet_row_is_used_or_listed(tmp_path):
+    cell, columns = {"bytes": b"fLaC1", "path": None}, {}
+    columns["takes"] = [[cell, cell], [], [None]]
+    columns["song"] = [{"title": "a", "mix": cell}] * 3
+    columns["content"], columns["embedding"] = [b"OggS2"] * 3, [b"1234"] * 3
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+    found, _ = read_items(tmp_path / "a.parquet")
+    assert [content for content in found.values() if isinstance(content, bytes)].count(b"fLaC1") == 5
+    assert list(found.values()).count(b"OggS2") == 3 and len(found) == 10
+    assert "no audio" in found["a.parquet/000001.takes"] and "no audio" in found["a.parquet/000002.takes"]

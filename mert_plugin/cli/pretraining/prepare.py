@@ -126,9 +126,9 @@ def _adoption(source: str | None) -> tuple[list[str], Adopt]:
 def _suite_clips(suites: list[str]) -> list[Any]:
     if not suites:
         return []
-    from mert_plugin.tables.fingerprints import SuiteAudio
+    from mert_plugin.prepare.planning.suite_audio import suite_clips
 
-    return [clip for suite in suites for clip in SuiteAudio.read(absolute(suite)).clips]
+    return [clip for suite in suites for clip in suite_clips(absolute(suite))]
 
 
 def describe(summary: Summary, data: Location) -> str:
@@ -146,6 +146,7 @@ def describe(summary: Summary, data: Location) -> str:
         ("Back again", changes.back),
         ("Missing from the source. Their segments stay in the corpus until --prune", changes.missing),
         ("Pruned", changes.pruned),
+        ("No longer in validation, since new training music is tied to them", changes.withdrawn),
         (f"Left out; {data / REPORT} lists them all", summary.left_out),
         ("Used in part", summary.used_in_part),
         ("Copies that stay in the manifests, so that runs on this corpus can continue", summary.older_copies),
@@ -154,6 +155,10 @@ def describe(summary: Summary, data: Location) -> str:
         lines += [f"  and {names.count - len(names.first)} more"] if names.count > len(names.first) else []
     if others:
         lines.append(f"Not audio: {listed((f'{n} {suffix}' for suffix, n in others.most_common()), 20)}.")
+    if summary.without_artist:
+        lines.append(
+            f"{summary.without_artist} of {summary.tracks} tracks have no artist, so each is a group of its own."
+        )
     if summary.replaced:
         lines.append(f"The earlier segments of {summary.replaced} tracks are no longer used. --prune deletes them.")
     return "\n".join(lines)

@@ -77,9 +77,9 @@ def run(arguments: argparse.Namespace) -> int:
     with closing(update.run(inputs)) as outcomes:
         for outcome in _reported(update, outcomes, share):
             computed, failed = computed + outcome.is_computed, failed + bool(outcome.error)
-    done, rank = len(update.own) - failed, f"Rank {share.rank} of {share.ranks}: " * (share.ranks > 1)
+    done, rank = update.files - failed, f"Rank {share.rank} of {share.ranks}: " * (share.ranks > 1)
     print(
-        f"{rank}Wrote {done} of {len(update.own)} files to {arguments.out}: "
+        f"{rank}Wrote {done} of {update.files} files to {arguments.out}: "
         f"{computed} computed, {done - computed} reused.",
         flush=True,
     )

@@ -11,11 +11,14 @@ from contextlib import contextmanager, nullcontext
 from mert_plugin.cli.table import table
 from mert_plugin.config.paths import absolute
 from mert_plugin.errors import UserError
+from mert_plugin.evaluation.reports.report import NO_INTERVALS, with_interval
 from mert_plugin.evaluation.table import read_table
 from mert_plugin.finetuning.job import Finetuning, unrecorded_finetuning
 from mert_plugin.launch.launcher import launch
 from mert_plugin.storage.outputs import claimed
 from mert_plugin.tables.suite import KINDS, Task
+
+_SLIGHT_LOSS = 0.02
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,6 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--encoding", metavar="NAME", help="the table's encoding if it is not Unicode, such as cp1250, shift_jis or gbk"
+    )
+    add(
+        "--annotation",
+        metavar="NAME",
+        help="which column of the annotation files to read, or which annotation of JAMS files",
     )
     add(
         "--layers",
@@ -79,7 +87,15 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.checkpoint.lower().endswith((".csv", ".tsv")):
         raise UserError(f"{arguments.checkpoint} is a table. Give the model first, then the table.")
     name = targets[0] if len(targets) == 1 else arguments.kind
-    task = Task(name, absolute(arguments.labels), targets, arguments.kind, arguments.group, encoding=arguments.encoding)
+    task = Task(
+        name,
+        absolute(arguments.labels),
+        targets,
+        arguments.kind,
+        arguments.group,
+        encoding=arguments.encoding,
+        annotation=arguments.annotation,
+    )
     layers, user_dir = int(arguments.layers.replace("all", "-1")), arguments.user_dir and absolute(arguments.user_dir)
     with claimed(absolute(arguments.out), "finetune", unrecorded_finetuning) as output:
         job = Finetuning(arguments.checkpoint, read_table(task), layers, output)
@@ -91,7 +107,16 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(result, indent=1))
         return 0
     rows = {"Fine-tuned": result, "Frozen probe": result["frozen_probe"], "Gain": result["gain"]}
-    print("\n{target}: {metric} on {held_out_rows} held-out rows, with 95% intervals".format(**result))
-    print(table([(title, "{score:.1%} [{low:.1%}, {high:.1%}]".format(**row)) for title, row in rows.items()]))
+    print(
+        "\n{target}: {metric} on {held_out_rows} held-out rows, ".format(**result)
+        + (NO_INTERVALS if result["low"] is None else "with 95% intervals")
+    )
+    print(table([(title, with_interval(row, "score", "{:.1%}".format)) for title, row in rows.items()]))
+    if result["gain"]["score"] < -_SLIGHT_LOSS:
+        print(
+            "\nFine-tuning scored below a probe of the frozen model, so do not rely on it yet. Give a higher "
+            "optimization.max_update; or train fewer --layers, with another --out."
+        )
+        return 0
     print(f"\nTo predict:\n  {shlex.join(['mert', 'predict', arguments.out, 'AUDIO', '--out', 'answers.csv'])}")
     return 0

@@ -88,7 +88,9 @@ def run(arguments: argparse.Namespace) -> None:
         print("{target}: {examples} examples of the kind {kind}, by {metric}, {protocol}\n".format(**result))
         print(table([("Layer", *columns), *zip(range(len(result["layers"])), *columns.values())]) + "\n")
         print(table([(title, f"{result[key]:.1%}") for key, title in titles.items() if key in result]))
-        print(f"\nThe model's 95% interval is {result['low']:.1%} to {result['high']:.1%}. Plot: {picture}")
+        said = "The model's 95% interval is {low:.1%} to {high:.1%}"
+        said = f"These scores are {report.NO_INTERVALS}" if result["low"] is None else said.format(**result)
+        print(f"\n{said}. Plot: {picture}")
         for note in report.corpus_notes([outcome]):
             print(note)
     if picture:

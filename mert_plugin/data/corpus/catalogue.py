@@ -27,7 +27,7 @@ class Recording(NamedTuple):
 class Found(NamedTuple):
     key: str
     split: str
-    is_copy: bool  # False if only an excerpt is shared
+    is_copy: bool  # whether it is a copy of the recording that was looked for, and not only shares material with it
 
 
 def tracks_of(manifest: AnyManifest) -> Iterator[tuple[str, range]]:
@@ -112,7 +112,9 @@ class _BySound(Catalogue):
             loaded = in_threads(source._record.fingerprint, [each.track for each in recordings], REMOTE_THREADS)
             prints = {position: each for position, each in enumerate(loaded) if each}
             for position, matches in zip(prints, self._record.find_all(list(prints.values()))):
-                found[position] += [Found(self._key(track), track.split, match.is_copy) for track, match in matches]
+                found[position] += [
+                    Found(self._key(track), track.split, match.second_is_copy) for track, match in matches
+                ]
         return found
 
 

@@ -28,7 +28,7 @@ from mert_plugin.storage.writes import write_json
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 1  # of the rule, and of the cached answers
+_VERSION = 2  # of the rule, and of the cached answers
 _SEARCHED_AT_ONCE = 10_000  # recordings, whose fingerprints are in memory together
 
 

@@ -15,6 +15,7 @@ class Target:
     deviations: list[float]
     semitone_up: list[int] | None = None  # for keys and chords, the output that each becomes; -1 if it is not known
     segment_seconds: float = 0.0  # the median length of a segment
+    meters: list[int] | None = None  # the beats in a bar that the training annotations have
 
 
 def values_file(data: Path, split: str) -> Path:

@@ -70,6 +70,8 @@ class PackedClips(Split):
         return (self._read(self._codes, row, teacher, first, count) for teacher in self._teachers)
 
     def start_reading(self, row: int, start: int, samples: int, first_label: int, labels: int) -> None:
+        if not self.is_remote:  # in a mixture with a remote corpus
+            return
         for read in (self._read(self._audio, row, start, samples), *self._label_reads(row, first_label, labels)):
             READ_AHEAD.start(*read)
 

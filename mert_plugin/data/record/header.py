@@ -10,7 +10,7 @@ from mert_plugin.data.packs.generation import Generation, read_generation
 from mert_plugin.errors import UserError
 from mert_plugin.storage.stores import Store
 
-CORPUS_FORMAT = 3
+CORPUS_FORMAT = 4
 PARTS_FOLDER, FINGERPRINTS_FOLDER = "record", "fingerprints"
 PACKED_MARKER = {"format": CORPUS_FORMAT, "packed": True}  # all that the `corpus.json` of a packed corpus holds
 
@@ -27,7 +27,7 @@ class Header:
     cutting: Cutting = field(default_factory=Cutting)
     shards: int = 0
     codec: str = "flac"
-    group_by: str = ""
+    group_by: str = ""  # empty for the default, which groups by small folders
     older_ogg_seconds: list[int] = field(default_factory=list)  # lengths of Ogg tracks that libsndfile may have cut
     parts: list[str] = field(default_factory=list)  # the validation tracks, then the others by the slot of their file
     digests: str = ""  # the file that tells which part has a digest; a small record has none
@@ -50,9 +50,9 @@ class Published:
     stored: dict[str, Any] | None = None  # the header as it is stored; in formats 1 and 2, the whole record
     generation: Generation | None = None  # of a packed corpus
 
-    @property
-    def is_older_format(self) -> bool:
-        return self.stored is not None and self.stored["format"] < CORPUS_FORMAT
+    def is_before(self, version: int) -> bool:
+        """Whether there is a record in an earlier format. Format 3 brought fingerprints, and the record's parts."""
+        return self.stored is not None and self.stored["format"] < version
 
 
 def damaged_record(store: Store) -> UserError:
@@ -73,7 +73,7 @@ def read_published(store: Store) -> Published:
         raise damaged_record(store)
     if stored and stored["format"] > CORPUS_FORMAT:
         raise UserError(f"{store.location / RECORD} has a format newer than this release's. Upgrade mert_plugin.")
-    if stored == PACKED_MARKER:
+    if stored and stored.get("packed"):
         raise UserError(f"{store.location} is a packed corpus that has lost its folder `generations`. Copy it again.")
     return Published(stored, generation)
 

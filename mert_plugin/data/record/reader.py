@@ -61,7 +61,7 @@ class RecordReader:
 def open_record(corpus: str | Location) -> Iterator[RecordReader | None]:
     """None if the corpus has no fingerprints: another tool made it, or an older `mert prepare` did."""
     published = read_published(store := store_at(corpus))
-    if published.stored is None or published.is_older_format:
+    if published.stored is None or published.is_before(3):
         yield None
         return
     header = parse_header(published.stored, store)

@@ -36,7 +36,7 @@ MANIFEST_ORDER = "source, content"
 SEGMENT = struct.Struct("<II")  # its number in its folder or pack, and its samples
 _NAMES = ("source", "unit")
 _PLAIN = ("state", "split", "omitted", "copy_of", "file", "content", "codec", "artist", "fingerprint", "is_in_doubt")
-_DETAILS = ("left_out", "damage", "silent_segments", "reason", "members", "others")
+_DETAILS = ("left_out", "damage", "silent_segments", "reason", "members", "others", "quality")
 COLUMNS = (*_NAMES, *_PLAIN, "slot", "stamp", "cutting", "place", "samples", "segments", "details")
 
 
@@ -58,6 +58,7 @@ class Track:
     fingerprint: str | None = None  # FILE:OFFSET:LENGTH; empty if the audio has none; None if not yet computed
     members: int = 0  # of an archive: how many of its members have a row
     others: dict[str, int] = field(default_factory=dict)  # of an archive: members that are not audio, by suffix
+    quality: list[int] = field(default_factory=list)  # of its source file; empty before format 4
     state: str = PRESENT
     split: str = ""
     omitted: str = ""  # keeps a usable track out of the manifests: "copy", "excluded", "conflict" or "group"

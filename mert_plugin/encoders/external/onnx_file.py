@@ -94,6 +94,13 @@ class _Graph:
         """Measure the numbers of layers and of frames, and the width, that so many samples of noise give."""
         return self(np.random.default_rng(0).uniform(-0.1, 0.1, (1, samples)).astype(np.float32)).shape[1:]
 
+    def refuses(self, samples: int) -> bool:
+        try:
+            self.shape_for(samples)
+        except _Failure:
+            return True
+        return False
+
 
 class OnnxEncoder(ExternalEncoder):
     """The file's metadata gives the sample rate. Unless it gives the hop and window too, they are measured."""
@@ -104,10 +111,13 @@ class OnnxEncoder(ExternalEncoder):
         graph = _Graph(path, torch.device("cpu"), metadata.get("layers_output"))
         samples = graph.fixed_samples or _accepted_length(graph, rate_hz)
         layers, frames, width = graph.shape_for(samples)
+        longer = samples + PROBE_SECONDS[-1] * rate_hz
+        if (longest := graph.fixed_samples or _length_limit(graph, samples, longer)) == samples:
+            graph.fixed_samples = samples
         if not graph.fixed_samples and {"hop_samples", "window_samples"} <= metadata.keys():
             framing = _stated_framing(path, metadata, rate_hz, samples, frames)
         elif not graph.fixed_samples:
-            framing = _measured_framing(graph, rate_hz, samples)
+            framing = _measured_framing(graph, rate_hz, samples, longest or longer)
         elif frames == 1:
             framing = clip_framing(rate_hz)
         else:  # a fixed length cannot be varied to measure the hop
@@ -116,7 +126,7 @@ class OnnxEncoder(ExternalEncoder):
         if "first_frame_sample" in metadata and framing != clip_framing(rate_hz):
             middle = _whole_number(path, metadata, "first_frame_sample", 0, samples, "0")
             framing = Framing(rate_hz, framing.hop_samples, framing.window_samples, framing.window_samples - 2 * middle)
-        super().__init__(framing, width, layers - 1, graph.fixed_samples)
+        super().__init__(framing, width, layers - 1, longest)
         self._graph, self.padded_samples = graph, samples
 
     @property
@@ -185,13 +195,14 @@ def _whole_number(path: Path, metadata: dict[str, str], key: str, least: int, mo
 
 
 def _accepted_length(graph: _Graph, rate_hz: int) -> int:
-    for seconds in PROBE_SECONDS[:-1]:
-        try:
-            graph.shape_for(seconds * rate_hz)
-        except _Failure:
-            continue
-        return seconds * rate_hz
-    return PROBE_SECONDS[-1] * rate_hz
+    return rate_hz * next((s for s in PROBE_SECONDS[:-1] if not graph.refuses(s * rate_hz)), PROBE_SECONDS[-1])
+
+
+def _length_limit(graph: _Graph, accepted: int, longer: int) -> int | None:
+    """The most samples that the model takes, as with a table of positions. None if it takes `longer`."""
+    if not graph.refuses(longer):
+        return None
+    return accepted + bisect.bisect_left(range(accepted + 1, longer), True, key=graph.refuses)
 
 
 def _stated_framing(path: Path, metadata: dict[str, str], rate_hz: int, samples: int, frames: int) -> Framing:
@@ -204,9 +215,8 @@ def _stated_framing(path: Path, metadata: dict[str, str], rate_hz: int, samples:
     return framing
 
 
-def _measured_framing(graph: _Graph, rate_hz: int, samples: int) -> Framing:
+def _measured_framing(graph: _Graph, rate_hz: int, samples: int, longer: int) -> Framing:
     """Find two successive lengths at which a frame is added. The hop is their difference, and the window follows."""
-    longer = samples + PROBE_SECONDS[-1] * rate_hz
     (_, frames, width), (_, more_frames, other_width) = graph.shape_for(samples), graph.shape_for(longer)
     if width != other_width or 1 < frames >= more_frames:
         raise UserError(
@@ -217,7 +227,8 @@ def _measured_framing(graph: _Graph, rate_hz: int, samples: int) -> Framing:
         return clip_framing(rate_hz)
     reach = 4 * (longer - samples) // (more_frames - frames) + 1  # over two hops, however the frames were rounded
     first, second = (
-        samples + bisect.bisect_left(range(samples, samples + reach), count, key=lambda n: graph.shape_for(n)[1])
+        samples
+        + bisect.bisect_left(range(samples, min(longer, samples + reach)), count, key=lambda n: graph.shape_for(n)[1])
         for count in (frames + 1, frames + 2)
     )
     framing = Framing(rate_hz, second - first, first - frames * (second - first))

@@ -10,7 +10,10 @@ import yaml
 
 from mert_plugin.config.options.support import OPTION_CLASSES
 from mert_plugin.config.paths import decode_path
+from mert_plugin.data.packs.generation import read_generation
+from mert_plugin.errors import UserError
 from mert_plugin.storage.digests import file_digest
+from mert_plugin.storage.stores import store_at
 
 Config = Mapping[str, Any]  # by dotted name
 
@@ -67,7 +70,10 @@ def _value(config: Config, name: str) -> Any:
 def _contents(path: str) -> object:
     """Identify a corpus by its files, so that a copy of it compares equal. A missing one is known by its path."""
     folder = Path(decode_path(path))
-    with suppress(OSError):
+    with suppress(OSError, UserError):
+        if generation := read_generation(store_at(folder)):  # an index is named after its content
+            labels = {name: teacher.identity for name, teacher in generation.teachers.items()}
+            return {name: split.index for name, split in generation.splits.items()}, labels
         sizes = {file: file.stat().st_size for file in folder.glob("[!.]*") if file.is_file()}
         if sizes:
             return {file.name: file_digest(file) if size <= _MOST_READ_BYTES else size for file, size in sizes.items()}

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,6 +12,7 @@ from urllib.parse import quote
 import numpy as np
 
 from mert_plugin.audio.changes import CHANGES
+from mert_plugin.evaluation.folds import LEAST_RESAMPLED_GROUPS
 from mert_plugin.evaluation.run import Outcome
 from mert_plugin.evaluation.scoring import Result, interval
 from mert_plugin.storage.writes import whole_file, write_json, write_text
@@ -19,7 +20,13 @@ from mert_plugin.tables.suite import MEAN
 from mert_plugin.tables.writing import csv_text
 
 RESULTS, PLOT = "results.json", "layers.png"
+NO_INTERVALS = f"without intervals, which take {LEAST_RESAMPLED_GROUPS} scored groups"
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "²": "$^2$"}
+
+
+def with_interval(figures: Mapping[str, Any], key: str, written: Callable[[float], str]) -> str:
+    ends = "no interval" if figures["low"] is None else f"{written(figures['low'])}, {written(figures['high'])}"
+    return f"{written(figures[key])} [{ends}]"
 
 
 def _result(result: Result) -> dict[str, Any]:
@@ -116,7 +123,7 @@ def _score_rows(tasks: Mapping[str, Any]) -> list[list[str]]:
     first = next(iter(tasks.values()))
     rows = [["Task", "Score", *first["models"], *first["baselines"]]]
     for (name, task), row in zip(tasks.items(), results):
-        cells = ["{:.1f} [{:.1f}, {:.1f}]".format(*(100 * each[k] for k in ("score", "low", "high"))) for each in row]
+        cells = [with_interval(each, "score", lambda value: f"{100 * value:.1f}") for each in row]
         rows.append([name, task["metric"], *cells])
     means = [f"{100 * fmean(each['score'] for each in column):.1f}" for column in zip(*results)]
     return rows + [[MEAN, "", *means]] * (len(tasks) > 1)
@@ -145,7 +152,7 @@ def difference_rows(outcomes: Sequence[Outcome]) -> list[list[str]]:
         [
             outcome.table.task.name,
             f"{each['first']} - {each['second']}",
-            "{:+.1f} [{:+.1f}, {:+.1f}]".format(*(100 * each[key] for key in ("difference", "low", "high"))),
+            with_interval(each, "difference", lambda value: f"{100 * value:+.1f}"),
         ]
         for outcome in outcomes
         for each in differences(outcome)

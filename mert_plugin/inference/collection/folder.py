@@ -68,6 +68,7 @@ class EmbeddingFolder:
                 found.unlisted.append((audio, name))
             if entry and self._is_edited(entry):
                 found.edited.append(entry.name)
+        self._by_content.clear()
         for entry in self._journal.entries.values() if found.outdated else ():
             if entry.result_digest:  # without it, the entry is from a release that let several models share a folder
                 self._by_content[entry.audio_digest].append((entry, self._file(entry.name)))

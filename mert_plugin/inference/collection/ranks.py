@@ -41,8 +41,14 @@ class Claim:
     def __init__(self, output: Output, lock: Path, folder_lock: ExitStack, rank_lock: ExitStack) -> None:
         self.output, self.staged = output, output.staged
         self._lock, self._folder_lock, self._rank_lock = lock, folder_lock, rank_lock
+        self._marks = lock.with_name(lock.name.rpartition("-")[0])  # the job's folder
 
-    def admit_other_ranks(self) -> None:
+    def task_marks(self) -> list[str]:
+        return os.listdir(self._marks)
+
+    def admit_other_ranks(self, task_mark: str) -> None:
+        self._marks.mkdir(parents=True, exist_ok=True)
+        (self._marks / task_mark).touch()
         self.staged = self._lock.with_suffix("")
         self.staged.mkdir(parents=True, exist_ok=True)
         self._rank_lock.enter_context(locked(self._lock))

@@ -1,6 +1,8 @@
 """Bring a folder of embeddings up to date. If nothing is new, this imports neither torch nor NumPy."""
 
+import functools
 import zlib
+from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -34,11 +36,10 @@ class Update:
         self._path, self._request, self._names, self._share = path, request, names, share
         self._journal = Journal(path, share.rank)
         # By name, so that ranks agree even if files were added between their starts.
-        self.own = {
-            audio: name
-            for audio, name in names.items()
-            if zlib.crc32(str(name).encode(errors="replace")) % share.ranks == share.rank
-        }
+        self._shares: dict[int, dict[Path, Path]] = defaultdict(dict)
+        for audio, name in names.items():
+            self._shares[zlib.crc32(str(name).encode(errors="replace")) % share.ranks][audio] = name
+        self.files = 0  # that this rank has taken on
         self.outdated: Sequence[tuple[Path, Path]] = ()
 
     def run(self, inputs: Sequence[Path]) -> Generator[Outcome, None, None]:
@@ -70,24 +71,27 @@ class Update:
         is_new = not (output.earlier and output.earlier.settings == work.settings) and self._check_settings(claim, work)
         if self._share.ranks > 1:
             output.record(work)
-            claim.admit_other_ranks()
-        folder = EmbeddingFolder(self._path, self._journal, self._names, claim.staged)
+            claim.admit_other_ranks(self._share.task_mark)
         if is_new and self._share.ranks == 1:
             self._journal.entries = {}
-        survey = folder.survey(self.own)
-        if survey.edited:
-            raise output.foreign(survey.edited)
-        # The first release kept no journal. Its files are taken over one by one, each if it is computed again the same.
-        unlisted = [(audio, self._path / name) for audio, name in survey.unlisted]
-        if unlisted and not self._computation(claim, work).reproduces(unlisted):
-            raise output.foreign(name for _, name in survey.unlisted)
-        if self._share.ranks == 1:
-            if is_new:
-                self._journal.clear()
-            output.record(work)
-        self.outdated = survey.outdated
-        if survey.outdated:
-            yield from self._embed(folder, self._computation(claim, work))
+        computation = functools.cache(lambda: self._computation(claim, work))
+        folder = EmbeddingFolder(self._path, self._journal, self._names, claim.staged)
+        for part in self._share.with_absent(claim.task_marks):
+            self.files += len(self._shares[part.rank])
+            survey = folder.survey(self._shares[part.rank])
+            if survey.edited:
+                raise output.foreign(survey.edited)
+            # The first release kept no journal. Its files are taken over, each if it is computed again the same.
+            unlisted = [(audio, self._path / name) for audio, name in survey.unlisted]
+            if unlisted and not computation().reproduces(unlisted):
+                raise output.foreign(name for _, name in survey.unlisted)
+            if self._share.ranks == 1:
+                if is_new:
+                    self._journal.clear()
+                output.record(work)
+            self.outdated = survey.outdated
+            if survey.outdated:
+                yield from self._embed(folder, computation())
 
     def _check_settings(self, claim: Claim, work: Work) -> bool:
         """Refuse a folder that has embeddings made in another way. Return whether it has none at all."""

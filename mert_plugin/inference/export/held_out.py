@@ -18,10 +18,12 @@ SCORE_FILE = "held_out_score.json"  # in its export, so that an export of the ex
 @dataclass(frozen=True)
 class Score:
     score: float
-    low: float  # the ends of the 95% interval
-    high: float
+    low: float | None  # the ends of the 95% interval, if there were enough groups for one
+    high: float | None
 
     def __str__(self) -> str:
+        if self.low is None:
+            return f"{self.score:.1%}"
         return f"{self.score:.1%} (95% interval {self.low:.1%} to {self.high:.1%})"
 
 
@@ -46,7 +48,7 @@ def held_out_score(checkpoint: Checkpoint) -> HeldOut | None:
         with suppress(UserError, OSError, KeyError, TypeError, ValueError):  # it may be missing, or someone else's
             if (stored := read_json(file))["weights"] == weights:
                 scores = (
-                    Score(float(each["score"]), float(each["low"]), float(each["high"]))
+                    Score(float(each["score"]), *(each[end] and float(each[end]) for end in ("low", "high")))
                     for each in (stored, stored["frozen_probe"])
                 )
                 return HeldOut(str(stored["metric"]), int(stored["held_out_rows"]), *scores)

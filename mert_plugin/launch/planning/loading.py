@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from mert_plugin.config.label_sets import teacher_name
 from mert_plugin.config.run import shard_names
 from mert_plugin.data.corpus.layout import Layout
 from mert_plugin.data.corpus.manifest_text import manifest_start
@@ -22,6 +23,8 @@ from mert_plugin.runtime.processes import usable_cores
 AUDIO_PER_CORE = {"flac": 1500, "pcm": 15000}
 _BYTES_PER_SAMPLE = {"flac": 1.2, "pcm": 2.0}  # of a corpus that is not here
 USUAL_CORES = 8  # that a node has for each GPU
+_S3_REQUESTS_PER_SECOND = 5500
+_SEGMENT_SECONDS = 30
 _PROBED_CLIPS, _PROBE_THREADS, _PROBE_SECONDS = 64, 16, 0.25
 
 
@@ -37,6 +40,7 @@ class Loading:
     cores_available: int
     read_mb_per_second_needed: float | None
     read_mb_per_second_available: float | None
+    requests_per_second_needed: float | None = None  # of all nodes, to a corpus at a URL
 
 
 def _some_clips(plan: Plan) -> list[tuple[Path, int]]:
@@ -108,7 +112,16 @@ def loading(plan: Plan, gpu: str | None, processes: int) -> Loading:
         cores_available=cores,
         read_mb_per_second_needed=processes * loaded * run.task.sample_rate * bytes_per_sample / 1e6,
         read_mb_per_second_available=probed[1] / 1e6 if probed else None,
+        requests_per_second_needed=_requests_per_second(plan, loaded) if plan.has_remote_corpus else None,
     )
+
+
+def _requests_per_second(plan: Plan, audio_seconds_per_process: float) -> float:
+    """One for each crop, and one for each teacher whose labels lie in the packs. A cache lowers the number."""
+    task = plan.run.task
+    teachers = set() if task.label_dir else set(map(teacher_name, task.file_labels))
+    crop_seconds = task.max_sample_size / task.sample_rate if task.max_sample_size else _SEGMENT_SECONDS
+    return plan.topology.world_size * audio_seconds_per_process / crop_seconds * (1 + len(teachers))
 
 
 def shortages(needs: Loading, processes: int, is_this_machine: bool) -> list[str]:
@@ -122,6 +135,10 @@ def shortages(needs: Loading, processes: int, is_this_machine: bool) -> list[str
         fixes["loader"] += f", prepare the corpus with --codec pcm (which needs {needs.cores_needed_for_pcm} cores)"
     if is_this_machine and (needs.read_mb_per_second_available or math.inf) < (needs.read_mb_per_second_needed or 0):
         fixes["disk"] = "copy the corpus to a faster one"
+    if (needs.requests_per_second_needed or 0) > _S3_REQUESTS_PER_SECOND:
+        fixes[f"bucket, since one prefix of S3 starts at {_S3_REQUESTS_PER_SECOND:,} requests a second,"] = (
+            "give --cache"
+        )
     return [
         f"The {part} may be too slow for the GPUs. If the log shows a data wait, {fix}, or raise task.reuse_crops."
         for part, fix in fixes.items()

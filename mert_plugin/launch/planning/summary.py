@@ -180,6 +180,8 @@ def _loader_rows(plan: Plan, facts: dict[str, Any]) -> dict[str, str]:
         rows["Cores"] += f"; this machine has {facts['cores_available']}"
         rows["Reading"] = f"{facts['read_mb_per_second_needed']:,.0f} MB/s needed{where}"
         rows["Reading"] += f"; a sample of the corpus was read at {has:,.0f} MB/s" if has else ""
+        if requests := facts["requests_per_second_needed"]:
+            rows["Reading"] += f"; up to {requests:,.0f} requests a second in all"
     return rows
 
 

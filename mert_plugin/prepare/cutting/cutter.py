@@ -15,6 +15,7 @@ import soundfile
 
 from mert_plugin.audio.decode import Damage, DecodeError, decode, resampled, soundfile_blocks, windows
 from mert_plugin.audio.fingerprint import Fingerprinter
+from mert_plugin.audio.streams import quality_of
 from mert_plugin.config.options.task import SAMPLE_RATE_HZ
 from mert_plugin.data.record.header import Cutting
 from mert_plugin.data.record.tracks import CODEC_SUFFIXES, UNUSABLE, Track, segment_name
@@ -43,7 +44,9 @@ class Cutter:
             )
         except DecodeError as error:
             return Cut(replace(track, left_out=str(error), state=UNUSABLE))
-        return cut._replace(fingerprint=printer.finish().to_bytes()) if cut.folder else cut
+        if cut.folder is None:
+            return cut
+        return Cut(replace(cut.track, quality=quality_of(path)), cut.folder, printer.finish().to_bytes())
 
     def as_libsndfile_cuts(self, path: Path, track: Track) -> Track | None:
         """Older corpora hold Ogg tracks as libsndfile decodes them, whose samples are not quite FFmpeg's."""

@@ -18,7 +18,7 @@ from typing import Any
 from tqdm import tqdm
 
 from mert_plugin.data.packs.generation import PACKS, Pack
-from mert_plugin.data.record.header import Header
+from mert_plugin.data.record.header import CORPUS_FORMAT, Header
 from mert_plugin.data.record.record import Record
 from mert_plugin.data.record.tracks import (
     ARCHIVE,
@@ -58,19 +58,22 @@ class Scan:
         storeroom: Storeroom,
         settings: Header,
         share: Share,
+        rereads_archives: bool,
     ) -> None:
+        """`rereads_archives` is for a corpus of an earlier release, which could overlook members."""
         self._destination, self._record, self._listing, self._storeroom = destination, record, listing, storeroom
         self._settings, self._share, self._database = settings, share, record.database
         self._positions = listing.share(share.rank, share.ranks)
-        self._key = digest(settings.cutting, settings.codec, settings.group_by == "artist")
+        self._key = digest(CORPUS_FORMAT, settings.cutting, settings.codec, settings.group_by == "artist")
         self.found = TrackTable(record.database, "found")
         self.notes: list[str] = []  # those that are of no more use once the corpus is published
         self._database.run("CREATE TABLE prints (content PRIMARY KEY, stored)")
         self._database.run("CREATE TABLE pending (position INTEGER PRIMARY KEY)")
-        self._find_pending()
+        self._find_pending(rereads_archives)
+        self.has_work = bool(self._database.value("SELECT 1 FROM pending LIMIT 1"))
         self._read_notes()
 
-    def _find_pending(self) -> None:
+    def _find_pending(self, rereads_archives: bool) -> None:
         """The files that the record does not have as they are now, or whose segments are gone."""
         database, settings, mine = self._database, self._settings, (self._positions.start, self._positions.stop)
         self._listing.add_stamps(self._positions, self._share.threads)
@@ -79,7 +82,7 @@ class Scan:
         is_stale = (
             "tracks.stamp != units.stamp OR cutting != ? OR is_in_doubt OR codec NOT IN ('', ?) "
             f"OR (? AND artist IS NULL AND samples) OR (place LIKE '{PACKS}/%' AND place NOT IN packs)"
-        )
+        ) + f" OR state = '{ARCHIVE}'" * rereads_archives
         worst = f"SELECT max({is_stale}) FROM tracks WHERE {_SAME_UNIT} AND {IN_SOURCE}"
         wanted = to_text(list(astuple(settings.cutting))), settings.codec, settings.group_by == "artist"
         database.run(
@@ -144,7 +147,7 @@ class Scan:
 
     def cut(self, is_packed: bool, work: Path) -> None:
         destination, lines = self._destination, list[bytes]()
-        reader = Reader(self._listing.store, destination.new_scratch())
+        reader = Reader(self._listing.store, destination.new_scratch(), self._settings.group_by == "artist")
         examiner = Examiner(self._record, self._settings, reader, self._storeroom.is_whole, work)
         with ExitStack() as stack:
             shelf: Shelf

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from mert_plugin.audio.fingerprint import Fingerprint
-from mert_plugin.audio.matching import Match
+from mert_plugin.audio.matching import MOST_UNHELD_SECONDS, MOST_UNHELD_SHARE, Match
+from mert_plugin.audio.streams import rated
+from mert_plugin.config.options.task import SAMPLE_RATE_HZ
 from mert_plugin.data.record.record import Record
 from mert_plugin.data.record.tracks import IN_CORPUS, IN_MANIFESTS, MISSING, PRESENT, SUITE, Track
 from mert_plugin.runtime.parallel import batches, in_threads
 from mert_plugin.storage.digests import digest
 
 BATCH_TRACKS = 2000  # searched for in one pass over the index
+_LOSSLESS_SUFFIXES = (".wav", ".wave", ".w64", ".flac", ".aif", ".aiff", ".alac", ".ape", ".wv", ".tta")
 
 
 def add_fingerprints(record: Record, fingerprint_of: Callable[[Track], bytes], threads: int) -> None:
@@ -62,57 +65,97 @@ def _exclude(record: Record, content: str, clip: str) -> None:
         record.tracks.update(track, omitted="excluded", copy_of="", reason=f"excluded: it has the audio of {clip}")
 
 
-def find_copies(record: Record, prune: bool) -> None:
+def find_copies(record: Record, prune: bool, rechecks: bool = False) -> None:
     """Leaves new copies out, and fills the table `related` with the pairs of tracks that must share a split.
 
     Two copies that were both in the manifests before they had fingerprints stay there until `prune`, because runs on
-    that corpus must be able to continue.
+    that corpus must be able to continue. `rechecks` judges all recorded copies again.
     """
     tracks, database = record.tracks, record.database
     original = f"SELECT 1 FROM tracks WHERE content = copy.copy_of AND {IN_MANIFESTS}"
-    orphans = f"SELECT id FROM tracks AS copy WHERE copy_of != '' AND NOT EXISTS ({original})"
+    orphans = f"id IN (SELECT id FROM tracks AS copy WHERE copy_of != '' AND NOT EXISTS ({original}))"
     database.run("INSERT INTO entering SELECT id FROM unmatched")
-    for track in tracks.each(f"{IN_CORPUS} AND (omitted = 'conflict' OR id IN ({orphans}))"):
-        if track.omitted != "excluded":
-            database.run("INSERT OR IGNORE INTO unchecked VALUES (?)", track.id)
-            if track.omitted:
-                database.run("INSERT OR IGNORE INTO entering VALUES (?)", track.id)
-            tracks.update(track, omitted="", reason="", copy_of="")
-
-    # The first of several copies is the one that counts: one in use, then the longest, then the largest file.
-    order = "id IN (SELECT id FROM entering), split != 'valid', samples DESC, json_extract(stamp, '$[0]') DESC, source"
-    condition = "id IN (SELECT id FROM unchecked) AND omitted = '' AND fingerprint != ''"
-    database.run(f"DELETE FROM unchecked WHERE id NOT IN (SELECT id FROM tracks WHERE {condition})")
-    for batch in batches(tracks.each(condition, order=order), BATCH_TRACKS):
-        prints = [record.sounds.load(str(track.fingerprint)) for track in batch]
-        for track, matches in zip(batch, record.matches(prints, [track.content for track in batch])):
-            # The earlier tracks of this batch have been judged since the search.
-            matches = [(tracks.all("id = ?", other.id)[0], match) for other, match in matches]
-            database.run("DELETE FROM unchecked WHERE id = ?", track.id)
-            _settle(record, track, matches)
+    _check(record, "omitted = 'conflict' OR " + ("copy_of != ''" if rechecks else orphans))
+    _check(record, orphans)  # those whose original has just given way to a better copy
     for track in tracks.each(f"{IN_MANIFESTS} AND copy_of != ''") if prune else ():
         tracks.update(track, omitted="copy")
 
 
+def _check(record: Record, reopened: str) -> None:
+    """Settles the tracks in the table `unchecked`, and those that meet the condition `reopened`."""
+    tracks, database = record.tracks, record.database
+    for track in tracks.each(f"{IN_CORPUS} AND omitted != 'excluded' AND ({reopened})"):
+        database.run("INSERT OR IGNORE INTO unchecked VALUES (?)", track.id)
+        if track.omitted:
+            database.run("INSERT OR IGNORE INTO entering VALUES (?)", track.id)
+        tracks.update(track, omitted="", reason="", copy_of="")
+
+    # Of copies that are equally good, the first counts: one in use, then the longest, then the largest file.
+    order = "id IN (SELECT id FROM entering), split != 'valid', samples DESC, json_extract(stamp, '$[0]') DESC, source"
+    condition = "id IN (SELECT id FROM unchecked) AND omitted = '' AND fingerprint != ''"
+    database.run(f"DELETE FROM unchecked WHERE id NOT IN (SELECT id FROM tracks WHERE {condition})")
+    for batch in batches(tracks.each(condition, order=order), BATCH_TRACKS):
+        for track, matches in zip(batch, _matches(record, batch)):
+            # The earlier tracks of this batch have been judged since the search.
+            matches = [(tracks.all("id = ?", other.id)[0], match) for other, match in matches]
+            database.run("DELETE FROM unchecked WHERE id = ?", track.id)
+            _settle(record, track, matches)
+
+
+def _matches(record: Record, batch: Sequence[Track]) -> list[list[tuple[Track, Match]]]:
+    prints = [record.sounds.load(str(track.fingerprint)) for track in batch]
+    return record.matches(prints, [track.content for track in batch])
+
+
+def related_in_validation(record: Record) -> list[tuple[int, int]]:
+    """The ids of each pair of validation tracks that share material."""
+    valid = list(record.tracks.each(f"{IN_MANIFESTS} AND split = 'valid' AND fingerprint != ''"))
+    pairs = ((track, other) for track, matches in zip(valid, _matches(record, valid)) for other, _ in matches)
+    return [(track.id, other.id) for track, other in pairs if other.is_in_manifests and other.split == "valid"]
+
+
+def _quality(track: Track) -> list[int]:
+    """Before format 4 the record has only the file's name and size to go by."""
+    size = track.stamp[0] if track.stamp and track.source == track.unit else 0
+    is_lossless = track.source.lower().endswith(_LOSSLESS_SUFFIXES)
+    return track.quality or rated(SAMPLE_RATE_HZ, is_lossless, 8 * size / track.seconds)
+
+
 def _settle(record: Record, track: Track, matches: Sequence[tuple[Track, Match]]) -> None:
+    """A track is left out only if the corpus has nearly all of its sound."""
     tracks, database = record.tracks, record.database
     for other, match in matches:
         if other.state == SUITE or (other.omitted == "excluded" and match.is_copy):
             _exclude(record, track.content, other.source)
             return
-    earlier = [
-        (other, match)
-        for other, match in matches
-        if not database.value("SELECT 1 FROM unchecked WHERE id = ?", other.id)
-    ]
+    earlier = [pair for pair in matches if not database.value("SELECT 1 FROM unchecked WHERE id = ?", pair[0].id)]
     is_entering = database.value("SELECT 1 FROM entering WHERE id = ?", track.id)
     counted = [(other, match) for other, match in earlier if other.is_in_manifests and not other.copy_of]
-    if original := next((other for other, match in counted if match.is_copy), None):
+
+    def gives_way(other: Track, match: Match) -> bool:
+        is_better = is_entering and match.second_is_copy and _quality(track) > _quality(other)
+        return match.first_is_copy and not is_better
+
+    def leave_out(copy: Track, original: Track) -> None:
         omitted = "copy" if is_entering else ""
-        tracks.update(track, omitted=omitted, copy_of=original.content, reason=f"a copy of {original.source}")
-    elif is_entering and track.split:
-        for other in (other for other, _ in counted if other.split not in ("", track.split)):
-            tracks.update(track, omitted="conflict", reason=f"shares audio with {other.source} in the other split")
-    for other, _ in earlier:
-        if other.split or (other.state in (PRESENT, MISSING) and not other.omitted):
-            database.run("INSERT INTO related VALUES (?, ?)", track.id, other.id)
+        tracks.update(copy, omitted=omitted, copy_of=original.content, reason=f"a copy of {original.source}")
+
+    if original := next((other for other, match in counted if gives_way(other, match)), None):
+        leave_out(track, original)
+    elif is_entering and {other.split for other, _ in counted} >= {"train", "valid"} and _is_mix(track, counted):
+        reason = "its sound, name or group ties it to tracks in both splits, which hold all of its music"
+        tracks.update(track, omitted="conflict", reason=reason)
+    else:
+        for copy in (other for other, match in counted if match.second_is_copy):
+            leave_out(copy, track)
+    for other, match in earlier if is_entering else ():
+        if other.split or (other.state in (PRESENT, MISSING) and other.omitted in ("", "copy")):
+            database.run("INSERT INTO related VALUES (?, ?, ?)", track.id, other.id, match.holds_second)
+
+
+def _is_mix(track: Track, matches: Sequence[tuple[Track, Match]]) -> bool:
+    """Whether nearly all of `track` consists of other tracks."""
+    held, reached = 0.0, 0.0
+    for start, seconds in sorted((max(0, m.offset_seconds), m.seconds) for _, m in matches if m.holds_second):
+        held, reached = held + max(0, start + seconds - max(start, reached)), max(reached, start + seconds)
+    return track.seconds - held <= min(MOST_UNHELD_SHARE * track.seconds, MOST_UNHELD_SECONDS)

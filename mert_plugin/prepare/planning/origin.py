@@ -24,7 +24,7 @@ from mert_plugin.prepare.cutting.examiner import Examiner
 from mert_plugin.prepare.destination import Destination
 from mert_plugin.prepare.planning.reconcile import Names
 from mert_plugin.prepare.sources.items import Item, Reader
-from mert_plugin.prepare.sources.listing import Listing
+from mert_plugin.prepare.sources.listing import Listing, folder_of
 from mert_plugin.prepare.sources.members import ArchiveError
 from mert_plugin.runtime.parallel import Share, in_threads
 from mert_plugin.storage.digests import file_digest
@@ -131,7 +131,7 @@ class _Survey:
         is_lost = f"state = '{PRESENT}' AND {_IS_HERE} IS NOT 1"
         kept, lost = tracks.count(f"{IN_CORPUS} AND {_IS_HERE}"), tracks.count(is_lost)
         # A track that is still in the first folder has not changed, whatever has its name here.
-        first = store_at(self._record.header.music)
+        first = store_at(folder_of(location(self._record.header.music)))
         displaces = any(first.stat(track.unit) for track in tracks.each(f"{is_lost} AND source IN new"))
         has_moved = kept and not displaces and (kept >= lost or not database.value("SELECT 1 FROM new LIMIT 1"))
         return Names.of(() if has_moved else (track.source for track in tracks.each(is_lost if lost else IN_CORPUS)))

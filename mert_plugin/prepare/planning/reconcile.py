@@ -51,6 +51,7 @@ class Changes:
     back: Names = field(default_factory=Names)
     missing: Names = field(default_factory=Names)
     pruned: Names = field(default_factory=Names)
+    withdrawn: Names = field(default_factory=Names)  # from validation
 
 
 # The table `unsettled` has the id of each recorded track that has not been seen again as it was.

@@ -64,11 +64,15 @@ def publish_packed(destination: Destination, draft: Draft, teachers: Teachers, s
         )
         # What is listed before we publish cannot belong to a writer that succeeds after us.
         garbage = cleanup.outdated_record_files(destination, draft, header) if new != old else set()
+        unused = set()
         if deletes_audio := prune and cleanup.may_delete_audio(destination):
-            garbage |= cleanup.names_in(destination, PACKS, LABELS, INDEXES, FILES, GENERATIONS) - new.stored_names()
-        if new != old or garbage:
+            unused = cleanup.names_in(destination, PACKS, LABELS, INDEXES, FILES, GENERATIONS) - new.stored_names()
+        if new != old or garbage or unused:
             record.files.upload(header.files() - record.header.files())
-            garbage = garbage if _publish(destination, draft, new) else set()
+            if not _publish(destination, draft, new):
+                garbage = set()
+            elif unused and cleanup.may_delete_audio(destination):  # a run may have begun on the old generation since
+                garbage |= unused
         cleanup.remove_notes(destination, draft)
         cleanup.remove(destination, cleanup.names_in(destination, MOVES_FOLDER))
         cleanup.remove(destination, garbage)

@@ -45,6 +45,7 @@ class Summary:
     older_copies: Names  # were in the manifests before they were known to be copies
     others: Counter[str]  # files that are not music, by suffix
     replaced: int  # tracks whose earlier segments are still stored
+    without_artist: int  # under --group-by artist
     shape: Shape
 
 
@@ -108,5 +109,8 @@ def summarise(draft: Draft) -> Summary:
         older_copies=named[2],
         others=others,
         replaced=tracks.count(f"state = '{REPLACED}'"),
+        without_artist=tracks.count(f"{IN_MANIFESTS} AND trim(artist) = ''")
+        if draft.header.group_by == "artist"
+        else 0,
         shape=Shape(draft.header.shards, longest),
     )

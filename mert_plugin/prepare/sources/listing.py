@@ -26,17 +26,24 @@ class Unit(NamedTuple):
     stamp: list[Any]  # its size first; empty if it cannot be reached
 
 
+def folder_of(source: Location) -> Location:
+    """A source is a folder, or one archive."""
+    return source.parent if is_archive(source.name) and store_at(source.parent).stat(source.name) else source
+
+
 class Listing:
     """Fills the table `units`. Its positions count from 1, in the order of the slots of the record."""
 
     def __init__(self, source: Location, database: Database) -> None:
-        self.source, self.store, self._database = source, store_at(source), database
+        self.source, self.store, self._database = source, store_at(folder_of(source)), database
         self.others: Counter[str] = Counter()  # files that are not music, by suffix
         database.run("CREATE TABLE skipped (name PRIMARY KEY, reason)")
         database.run("CREATE TABLE files (unit, slot, stamp, real, is_link)")
-        rows = self._local_files(source) if isinstance(source, Path) else self._remote_files()
+        self._corpora: list[str] = []
+        is_local_folder = isinstance(source, Path) and self.store.location == source
+        rows = self._local_files(Path(str(source))) if is_local_folder else self._listed_files()
         database.connection.executemany("INSERT INTO files VALUES (?, ?, ?, ?, ?)", rows)
-        self._drop_links() if isinstance(source, Path) else self._drop_corpora()
+        self._drop_links() if is_local_folder else self._drop_corpora()
         database.run("CREATE TABLE units (position INTEGER PRIMARY KEY, unit, slot, stamp)")
         database.run("INSERT INTO units (unit, slot, stamp) SELECT unit, slot, stamp FROM files ORDER BY slot, unit")
         database.run("CREATE INDEX units_by_name ON units (slot, unit)")
@@ -61,14 +68,17 @@ class Listing:
             elif self._is_music(name):
                 yield to_blob(name), slot_of(name), None, to_blob(real), is_link
 
-    def _remote_files(self) -> Iterator[tuple[Any, ...]]:
-        self._corpora: list[str] = []
-        for name, size, version in self.store.list():
+    def _listed_files(self) -> Iterator[tuple[Any, ...]]:
+        is_folder = self.store.location == self.source
+        for name, size, version in (
+            self.store.list() if is_folder else filter(None, [self.store.stat(self.source.name)])
+        ):
             *folders, base = name.split("/")
             if skipped := next(((n, why) for n, each in enumerate(folders) if (why := folder_to_skip(each))), None):
                 self._skip("/".join(folders[: skipped[0] + 1]), skipped[1])
             elif self._is_music(name):
-                yield to_blob(name), slot_of(name), to_text([size, version]), None, False
+                stamp = None if isinstance(self.source, Path) else to_text([size, version])
+                yield to_blob(name), slot_of(name), stamp, None, False
             elif base == RECORD:
                 self._corpora.append(name.removesuffix(RECORD))
 
@@ -117,7 +127,7 @@ class Listing:
 
     def stamp_now(self, name: str) -> list[Any]:
         try:
-            stat = os.stat(f"{self.source}/{name}")
+            stat = os.stat(f"{self.store.location}/{name}")
         except OSError:
             return []
         return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]

@@ -17,7 +17,7 @@ _SYSTEM_FOLDERS = (
     *("$recycle.bin", "recycler", "system volume information", "#recycle", "#snapshot", "@eadir", "@recycle"),
     *("@recently-snapshot", "@__thumb", ".@__thumb", "__macosx", "network trash folder", "lost+found"),
 )
-ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".zip", ".parquet")
+ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip", ".parquet")
 ARTIST_KEYS = ("artist", "artist_name", "artist_id")  # as a column of a table, or a key in a JSON file
 
 

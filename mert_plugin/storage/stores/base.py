@@ -23,6 +23,7 @@ PATIENCE_VARIABLE = "MERT_STORAGE_PATIENCE"
 PATIENCE_SECONDS = 120.0
 _FIRST_CONTACT_SECONDS = 10.0  # a server that has never answered is more often a wrong address than an outage
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.05, 8.0
+_LEAST_ATTEMPTS = 5
 _BUFFER_BYTES = 1 << 20
 _SECRET_VARIABLE = re.compile("KEY|SECRET|TOKEN|PASSWORD")
 _jitter = random.SystemRandom()  # leaves the seeded generators alone, and differs between forked workers
@@ -173,8 +174,9 @@ class RemoteStore(Store):
             return
 
     def _retried(self, verb: str, name: str, request: Callable[..., T], *arguments: Any) -> T:
-        began = time.monotonic()
+        seconds = 0.0  # of patience spent. A slow attempt, such as an upload, must leave enough for several more.
         for attempt in itertools.count(1):
+            began = time.monotonic()
             try:
                 result = request(name, *arguments)
             except (FileNotFoundError, FileExistsError, EOFError, UserError):
@@ -184,13 +186,14 @@ class RemoteStore(Store):
                 raise StorageError(f"Cannot {verb} {self.location / name}: {_reason(error)}.") from None
             except Exception as error:
                 patience = _patience() if self._has_answered else min(_patience(), _FIRST_CONTACT_SECONDS)
-                if (seconds := time.monotonic() - began) >= patience:
+                if (seconds := seconds + min(time.monotonic() - began, patience / _LEAST_ATTEMPTS)) >= patience:
                     raise Outage(
-                        f"Cannot {verb} {self.location / name}: {attempt} attempts in {seconds:.0f} s failed, the last "
+                        f"Cannot {verb} {self.location / name}: {attempt} attempts failed, the last "
                         f"with: {_reason(error)}. Check the server and the network, then run the same command again."
                     ) from None
                 longest = min(_LONGEST_WAIT_SECONDS, _FIRST_WAIT_SECONDS * 2 ** min(attempt - 1, 16))
-                time.sleep(min(longest * _jitter.uniform(0.5, 1), patience - seconds))
+                time.sleep(wait := min(longest * _jitter.uniform(0.5, 1), patience - seconds))
+                seconds += wait
             else:
                 self._has_answered = True
                 return result

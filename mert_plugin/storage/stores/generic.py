@@ -1,5 +1,6 @@
 """A store at any URL that fsspec knows, such as `gs://`, `az://`, `hf://` or `https://`."""
 
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -31,17 +32,38 @@ class FsspecStore(RemoteStore):
     def _entry(self, name: str, info: dict[str, Any]) -> Entry:
         return Entry(name, int(info["size"]), next((str(info[key]) for key in _VERSION_FIELDS if info.get(key)), ""))
 
+    def _inherits(self, *methods: str) -> bool:
+        """Whether the file system leaves these to fsspec's generic code."""
+        kinds = type(self.client).__mro__
+        own = (vars(kind) for kind in kinds if kind.__module__ not in ("fsspec.spec", "fsspec.asyn"))
+        return not any(method in defined for defined in own for method in methods)
+
     def list_once(self, folder: str, page: Any) -> tuple[list[Entry], Any]:
-        root, entries = self._path("") + "/", []
+        """fsspec's own walk takes a folder that fails for an empty one. So here a page is a folder, and is retried."""
+        (here, *waiting), root = page or [self._path(folder).rstrip("/")], self._path("").rstrip("/") + "/"
         try:
-            found = self.client.find(self._path(folder) + "/" * self._is_http, detail=True)
+            if self._inherits("find", "_find"):
+                found = self.client.ls(here + "/" * self._is_http, detail=True)
+            else:
+                found = [{**info, "name": path} for path, info in self.client.find(here, detail=True).items()]
         except FileNotFoundError:
-            found = {}
-        for path, info in sorted(found.items()):
-            if path.startswith(root) and not path.endswith("/") and not (self._is_http and "?" in path):
+            if page and self._is_http:
+                raise OSError(f"{here} is listed, but was not found") from None
+            found = []
+        except Exception as error:
+            raise _plain(error) from None
+        entries, folders = [], []
+        for info in sorted(found, key=lambda info: info["name"]):
+            below = (path := info["name"]).removeprefix(f"{here}/").rstrip("/")
+            is_navigation = self._is_http and re.search(r"[?#]|(^|/)\.\.?(/|$)", below)
+            if not path.startswith(f"{here}/") or not below or is_navigation:
+                continue
+            if info["type"] == "directory":
+                folders.append(path.rstrip("/"))
+            elif not path.endswith("/"):
                 name = unquote(path.removeprefix(root)) if self._is_http else path.removeprefix(root)
                 entries.append(self.stat_once(name) if info.get("size") is None else self._entry(name, info))
-        return entries, None
+        return entries, list(dict.fromkeys([*folders, *waiting])) or None
 
     def stat_once(self, name: str) -> Entry:
         try:
@@ -56,8 +78,11 @@ class FsspecStore(RemoteStore):
 
     def read_once(self, name: str, start: int, length: int | None) -> bytes:
         end = None if length is None else start + length
+        options = {"cache_type": "none"} if self._inherits("cat_file", "_cat_file") else {}  # or it reads 5 MB ahead
         try:
-            content: bytes = self.client.cat_file(self._path(name), start=start if start or end else None, end=end)
+            content: bytes = self.client.cat_file(
+                self._path(name), start=start if start or end else None, end=end, **options
+            )
         except Exception as error:
             if getattr(error, "status", None) == 416:  # the range starts after the end
                 return b""

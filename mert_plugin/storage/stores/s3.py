@@ -4,10 +4,13 @@ It uses botocore directly: s3fs does not survive a fork, and the loader forks.
 """
 
 import base64
+import functools
 import hashlib
 import io
 import logging
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,13 @@ _CONNECT_SECONDS, _READ_SECONDS = 5, 20
 _MOST_REFUSED = 200  # signed URLs in a row, as under a bucket policy that forbids them; then they are given up
 _RETRIED_CODES = {"RequestTimeout", "BadDigest", "IncompleteBody", "ConditionalRequestConflict", "OperationAborted"}
 _KEYS_FIX = "Check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL, or your AWS profile"
+_AMAZON = r"https://s3[\w.-]*\.amazonaws\.com"
+
+logger = logging.getLogger(__name__)
+
+
+class _Unsupported(PermissionError):
+    """The server lacks a feature of the protocol."""
 
 
 class S3Store(RemoteStore):
@@ -29,7 +39,7 @@ class S3Store(RemoteStore):
         self._prefix = f"{prefix}/" if prefix else ""
         self._session: Any = None  # forked workers inherit it with its credentials, so they do not all ask at once
         self._signed: dict[int, SignedReads] = {}  # by process
-        self._refused_signatures = 0
+        self._refused_signatures, self._has_keys = 0, True
         self._region: str | None = None  # of the bucket, once the server has named it
 
     @staticmethod
@@ -38,7 +48,7 @@ class S3Store(RemoteStore):
 
     def connect(self) -> Any:
         try:
-            from botocore import config, exceptions, httpsession, session, utils
+            from botocore import UNSIGNED, config, exceptions, httpsession, session, utils
         except ImportError:
             raise missing_extra(self.location, "botocore") from None
 
@@ -54,11 +64,19 @@ class S3Store(RemoteStore):
         )
         self._session = self._session or session.get_session()
         try:
+            self._has_keys = self._session.get_credentials() is not None
+            options = options if self._has_keys else options.merge(config.Config(signature_version=UNSIGNED))
             client = self._session.create_client("s3", self._region, config=options)
+            if re.fullmatch(_AMAZON, client.meta.endpoint_url) and "addressing_style" not in (
+                client.meta.config.s3 or ()
+            ):
+                # Otherwise botocore presigns for the global endpoint, which regions from after 2019 refuse.
+                options = options.merge(config.Config(s3={"addressing_style": "virtual"}))
+                client = self._session.create_client("s3", self._region, config=options)
         except (exceptions.ProfileNotFound, exceptions.PartialCredentialsError, ValueError) as error:
             self._session = None
             raise PermissionError(f"{error}. {_KEYS_FIX}") from None
-        if self._session.get_credentials() and not utils.get_environ_proxies(client.meta.endpoint_url):
+        if not utils.get_environ_proxies(client.meta.endpoint_url):
             bundle = self._session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
             self._signed[os.getpid()] = SignedReads(
                 self._sign, httpsession.get_cert_path(bundle or True), _READ_SECONDS
@@ -76,8 +94,6 @@ class S3Store(RemoteStore):
         key = {} if name is None else {"Key": self._prefix + name}
         try:
             return getattr(client, operation)(Bucket=self._bucket, **key, **arguments)
-        except exceptions.NoCredentialsError:
-            raise PermissionError(f"no keys were found. {_KEYS_FIX}") from None
         except exceptions.ParamValidationError:
             raise PermissionError(f"{self._bucket!r} is not a valid name for a bucket") from None
         except exceptions.ClientError as error:
@@ -94,6 +110,10 @@ class S3Store(RemoteStore):
             return FileExistsError(answer)
         if status == 416:
             return EOFError(f"{self.location / (name or '')} is shorter than expected")
+        if status == 501 or code == "NotImplemented":
+            return _Unsupported(f"the server does not implement this request: {answer}")
+        if status in (400, 401, 403) and not self._has_keys:
+            return PermissionError(f"no keys were found, and the bucket is not public: {answer}. {_KEYS_FIX}")
         if status >= 500 or status in (408, 429) or code in _RETRIED_CODES:
             return OSError(answer)
         return PermissionError(f"the server refused, with {answer}. {_KEYS_FIX}")
@@ -128,6 +148,8 @@ class S3Store(RemoteStore):
         span = {"Range": f"bytes={start}-{start + length - 1 if length else ''}"} if start or length else {}
         content = self._call("get_object", name, **span)["Body"].read()
         self._refused_signatures += bool(signed and length)
+        if signed and length and self._refused_signatures == _MOST_REFUSED:
+            logger.warning("%s refuses presigned URLs, so loading from it takes more CPU time.", self.location)
         return bytes(content)
 
     def write_once(self, name: str, content: bytes | Path, only_if_absent: bool) -> None:
@@ -135,11 +157,16 @@ class S3Store(RemoteStore):
             checksum = hashlib.md5(usedforsecurity=False)
             while block := body.read(1 << 20):
                 checksum.update(block)
-            body.seek(0)
-            condition = {"IfNoneMatch": "*"} if only_if_absent else {}
-            self._call(
-                "put_object", name, Body=body, ContentMD5=base64.b64encode(checksum.digest()).decode(), **condition
+            put = functools.partial(
+                self._call, "put_object", name, Body=body, ContentMD5=base64.b64encode(checksum.digest()).decode()
             )
+            if only_if_absent:
+                with suppress(_Unsupported):  # as at Backblaze B2; `create` also looks before and after
+                    body.seek(0)
+                    put(IfNoneMatch="*")
+                    return
+            body.seek(0)
+            put()
 
     def delete_once(self, name: str) -> None:
         self._call("delete_object", name)

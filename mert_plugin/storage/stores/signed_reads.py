@@ -62,7 +62,7 @@ class SignedReads:
                 self._tls = ssl.create_default_context(cafile=self._certificates)
             if len(self._targets) >= _MOST_SIGNATURES:
                 self._targets.clear()
-            self._host, target = url.netloc, f"{url.path}?{url.query}"
+            self._host, target = url.netloc, f"{url.path}?{url.query}".removesuffix("?")
             self._targets[name] = time.time() + SIGNED_SECONDS / 2, target
         return target
 

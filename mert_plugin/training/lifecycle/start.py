@@ -62,10 +62,10 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
             logger.info("Crops are not transposed, since the label files would no longer match them.")
         world.agree(run.shared_options(), "Start all nodes with the same options.")
         run = with_its_own_recipe(run, world)
+        marked = [data for data in run.task.corpora if isinstance(data, Path) or world.rank == 0]
+        world.together(lambda: list(map(cleanup.enter_context, map(reading, marked))))
         parts = Parts(run)
         mixture = parts.task.mixture
-        for folder in (data for data in run.task.corpora if isinstance(data, Path)):
-            cleanup.enter_context(reading(folder))
         world.together(lambda: _check_splits(run, world, mixture))
         model, criterion = world.together(parts.model_and_criterion)
         world.together(lambda: _check_crops(run, world, mixture, model.corruption.shortest_samples))

@@ -16,6 +16,7 @@ from mert_plugin.inference.collection.batching import Batcher
 from mert_plugin.inference.collection.folder import EmbeddingFolder
 from mert_plugin.inference.collection.journal import Journal
 from mert_plugin.inference.collection.search.index import Index
+from mert_plugin.inference.collection.update import Update
 from mert_plugin.runtime.processes import free_port
 from tests.helpers import ROOT, assert_close, files_of
 from tests.test_outputs import Command, pause
@@ -170,15 +171,22 @@ def add_more_music(pieces):
         shutil.copy(piece, f"music/{number}.flac")
 
 
-def test_the_tasks_of_a_slurm_array_divide_the_files(embed, monkeypatch, pieces):
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_task_of_a_slurm_array_leaves_files_only_to_tasks_that_it_has_seen(embed, monkeypatch, pieces, is_alone):
     add_more_music(pieces)
     with monkeypatch.context() as patch:
         patch.setenv("SLURM_ARRAY_TASK_COUNT", "2")
+        for variable, value in {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "0"}.items():
+            patch.setenv(variable, value)
+        with monkeypatch.context() as idle:  # task 0 begins, and gets nothing done
+            idle.setattr(Update, "_embed", lambda *_: iter(()))
+            embed("--pool")
+        patch.setenv("SLURM_ARRAY_JOB_ID", "8" if is_alone else "7")
         patch.setenv("SLURM_ARRAY_TASK_ID", "1")
         embed("--pool")
-        assert 0 < (first := len(results())) < 6
+        assert (first := len(results())) in ([6] if is_alone else range(1, 6))
         patch.setenv("SLURM_ARRAY_TASK_ID", "0")
-        assert f"{6 - first} computed, 0 reused" in embed("--pool")
+        assert f"{6 - first} computed" in embed("--pool")
     assert "0 computed, 6 reused" in embed("--pool")
     assert_as_if_fresh(embed, "--pool")
 

@@ -18,6 +18,7 @@ from tqdm import tqdm
 from mert_plugin.audio.decode import DecodeError, decode
 from mert_plugin.audio.fingerprint import ANCHOR, RATE_HZ, Fingerprint, fingerprint_of
 from mert_plugin.audio.matching import FingerprintIndex, compare
+from mert_plugin.audio.streams import quality_of
 from mert_plugin.errors import listed
 from mert_plugin.inference.collection.journal import Entry, read_fingerprint
 from mert_plugin.inference.collection.search.index import Index
@@ -60,34 +61,44 @@ class _Fingerprints(Sequence[Fingerprint]):
         return self._made[number] if number in self._made else self._stored(self._tracks[number])
 
 
-def groups_of_copies(prints: Sequence[Fingerprint], counts: Callable[[int], bool]) -> list[list[int]]:
-    """Return groups of positions in `prints`, each with its longest first. Those that `counts` rejects are left out.
+def groups_of_copies(
+    prints: Sequence[Fingerprint], counts: Callable[[int], bool], quality: Callable[[int], Any] = lambda number: 0
+) -> list[list[int]]:
+    """Return groups of positions in `prints`. Those that `counts` rejects are left out.
 
-    A recording joins a group only if it also matches the longest and the shortest one there. So two pieces are not
-    joined through a medley that holds both; each forms a group with the medley.
+    The first of a group holds nearly all the sound of the others, and has the best `quality` of those that do. A
+    recording joins a group only if it also matches the shortest one there. So two pieces are not joined through a
+    medley that holds both; each forms a group with the medley.
     """
     index, groups = FingerprintIndex(prints), []
     groups_of: dict[int, list[list[int]]] = {}  # for each recording so far
+
+    def is_copy(number: int, of: int) -> bool:
+        match = compare(prints[of], prints[number])
+        return match is not None and match.second_is_copy
+
     longest_first = np.argsort([-each.seconds for each in prints], kind="stable").tolist()
     for number in tqdm(longest_first, "Comparing", unit="track", delay=3, mininterval=1):
-        own = prints[number]
-        match = functools.cache(lambda other, own=own: compare(prints[other], own))
-        matches = ((other, match(other)) for other in index.candidates(own) if other in groups_of)
-        original = next((other for other, found in matches if found and found.is_copy and counts(other)), None)
+        others = [other for other in index.candidates(prints[number]) if other in groups_of]
+        original = next((other for other in others if is_copy(number, other) and counts(other)), None)
         groups_of[number] = []
         if original is None or not counts(number):
             continue
-        group = next((each for each in groups_of[original] if match(each[0]) and match(each[-1])), None)
-        if group is None:
+        fitting = (each for each in groups_of[original] if is_copy(number, each[0]))
+        if (group := next((each for each in fitting if compare(prints[each[-1]], prints[number])), None)) is None:
             groups.append(group := [original])
             groups_of[original].append(group)
         group.append(number)
         groups_of[number].append(group)
+    for group in groups:
+        ranked = sorted(group, key=quality, reverse=True)
+        best = next(one for one in ranked if one == group[0] or all(is_copy(o, one) for o in group if o != one))
+        group.insert(0, group.pop(group.index(best)))
     return groups
 
 
 def duplicates(index: Index) -> list[list[str]]:
-    """Return the paths in each group of copies, the longest recording first."""
+    """Return the paths in each group of copies, the one to keep first."""
     by_bytes = defaultdict(list)
     for track in index:
         by_bytes[track.audio_digest or track.audio].append(track)
@@ -103,7 +114,7 @@ def duplicates(index: Index) -> list[list[str]]:
         return list(real.values())
 
     prints = _Fingerprints(index.folder, [tracks[0] for tracks in recordings])
-    groups = groups_of_copies(prints, lambda number: bool(paths(number)))
+    groups = groups_of_copies(prints, lambda number: bool(paths(number)), lambda n: quality_of(Path(paths(n)[0])))
     grouped = {number for group in groups for number in group}
     groups += [[number] for number, tracks in enumerate(recordings) if len(tracks) > 1 and number not in grouped]
     named = [[path for number in group for path in paths(number)] for group in groups]

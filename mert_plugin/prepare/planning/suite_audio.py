@@ -1,6 +1,5 @@
 """The fingerprints of a suite's audio, with which `mert prepare --exclude` keeps that audio out of a corpus."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -9,12 +8,12 @@ from tqdm import tqdm
 
 from mert_plugin.audio.decode import DecodeError, decode
 from mert_plugin.audio.fingerprint import RATE_HZ, VERSION, Fingerprint, fingerprint_of
-from mert_plugin.audio.matching import FingerprintIndex
 from mert_plugin.errors import UserError
+from mert_plugin.prepare.library import find_audio
 from mert_plugin.runtime.parallel import in_threads
 from mert_plugin.runtime.processes import usable_cores
 from mert_plugin.storage.cache import cache_folder
-from mert_plugin.storage.digests import digest, file_digest
+from mert_plugin.storage.digests import file_digest
 from mert_plugin.storage.writes import whole_file
 from mert_plugin.tables.clips import unreadable
 from mert_plugin.tables.faults import each, refuse
@@ -29,6 +28,8 @@ class SuiteClip(NamedTuple):
 
 
 def _audio_cells(task: Task) -> list[Cell]:
+    if task.table.is_dir():  # of class folders
+        return [Cell(str(path), task.table, 0) for path in find_audio(task.table)]
     sheet = Sheet(task.table, task.targets, encoding=task.encoding)
     return [cell for cell in sheet.column(sheet.key) if cell.text]
 
@@ -49,28 +50,11 @@ def _read_clip(cell: Cell, path: Path) -> SuiteClip | UserError:
     return SuiteClip(str(path), fingerprint, file)
 
 
-class SuiteAudio:
+def suite_clips(suite: Path) -> list[SuiteClip]:
     """Every file that a suite's tables name, in any split. A file counts whole, even if its rows are excerpts."""
-
-    def __init__(self, clips: Sequence[SuiteClip]) -> None:
-        self.clips = clips
-        self._files = {clip.file_digest for clip in clips}
-        self._index = FingerprintIndex([clip.fingerprint for clip in clips])
-        self.digest = digest(sorted(self._files))
-
-    @classmethod
-    def read(cls, suite: Path) -> "SuiteAudio":
-        cells = list(dict.fromkeys(cell for own in each(_audio_cells, read_suite(suite)) for cell in own))
-        by_path = dict(zip(each(Cell.path, cells), cells))
-        results = in_threads(lambda path: _read_clip(by_path[path], path), by_path, usable_cores())
-        read = list(tqdm(results, "Fingerprinting the suite", len(by_path), unit="file", delay=2, disable=None))
-        refuse(result for result in read if isinstance(result, UserError))
-        return cls([result for result in read if isinstance(result, SuiteClip)])
-
-    def find(self, fingerprint: Fingerprint) -> str | None:
-        """Name a clip that is a copy or an excerpt of this recording, or that contains it."""
-        return next((self.clips[position].name for position, _ in self._index.find(fingerprint)), None)
-
-    def has_file(self, file: str) -> bool:
-        """Look a file up by the digest of its bytes, which also finds audio that has no usable fingerprint."""
-        return file in self._files
+    cells = list(dict.fromkeys(cell for own in each(_audio_cells, read_suite(suite)) for cell in own))
+    by_path = dict(zip(each(Cell.path, cells), cells))
+    results = in_threads(lambda path: _read_clip(by_path[path], path), by_path, usable_cores())
+    read = list(tqdm(results, "Fingerprinting the suite", len(by_path), unit="file", delay=2, disable=None))
+    refuse(result for result in read if isinstance(result, UserError))
+    return [result for result in read if isinstance(result, SuiteClip)]
