@@ -1,6 +1,7 @@
 """How many copies of some tracks their fingerprints find, how many different pieces they join, and at what cost.
 
-Each copy is 12 dB quieter, a mono MP3, and shorter by up to 10 s, which are cut from its two ends.
+Each copy is 12 dB quieter, a mono MP3, and shorter by up to 10 s, which are cut from its two ends. Each
+other version has a part of another track mixed into its last third, or in place of its last 30%.
 """
 
 import argparse
@@ -15,8 +16,8 @@ import numpy as np
 from mert_plugin.audio.changes import gain, mp3
 from mert_plugin.audio.decode import decode, windows
 from mert_plugin.audio.fingerprint import Fingerprint, fingerprint_of
-from mert_plugin.audio.matching import FingerprintIndex
-from mert_plugin.audio.synthesis import write_music
+from mert_plugin.audio.matching import FingerprintIndex, compare
+from mert_plugin.audio.synthesis import synthesise, write_music
 
 RATE_HZ = 24000
 EXCERPT_SECONDS = (30, 8, 3)
@@ -32,11 +33,24 @@ def excerpt(audio: np.ndarray, seconds: int, rng: np.random.Generator) -> np.nda
     return audio[rng.integers(max(1, len(audio) - seconds * RATE_HZ)) :][: seconds * RATE_HZ]
 
 
+def other_versions(audio: np.ndarray, other: np.ndarray) -> dict[str, np.ndarray]:
+    """The added music is as loud as what it meets, or 6 dB quieter."""
+    third, ending = 2 * len(audio) // 3, int(0.7 * len(audio))
+    added = np.resize(other[len(other) // 3 :], len(audio))
+    added = added * audio[third:].std() / max(1e-6, added[third:].std())
+    return {
+        "a solo": np.r_[audio[:third], audio[third:] + added[third:]],
+        "a quiet solo": np.r_[audio[:third], audio[third:] + added[third:] / 2],
+        "another ending": np.r_[audio[:ending], added[ending:]],
+    }
+
+
 def measure(paths: list[Path], seconds: int, kbps: int) -> None:
     rng, cpu_seconds, size = np.random.default_rng(0), Counter(), seconds * RATE_HZ
     tracks: list[Fingerprint] = []
     queries: dict[str, list[Fingerprint]] = {"copies": [], **{f"{n} s excerpts": [] for n in EXCERPT_SECONDS}}
     clips: list[tuple[Fingerprint, Fingerprint]] = []
+    merged, related, previous = Counter(), Counter(), synthesise(rng, 30)
     for path in paths:
         start = time.process_time()
         audio = decode(path, RATE_HZ, lambda blocks: next(windows(blocks, size, size))[0])
@@ -47,6 +61,10 @@ def measure(paths: list[Path], seconds: int, kbps: int) -> None:
         for own, part in zip(queries.values(), [copy, *(excerpt(copy, n, rng) for n in EXCERPT_SECONDS)]):
             own.append(fingerprint_of([part], RATE_HZ))
         clips.append((fingerprint_of([clip], RATE_HZ), fingerprint_of([mp3(clip, RATE_HZ, 1000 * kbps)], RATE_HZ)))
+        for name, version in other_versions(audio, previous).items():
+            match = compare(tracks[-1], fingerprint_of([version], RATE_HZ))
+            merged[name], related[name] = merged[name] + bool(match and match.is_copy), related[name] + bool(match)
+        previous = audio
 
     total = sum(track.seconds for track in tracks)
     print(f"{len(tracks)} tracks, {total / 3600:.2f} hours")
@@ -61,8 +79,13 @@ def measure(paths: list[Path], seconds: int, kbps: int) -> None:
         missed = [paths[position].name for position, some in enumerate(found) if position not in some]
         print(f"{name} found: {len(own) - len(missed)} of {len(own)}", *(["(not", *missed[:5], ")"] if missed else []))
         joined |= {frozenset((one, other)) for one, some in enumerate(found) for other in some - {one}}
+    copies = sum(bool(match and match.second_is_copy) for match in map(compare, tracks, queries["copies"]))
+    print(f"copies that are left out as such: {copies} of {len(tracks)}")
+    for name in merged:
+        print(f"versions with {name}: {merged[name]} of {len(tracks)} taken for copies, {related[name]} in one split")
     names = [" = ".join(paths[position].name for position in pair) for pair in joined]
-    print(f"different pieces joined: {len(joined)} pairs", *names[:10], sep="\n  ")
+    same = sum(bool(match and match.is_copy) for match in (compare(*(tracks[n] for n in pair)) for pair in joined))
+    print(f"different pieces joined: {len(joined)} pairs, of which {same} as copies", *names[:10], sep="\n  ")
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ KEY_ID, SECRET = "dummy-key-id", "dummy-secret-for-tests"
 FAULTS = ("error", "throttle", "reset", "short")
 NO_SERVER = "needs rclone as its S3 server: put it on PATH, or let scripts/test install it with micromamba or conda"
 _LONGEST_HOLD_SECONDS = 20
-_ANSWERS = {"error": (500, "InternalError"), "throttle": (503, "SlowDown")}
+_ANSWERS = {"error": (500, "InternalError"), "throttle": (503, "SlowDown"), "condition": (501, "NotImplemented")}
 
 
 def find_rclone():
@@ -43,6 +43,7 @@ class Proxy:
         self.delay_seconds, self.faults = 0.0, FAULTS  # the faults take turns
         self.fail_next = 0  # so many requests fail
         self.fail_every = 0  # of every so many different requests, one fails; repeating it succeeds
+        self.refuses_conditions = False  # as Backblaze B2 does
         self.hold_until = 0  # no request is answered until so many are waiting
         self.outage_file = None  # while this file exists, all requests fail; another process can thus start an outage
         self.region, self.last_request = None, b""  # a region is named in each answer, as Amazon does
@@ -100,6 +101,7 @@ class Proxy:
         body = await _body(request, reader)
         self.requests, self.last_request = self.requests + 1, request
         fault = self.faults[self.failures % len(self.faults)] if self._fails(request) else None
+        fault = "condition" if self.refuses_conditions and b"if-none-match" in request.lower() else fault
         self.failures, self.fail_next = self.failures + bool(fault), max(0, self.fail_next - 1)
         if self.hold_until:
             await self._hold()

@@ -8,7 +8,8 @@ import time
 import pytest
 import yaml
 
-from tests.helpers import mert
+from tests.helpers import mert, prepare
+from tests.prepare.corpora import write_piece
 from tests.runs import signal_at, train
 
 
@@ -61,6 +62,17 @@ def test_a_copy_of_the_corpus_and_another_spelling_of_the_weights_make_no_differ
     assert "valid/loss" in groups(capsys, one, other)[0]["scores"]
     (copy / "valid.a").write_text("0\n")
     assert groups(capsys, one, other)[0]["scores"] == {}
+
+
+def test_packed_corpora_are_told_apart_by_their_tracks(finished_run, tmp_path, capsys):
+    runs = {}
+    for name, first in (("one", 1), ("same", 1), ("other", 5)):
+        for number in range(3):
+            write_piece(tmp_path / f"{name}/music/{number}.wav", first + number)
+        prepare(capsys, tmp_path / name / "music", data := tmp_path / name / "data", "--min-seconds=1", "--pack")
+        runs[name] = variant(finished_run, tmp_path / name / "run", task__data=str(data))
+    assert groups(capsys, runs["one"], runs["same"])[0]["scores"]
+    assert groups(capsys, runs["one"], runs["other"])[0]["scores"] == {}
 
 
 def use_up_the_hours(trainer, update):

@@ -30,6 +30,7 @@ from mert_plugin.models.heads import HeadSetup
 from mert_plugin.models.heads.tasks import ClassifierHead
 from mert_plugin.storage.outputs import Work, claimed
 from tests.helpers import ROOT, assert_close, files_of, mert, tone
+from tests.prepare.corpora import write_piece
 from tests.runs import CONTEXT, TIMEOUT_SECONDS
 
 BASE = ROOT / "tests/format_1/checkpoint.pt"
@@ -287,7 +288,9 @@ def test_a_report_of_the_first_release_is_known_by_its_results(ok, refused):
 def test_a_carriage_return_in_a_name_splits_no_row_of_predictions(ok):
     Path("a/9.wav").rename("=9\r9.wav")
     ok("predict tuned_model.pt . --out answers.csv")
-    assert rows_of("answers.csv")["'=9\r9.wav"]["genre"] in ("'=low", "high") and len(rows_of("answers.csv")) == 13
+    assert (
+        rows_of("answers.csv")["file:%3D9%0D9.wav"]["genre"] in ("'=low", "high") and len(rows_of("answers.csv")) == 13
+    )
     ok("predict tuned_model.pt . --out answers.csv")
     Path("=9\r9.wav").rename("a/9.wav")
     Path("model.pt").rename("=a\rb.pt")
@@ -418,3 +421,14 @@ def test_every_command_that_reads_a_table_takes_its_encoding(ok, refused, monkey
     ok("evaluate one.yaml model.pt --json --encoding shift_jis")
     words = "finetune model.pt labels.csv --target=pitch --out out --encoding shift_jis"
     assert mert(capsys, *words.split())[0] == 75
+
+
+def test_a_full_disk_names_the_file(tmp_path, capsys, monkeypatch):
+    def full(descriptor):
+        with open("/dev/full", "wb", buffering=0) as device:
+            device.write(b"0")
+
+    write_piece(tmp_path / "music/1.wav", 1)
+    monkeypatch.setattr(os, "fsync", full)
+    status, printed = mert(capsys, "prepare", tmp_path / "music", tmp_path / "data", "--min-seconds=1")
+    assert status == 2 and f"error: {tmp_path}/data/" in printed and "No space left on device" in printed

@@ -13,6 +13,7 @@ from mert_plugin.config.options.sections import BatchLimits
 from mert_plugin.data.loading.collation import announcer
 from mert_plugin.data.loading.loader import Loader
 from mert_plugin.data.loading.schedule import Epoch, Position
+from mert_plugin.data.packs.corpus import PackedClips
 from mert_plugin.errors import UserError
 from mert_plugin.storage.stores import Outage, StorageError
 from tests.data.test_batches import maker_for
@@ -85,6 +86,15 @@ def test_a_mixture_may_have_a_corpus_in_a_bucket(twins, s3, tmp_path):
         for data in (s3.upload(other), plain)
     )
     assert_same(found, expected)
+
+
+def test_a_packed_corpus_on_a_disk_is_not_read_ahead_beside_one_in_a_bucket(twins, s3, tmp_path, monkeypatch):
+    other, read, audio = s3.upload(write_twins(tmp_path, tracks=4, seed=1)[1]), set(), PackedClips._audio
+    task = maker_for(twins[1], ["a"], more_data=[other])
+    task.mixture.split("train")
+    monkeypatch.setattr(PackedClips, "_audio", lambda clips, *crop: read.add(clips.is_remote) or audio(clips, *crop))
+    epoch_of(task)
+    assert read == {True}
 
 
 @pytest.mark.parametrize("split", ["train", "train_0_2", "train_1_2"])

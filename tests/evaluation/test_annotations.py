@@ -128,3 +128,65 @@ def test_two_names_of_one_chord_are_one_label(tmp_path):
     first, second = table_of(tmp_path, "segments", ["a.lab", "b.lab"]).kind.labels
     assert second.tolist() == first[[0, 0, 1]].tolist()
     assert len(set(first)) == 3
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        lambda time, n: f"{time} {1.0 * (n % 2 == 0)} {1.0 * (n % 4 == 0)}",  # POP909
+        lambda time, n: f"{time}\t{time}\t{('db', 'b', 'bR', 'b')[n % 4]}" + ",4/4,-3" * (n < 5),  # ASAP
+        lambda time, n: f"{time}\t{'New Point' if n in (4, 9) else n % 4 + 1}",  # Isophonics
+        lambda time, n: f"{time},{n / 4 + 1:.3f}",  # Dagstuhl ChoirSet
+        lambda time, n: f"{round(100 * time)}\t{round(100 * time)}\t{48 * (n % 4) or 384}",  # RWC
+        lambda time, n: "t;beat\n" * (n == 2) + f"{time};{n % 4 + 1}",  # RWC 2.0
+        lambda time, n: ",beats,piano,metre_auto\n" * (n == 2) + f"{n - 2},{time},{time + 0.01},{n % 4 + 1}.0",  # JTD
+        lambda time, n: f"{time:e} {n % 4 + 1:e}",  # numpy.savetxt
+        lambda time, n: f"{time} {n // 4 + 1} {n % 4}",
+        lambda time, n: f"{time},{n % 4 == 0}",
+    ],
+)
+def test_the_downbeats_of_public_sets(tmp_path, line):
+    found = annotation_of(tmp_path, "beats", "\n".join(line(0.25 + n * 0.75, n) for n in range(2, 15)))
+    assert found.times.tolist() == [0.25 + n * 0.75 for n in range(2, 15)]
+    assert found.downbeats.tolist() == [3.25, 6.25, 9.25]
+
+
+def test_marks_on_every_second_beat_need_a_choice(tmp_path):
+    text = "\n".join(f"{n + 0.5} {1 - n % 2}" for n in range(6))
+    with pytest.raises(UserError, match=r"notes.txt, line 1: .* column 2 may say so.*`annotation:`"):
+        annotation_of(tmp_path, "beats", text)
+    assert annotation_of(tmp_path, "beats", text, annotation="none").downbeats is None
+    assert annotation_of(tmp_path, "beats", text, annotation="2").downbeats.tolist() == [0.5, 2.5, 4.5]
+    assert annotation_of(tmp_path, "beats", f"time downbeat\n{text}").downbeats.tolist() == [0.5, 2.5, 4.5]
+    assert annotation_of(tmp_path, "beats", f"time position\n{text}").downbeats.tolist() == [1.5, 3.5, 5.5]
+
+
+def test_the_chords_of_schubert_winterreise(tmp_path):
+    text = 'start;end;shorthand;extended;majmin\n0;1;"G:7/B";"G:(3,5,b7)/B";"G:maj"\n1;2;"C:min";"C:(b3,5)";"C:min"'
+    assert annotation_of(tmp_path, "segments", text).labels == ["G:7/B", "C:min"]
+    assert annotation_of(tmp_path, "segments", text, annotation="majmin").labels == ["G:maj", "C:min"]
+    kind = table_of(tmp_path, "segments", ["notes.txt"] * 2).kind
+    assert kind.are_chords and kind.outputs == ["C:min", "G:7/3"]
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "choice"),
+    [
+        ("start,end,first,second\n0,1,C:maj,A:min", "first, second", "second"),
+        ("start\tend\tchord_a\tchord_b\n0\t1\tC:maj\tA:min", "chord_a, chord_b", "Chord_B"),
+        ("0\t1\tC:maj\tA:min", "3, 4", "4"),
+        ("0 1 C:maj A:min", "3, 4", "4"),
+    ],
+)
+def test_several_columns_of_labels_need_a_choice(tmp_path, text, names, choice):
+    with pytest.raises(UserError, match=f"several columns may be the label: {names}. Name one"):
+        annotation_of(tmp_path, "segments", text)
+    assert annotation_of(tmp_path, "segments", text, annotation=choice).labels == ["A:min"]
+
+
+def test_rounding_is_accepted(tmp_path):
+    beats = annotation_of(tmp_path, "beats", "-0.02\t1\n0.5\t2\n1\t3\n1.5\t1")
+    assert (beats.times.tolist(), beats.downbeats.tolist()) == ([0, 0.5, 1, 1.5], [0, 1.5])
+    segments = annotation_of(tmp_path, "segments", "-0.001 1.03 a\n1 2 b\n2.0000001 2 c")
+    assert (segments.times.tolist(), segments.labels) == ([[0, 1.03], [1.03, 2]], ["a", "b"])
+    assert not len(annotation_of(tmp_path, "beats", "-1.0").times)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+import yaml
 
 from mert_plugin.audio.synthesis import synthesise
 from mert_plugin.errors import UserError
@@ -18,6 +19,7 @@ from mert_plugin.finetuning.job import Finetuning
 from mert_plugin.storage.outputs import claimed
 from mert_plugin.tables.suite import Task, read_suite
 from tests.helpers import mert
+from tests.prepare.corpora import other_version, song
 
 CPU, PIECES = torch.device("cpu"), 32
 
@@ -155,3 +157,41 @@ def test_a_fine_tuning_that_began_with_a_leak_keeps_its_rows_and_warns(music, fi
     write_dataset(table, tmp_path / "out/data", 24000, 400)  # with every row, as earlier releases wrote it
     assert planned_splits(finished_run, table, tmp_path / "out")["train"] == list(range(32))
     assert "keeps the splits that it began with, but they share recordings" in caplog.text
+
+
+def test_another_version_is_scored_too_in_the_fold_of_the_first(music, tmp_path):
+    soundfile.write(tmp_path / "0.flac", song(0), 24000)
+    soundfile.write(tmp_path / "4.flac", other_version(song(0), "solo"), 24000)
+    outcome = outcome_of(
+        table_with(tmp_path, "path,label", [*rows(tmp_path, "flac", (0, 4)), *rows(music, "flac", range(16))])
+    )
+    assert len(outcome.folds.scored) == 18 and outcome.folds.groups[0] == outcome.folds.groups[1]
+
+
+def test_a_single_test_group_gives_no_interval(music, finished_run, tmp_path, capsys):
+    lines = [
+        *rows(music, "flac", range(8), "test", "one"),
+        *(rows(music, "flac", [n], "train", str(n))[0] for n in range(8, 20)),
+    ]
+    table_with(tmp_path, "path,label,split,group", lines)
+    (tmp_path / "suite.yaml").write_text("tasks: {task: {table: table.csv, target: label}}")
+    status, printed = mert(capsys, "evaluate", tmp_path / "suite.yaml", finished_run.folder, f"--out={tmp_path}/out")
+    assert status == 0 and printed.count("[no interval]") == 5
+    (difference,) = json.loads((tmp_path / "out/results.json").read_text())["tasks"]["task"]["differences"]
+    assert difference["low"] is difference["high"] is None
+
+
+def test_five_rows_without_splits_can_be_fine_tuned_on(music, finished_run, tmp_path):
+    table = table_with(tmp_path, "path,label", [f"{music}/{n}.flac,{n / 10}" for n in range(5)], kind="regression")
+    assert {split: len(own) for split, own in planned_splits(finished_run, table, tmp_path / "out").items()} == {
+        "train": 3,
+        "test": 2,
+    }
+
+
+@pytest.mark.parametrize(("updates", "warmup"), [(30, 3), (5000, 100)])
+def test_a_short_fine_tuning_has_a_short_warm_up(music, finished_run, tmp_path, updates, warmup):
+    table = table_with(tmp_path, "path,label", rows(music, "flac", range(16)))
+    with claimed(tmp_path / "out", "finetune", lambda output: None) as output:
+        Finetuning(str(finished_run.folder), table, 0, output).plan(1, None, [f"optimization.max_update={updates}"])
+    assert yaml.safe_load((tmp_path / "out/finetune.yaml").read_text())["lr_scheduler"]["warmup_updates"] == warmup

@@ -1,6 +1,7 @@
 """Fine-tuning on keys, beats and chords, and the files that `mert predict` writes for them."""
 
 import json
+import os
 import shutil
 
 import mir_eval
@@ -14,10 +15,12 @@ import mert_plugin
 from benchmarks import annotation
 from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.evaluation.table import read_table
+from mert_plugin.inference.annotation_files import AnnotationFolder
 from mert_plugin.inference.silence import PeakMeter
 from mert_plugin.models.heads.tasks import head_of
 from mert_plugin.music.keys import KEYS
 from mert_plugin.tables.suite import Task
+from mert_plugin.tables.writing import as_cell
 from tests.finetuning.conftest import KINDS, finetune, write_song
 from tests.helpers import assert_close, files_of, mert, tone
 from tests.runs import Run, assert_same_weights
@@ -79,6 +82,47 @@ def test_silence_has_no_beats_and_no_tempo(predict):
     soundfile.write("music/silence.wav", np.zeros(72000), 24000)
     row = predict("beats")["music/silence.wav"]
     assert (len(mir_eval.io.load_events(row["beats"])), row["tempo"]) == (0, "")
+
+
+def test_silence_has_no_key(predict):
+    soundfile.write("music/silence.wav", np.zeros(72000), 24000)
+    assert predict("key")["music/silence.wav"]["key"] == ""
+
+
+def test_bars_are_as_long_as_those_of_the_training_songs(tuned):
+    assert head_of(read_source(tuned("beats"))).target.meters == [3]
+
+
+def test_any_name_gives_a_row_that_leads_back_to_its_file(predict, tmp_path):
+    names = ["-0 song.wav", "=1+1.wav", " a.wav", "#1.wav", "file:%41.wav", "a\nb.wav", os.fsdecode(b"caf\xe9.wav")]
+    for number, name in enumerate(names):
+        write_song(tmp_path / "music", number)
+        (tmp_path / f"music/{number}.wav").rename(tmp_path / "music" / name)
+    out = tmp_path / "music/out.csv"
+    assert not any(name.startswith(("-", "=", "'")) for name in predict("beats", out=out))
+    assert {path.name for path in read_table(Task("task", out, ("beats",), "beats")).audio} == {
+        *names,
+        "8.wav",
+        "9.wav",
+    }
+
+
+def test_a_row_of_an_earlier_release_gets_its_present_name(predict, tmp_path, monkeypatch):
+    (tmp_path / "music/8.wav").rename(tmp_path / "music/-8.wav")
+    with monkeypatch.context() as patch:
+        patch.setattr("mert_plugin.inference.answers.path_cell", lambda audio, folder: as_cell(audio.name))
+        earlier = predict("beats", out="music/out.csv")["'-8.wav"]
+    rows = predict("beats", out="music/out.csv")
+    assert rows.keys() == {"./-8.wav", "9.wav"} and rows["./-8.wav"]["beats"] == earlier["beats"]
+
+
+def test_a_free_name_is_found_without_trying_all_taken_ones(tmp_path, monkeypatch):
+    folder, tried, is_free = AnnotationFolder(tmp_path / "out.csv", {}), [], AnnotationFolder._is_free
+    monkeypatch.setattr(AnnotationFolder, "_is_free", lambda *given: tried.append(1) or is_free(*given))
+    names = [folder.write(f"{n}", tmp_path / f"{n}/mixture.wav", ".lab", b"") for n in range(50)]
+    assert len(set(names)) == len(tried) == 50
+    folder.forget("3")
+    assert folder.write("3", tmp_path / "3/mixture.wav", ".lab", b"new") == names[3]
 
 
 def test_chords_cover_a_long_track_in_a_file_with_tabs(predict, tmp_path):

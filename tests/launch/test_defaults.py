@@ -11,6 +11,7 @@ from mert_plugin.runtime.devices import Gpu
 from tests.config.test_presets import configure
 from tests.helpers import FAST, mert
 from tests.launch.test_plan import dry_run
+from tests.packing import write_twins
 from tests.runs import train
 from tests.training.test_schedules import minute_an_update
 
@@ -122,6 +123,15 @@ def test_the_plan_shows_the_cores_and_the_reading_that_its_gpus_need(monkeypatch
     assert wav["read_mb_per_second_needed"] == pytest.approx(8 * per_gpu * 24000 * 4 / 1e6, rel=0.02)  # of floats
     assert wav["cores_needed"] < 64 and wav["read_mb_per_second_available"] > 0
     assert re.search(r"Cores +\d+ needed .* has 64\nReading +[\d,]+ MB/s needed", describe(planned()))
+    assert flac["requests_per_second_needed"] is None
+
+
+def test_the_plan_gives_the_requests_that_a_bucket_must_serve(monkeypatch, s3, tmp_path):
+    monkeypatch.setattr(plan, "visible_gpus", lambda environ: [Gpu("NVIDIA H100 80GB HBM3", 80 << 30, 9)] * 8)
+    overrides = [f"task.data={s3.upload(write_twins(tmp_path)[1])}", "task.max_sample_size=240000"]
+    planned = plan.make_plan(plan.Request("MERT_fast_95M", overrides=overrides), s3.environ, for_this_machine=True)
+    assert summary(planned)["requests_per_second_needed"] == pytest.approx(8 * 27_500 / 10, rel=0.15)
+    assert "requests a second in all" in describe(planned) and "starts at 5,500" in str(summary(planned)["notes"])
 
 
 def test_a_job_asks_for_those_cores_and_shows_the_plans_notes(capsys):

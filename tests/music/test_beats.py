@@ -2,7 +2,7 @@ import mir_eval
 import numpy as np
 import pytest
 
-from mert_plugin.music.beats import find_downbeats, tempo_bpm, track_beats
+from mert_plugin.music.beats import find_downbeats, meters_of, tempo_bpm, track_beats
 
 
 def curve(times, seconds, rate_hz, heights=1.0):
@@ -89,3 +89,11 @@ def test_sharp_peaks_that_jitter_keep_their_tempo(bpm):
     true, probabilities = np.arange(0.3, 29.8, 60 / bpm), np.zeros(1500)
     probabilities[np.rint(50 * true).astype(int) + np.random.default_rng(0).integers(-1, 2, len(true))] = 0.9
     assert tracked(probabilities, 50) == pytest.approx(true, abs=0.035)
+
+
+def test_bars_have_the_lengths_of_the_annotations():
+    beats = np.arange(300) / 2
+    with_a_slip = np.delete(beats[::5], 7) + 0.004
+    assert (meters := meters_of([(beats, with_a_slip), (beats[:22], beats[:22:7])])) == [5, 7]
+    true = np.arange(40) % 5 == 2
+    assert find_downbeats(np.where(true, 0.55, 0.4), meters).tolist() == true.tolist()

@@ -13,6 +13,7 @@ from mert_plugin.prepare import corpus as building
 from mert_plugin.prepare.cutting.cutter import Cutter
 from mert_plugin.runtime.parallel import Share
 from mert_plugin.storage.stores import store_at
+from mert_plugin.storage.urls import location
 from tests.helpers import files_of, mert, prepare
 from tests.prepare.corpora import (
     OPTIONS,
@@ -148,6 +149,18 @@ def test_prune_leaves_no_byte_of_a_dropped_track(music, unpacked, place, capsys)
     (pack,) = read_generation(store_at(place)).packs
     assert pack.segments == 10 and names(place, "packs") == [pack.file] and len(names(place, "labels")) == 1
     assert clips_of(place) == clips_of(unpacked)
+
+
+def test_prune_deletes_no_pack_while_a_run_reads_the_corpus(music, place, capsys):
+    prepare(capsys, music, place, *OPTIONS, "--pack")
+    (first,) = names(place, "packs")
+    (music / min(splits := splits_of(place), key=splits.get)).unlink()
+    with reading(location(place)):
+        prepare(capsys, music, place, "--prune")
+        assert first in names(place, "packs") and len(splits_of(place)) == 5
+    store_at(place).write(".locks/reader-killed", b"1700000000")
+    prepare(capsys, music, place, "--prune")
+    assert first not in names(place, "packs")
 
 
 def test_the_tracks_of_a_lost_pack_are_cut_again(music, unpacked, place, capsys):

@@ -64,3 +64,9 @@ def test_a_nearly_full_disk_is_left_alone(store, tmp_path, monkeypatch, caplog):
     read_at_random(store, tmp_path / "cache")
     assert size_of(tmp_path / "cache") == 0
     assert caplog.text.count("nearly full") == 1
+
+
+def test_a_cache_in_use_outlives_a_run_with_another_limit(tmp_path):
+    (first := BlockCache(tmp_path, LIMIT_BYTES)).put(b"k" * 10, b"kept")
+    BlockCache(tmp_path, 2 * LIMIT_BYTES)
+    assert BlockCache(tmp_path, LIMIT_BYTES).get(b"k" * 10) == first.get(b"k" * 10) == b"kept"

@@ -8,9 +8,10 @@ import multiprocessing
 import threading
 import uuid
 import zipfile
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 
+import fsspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,6 +19,7 @@ from hypothesis import strategies as st
 from mert_plugin.errors import UserError
 from mert_plugin.storage.stores import Outage, StorageError, base, store_at
 from mert_plugin.storage.urls import location
+from tests.helpers import web_server
 from tests.s3 import FAULTS, SECRET
 
 CONTENT = bytes(range(256)) * 40
@@ -109,6 +111,74 @@ def test_an_outage_names_the_file_and_the_cause(s3, remote, monkeypatch):
         remote.read("a", 0, 10)
     assert waits == pytest.approx([0.05, 0.1, 0.2, 0.15])
     assert s3.proxy.failures == 5
+
+
+def test_an_upload_that_fails_after_a_long_time_is_tried_again(s3, remote, monkeypatch):
+    monkeypatch.setattr(base, "time", SimpleNamespace(monotonic=lambda: 600 * s3.proxy.requests, sleep=float))
+    s3.proxy.faults, s3.proxy.fail_next = ["error"], 3
+    remote.write("b", CONTENT)
+    assert s3.proxy.failures == 3 and remote.read("b") == CONTENT
+
+
+def test_a_server_without_conditional_writes_creates_a_file_once(s3, remote):
+    s3.proxy.refuses_conditions = True
+    assert remote.create("b", b"first") and not remote.create("b", b"second")
+    assert s3.proxy.failures == 1 and remote.read("b") == b"first"
+
+
+@pytest.mark.parametrize(
+    ("bucket", "start"),
+    [
+        ("music", "https://music.s3.af-south-1.amazonaws.com/"),
+        ("my.music", "https://s3.af-south-1.amazonaws.com/my.music/"),
+    ],
+)
+def test_a_url_is_signed_for_the_regions_own_endpoint(s3, monkeypatch, bucket, start):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")  # signing sends nothing
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "af-south-1")
+    assert store_at(f"s3://{bucket}/{uuid.uuid4().hex}")._sign("a").startswith(start)
+
+
+def test_without_keys_a_public_bucket_is_read_and_another_asks_for_them(s3, tmp_path, monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    with pytest.raises(StorageError, match=r"no keys were found.*AWS_ACCESS_KEY_ID"):
+        list(store_at(s3.url()).list())
+    (tmp_path / "public/music").mkdir(parents=True)
+    (tmp_path / "public/music/a").write_bytes(CONTENT)
+    with web_server(tmp_path) as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        assert store_at("s3://public/music").read("a", 5, 9) == CONTENT[5:14]
+
+
+@pytest.mark.parametrize("failures", [2, math.inf])
+def test_a_listing_is_whole_or_fails(tmp_path, monkeypatch, failures):
+    names, failed = ["a/1", "b/c d/2", "b/3", "4"], []
+    for name in names:
+        store_at(tmp_path).write(name, b"")
+    monkeypatch.setenv("MERT_STORAGE_PATIENCE", "0.3" if failures > 2 else "60")
+    server = web_server(tmp_path, lambda path: path == "/b/" and len(failed) < failures and not failed.append(1))
+    with server as url, pytest.raises(Outage) if failures > 2 else nullcontext():
+        assert sorted(entry.name for entry in store_at(url).list()) == sorted(names)
+    assert len(failed) >= 2
+
+
+def test_a_file_system_that_reads_ahead_fetches_only_the_range():
+    fetched = []
+
+    class File(fsspec.spec.AbstractBufferedFile):
+        def _fetch_range(self, start, end):
+            fetched.append(end - start)
+            return CONTENT[start:end]
+
+    class Hub(fsspec.AbstractFileSystem):  # built like that of hf://
+        protocol = "hub"
+
+        def _open(self, path, **options):
+            return File(self, path, size=len(CONTENT), **options)
+
+    fsspec.register_implementation("hub", Hub, clobber=True)
+    assert store_at("hub://a").read("b", 100, 200) == CONTENT[100:300] and fetched == [200]
 
 
 def test_a_wrong_key_is_reported_at_once_and_not_shown(s3, monkeypatch):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import mert_plugin
 from mert_plugin.errors import UserError
 from tests.encoders.external.models import noise, save_onnx
-from tests.helpers import assert_close
+from tests.helpers import assert_close, shared
 
 
 @pytest.fixture
@@ -134,3 +134,10 @@ def test_metadata_that_contradicts_the_graph_is_refused(file, stated, message):
     save_onnx(file, metadata={"sample_rate": "16000", **stated})
     with pytest.raises(UserError, match=message):
         mert_plugin.load(file)
+
+
+def test_a_model_that_takes_at_most_ten_seconds_takes_any_length():
+    model = mert_plugin.load(shared("inputs") / "onnx_length_limit/model.onnx")
+    assert model.longest_samples / model.sample_rate == pytest.approx(10.24, abs=0.04)
+    for samples in (3 * model.sample_rate, 25 * model.sample_rate):
+        assert model.states(torch.zeros(1, samples)).layers[-1].shape[1] == model.framing.frames(samples)

@@ -19,6 +19,7 @@ from mert_plugin.cli.main import main
 from mert_plugin.inference.collection.search import index
 from mert_plugin.inference.collection.search.similarity import Whitening, default_layer
 from tests.helpers import ROOT, assert_close, files_of, mert, tone
+from tests.prepare.corpora import other_version, song
 from tests.test_recipes import code_blocks, run_commands
 
 
@@ -226,6 +227,15 @@ def test_silence_and_blips_have_finite_scores(odd_tracks, similar):
 def test_queries_may_follow_the_options(embed, similar):
     embed("--pool")
     assert list(similar("--top", 1, "music/b.flac", "music/a.flac")) == ["music/b.flac", "music/a.flac"]
+
+
+def test_versions_are_no_duplicates_and_the_best_copy_comes_first(embed, similar):
+    soundfile.write("music/song.mp3", np.pad(song(50), (0, 2000)), 24000)
+    soundfile.write("music/song.wav", song(50), 24000)
+    for change in ("solo", "ending"):
+        soundfile.write(f"music/{change}.flac", other_version(song(50), change), 24000)
+    embed("--pool")
+    assert [[Path(path).name for path in group] for group in similar("--duplicates")] == [["song.wav", "song.mp3"]]
 
 
 def test_a_medley_does_not_join_its_pieces(embed, groups):
