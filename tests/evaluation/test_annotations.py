@@ -151,6 +151,11 @@ def test_the_downbeats_of_public_sets(tmp_path, line):
     assert found.downbeats.tolist() == [3.25, 6.25, 9.25]
 
 
+def test_a_bar_of_six_is_not_split_at_its_strong_beat(tmp_path):
+    text = "\n".join(f"{n + 0.5} {1.0 * (n % 3 == 0)} {1.0 * (n % 6 == 0)}" for n in range(14))  # as in POP909
+    assert annotation_of(tmp_path, "beats", text).downbeats.tolist() == [0.5, 6.5, 12.5]
+
+
 def test_marks_on_every_second_beat_need_a_choice(tmp_path):
     text = "\n".join(f"{n + 0.5} {1 - n % 2}" for n in range(6))
     with pytest.raises(UserError, match=r"notes.txt, line 1: .* column 2 may say so.*`annotation:`"):

@@ -354,3 +354,10 @@ def test_every_audio_file_of_a_parquet_row_is_used_or_listed(tmp_path):
     assert [content for content in found.values() if isinstance(content, bytes)].count(b"fLaC1") == 5
     assert list(found.values()).count(b"OggS2") == 3 and len(found) == 10
     assert "no audio" in found["a.parquet/000001.takes"] and "no audio" in found["a.parquet/000002.takes"]
+
+
+def test_a_row_group_that_expands_as_no_music_does_is_not_read(tmp_path):
+    table = pyarrow.table({"audio": [bytes([number]) * (35 << 20) for number in range(4)] + [b"fLaC"]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=4, compression="zstd")
+    found, _ = read_items(tmp_path / "a.parquet")
+    assert found.pop("a.parquet/000000 to 000003").startswith("too large") and found == {"a.parquet/000004": b"fLaC"}

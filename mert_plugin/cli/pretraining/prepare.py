@@ -61,7 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--group-by",
         metavar="artist|folder:DEPTH|none",
-        help="keep the tracks of one artist, or those that share their first DEPTH folders, in one split",
+        help="keep the tracks of one artist, or those that share their first DEPTH folders, in one split "
+        "(default: the tracks of each small folder)",
     )
     add(
         "--exclude",

@@ -35,6 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the file for the plot of scores by layer (default: probe_COLUMN.png; none with --json)",
     )
+    add(
+        "--annotation",
+        metavar="NAME",
+        help="which column of the annotation files to read, or which annotation of JAMS files",
+    )
     add_shared_arguments(parser)
 
 
@@ -69,7 +74,15 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.checkpoint.lower().endswith((".csv", ".tsv")):
         raise UserError(f"{arguments.checkpoint} is a table. Give the model first, then the table.")
     labels, target = absolute(arguments.labels), arguments.target
-    task = Task(target, labels, (target,), arguments.kind, probe=arguments.probe, encoding=arguments.encoding)
+    task = Task(
+        target,
+        labels,
+        (target,),
+        arguments.kind,
+        probe=arguments.probe,
+        encoding=arguments.encoding,
+        annotation=arguments.annotation,
+    )
     (outcome,) = evaluate([task], [arguments.checkpoint], arguments.corpus)
     result, picture = _figures(outcome), arguments.plot
     if arguments.json:

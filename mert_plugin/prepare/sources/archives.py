@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import IO, Any
 
-from mert_plugin.prepare.sources.members import MOST_MEMBER_BYTES, TOO_LARGE, ArchiveError, Member
+from mert_plugin.prepare.sources.members import MOST_MEMBER_BYTES, TOO_LARGE, ArchiveError, Member, refusal
 
 _BLOCK_BYTES = 1 << 20
 _LZMA_BLOCK_BYTES = 1 << 12  # zipfile expands a block whole, and LZMA can expand it 7,000-fold
@@ -49,13 +49,6 @@ def _blocks(open_member: Callable[[], Any], block_bytes: int = _BLOCK_BYTES) -> 
     with _reporting_damage(), open_member() as file:
         while block := file.read(block_bytes):
             yield block
-
-
-def _refusal(reason: str) -> Callable[[], Iterator[bytes]]:
-    def refuse() -> Iterator[bytes]:
-        raise ArchiveError(reason)
-
-    return refuse
 
 
 class _TarStream:
@@ -97,7 +90,7 @@ def _tar_entries(file: IO[bytes], is_compressed: bool) -> Iterator[Member]:
                 blocks = functools.partial(_blocks, functools.partial(archive.extractfile, entry))
                 yield Member(entry.name, entry.size, blocks)
             elif not entry.isdir():
-                yield Member(entry.name, 0, _refusal("a link or a device inside an archive"))
+                yield Member(entry.name, 0, refusal("a link or a device inside an archive"))
             if is_compressed and entry.size > MOST_MEMBER_BYTES:  # to skip it, we would have to decompress it
                 raise ArchiveError(f"not read past {entry.name}, which is {TOO_LARGE}")
             stream.allowance, stream.last = _MOST_HEADER_BYTES, b""
@@ -137,7 +130,7 @@ def tar_members(file: IO[bytes], verifies: bool = True) -> Iterator[Member]:
     sound, problem = _sound_members(decompress(file)) if decompress and verifies else (0, "")
     file.seek(0)
     for number, member in enumerate(_tar_entries(decompress(file) if decompress else file, decompress is not None)):
-        yield replace(member, blocks=_refusal(problem)) if problem and number >= sound else member
+        yield replace(member, blocks=refusal(problem)) if problem and number >= sound else member
     if problem:
         raise ArchiveError(problem)
 

@@ -28,3 +28,12 @@ class Member:
     blocks: Callable[[], Iterable[bytes]]  # works only until the next member is requested; may raise ArchiveError
     is_audio: bool = False  # whatever its name suggests
     artist: str = ""
+
+
+def refusal(reason: str) -> Callable[[], Iterable[bytes]]:
+    """The `blocks` of a member that cannot be read."""
+
+    def refuse() -> Iterable[bytes]:
+        raise ArchiveError(reason)
+
+    return refuse

@@ -13,10 +13,11 @@ import numpy as np
 import soundfile
 
 from mert_plugin.errors import UserError
-from mert_plugin.prepare.sources.members import MOST_MEMBER_BYTES, ArchiveError, Member, starts_as_audio
+from mert_plugin.prepare.sources.members import MOST_MEMBER_BYTES, ArchiveError, Member, refusal, starts_as_audio
 from mert_plugin.prepare.sources.names import ARTIST_KEYS, AUDIO_SUFFIXES
 
 _IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff")
+_SMALL_BYTES, _MOST_EXPANSION = 1 << 27, 20  # no music compresses that well
 _CONTAINERS = {"Value", "List", "LargeList", "Sequence"}  # types of `datasets` that do not say what their bytes are
 
 
@@ -34,8 +35,9 @@ def parquet_members(file: IO[bytes]) -> Iterator[Member]:
         artists = [name for name in table.schema_arrow.names if name.lower() in ARTIST_KEYS][:1]
         first_row = 0
         for number in range(table.num_row_groups):
-            yield from _row_group(table, number, first_row, columns, artists)
-            first_row += table.metadata.row_group(number).num_rows
+            if rows := table.metadata.row_group(number).num_rows:
+                yield from _row_group(table, number, first_row, columns, artists)
+            first_row += rows
     except (pyarrow.ArrowException, ValueError) as error:
         raise ArchiveError(f"unreadable: the table is damaged ({error})") from None
     except OSError as error:
@@ -81,9 +83,17 @@ def _audio_columns(table: Any) -> list[str]:
 
 def _row_group(table: Any, number: int, first_row: int, columns: list[str], artists: list[str]) -> Iterator[Member]:
     group = table.metadata.row_group(number)
-    mean_bytes = sum(group.column(n).total_uncompressed_size for n in range(group.num_columns)) // (group.num_rows or 1)
-    if mean_bytes > MOST_MEMBER_BYTES * len(columns):  # which is known without decompressing anything
-        yield Member(f"{first_row:06d} to {first_row + group.num_rows - 1:06d}", mean_bytes, list, is_audio=True)
+    every = map(group.column, range(group.num_columns))
+    chunks = [
+        chunk for chunk in every if any(f"{chunk.path_in_schema}.".startswith(f"{name}.") for name in columns + artists)
+    ]
+    size, stored = (
+        sum(getattr(chunk, f"total_{kind}_size") for chunk in chunks) for kind in ("uncompressed", "compressed")
+    )
+    # pyarrow expands a page whole, and a page may hold the whole group. These sizes are known without expanding it.
+    if size > max(_SMALL_BYTES, _MOST_EXPANSION * stored) or size > MOST_MEMBER_BYTES * len(columns) * group.num_rows:
+        reason = f"too large: these rows expand from {stored:,} to {size:,} bytes; extract their audio"
+        yield Member(f"{first_row:06d} to {first_row + group.num_rows - 1:06d}", 0, refusal(reason), is_audio=True)
         return
     batches = table.iter_batches(batch_size=1, row_groups=[number], columns=columns + artists, use_threads=False)
     for row, batch in enumerate(batches, start=first_row):
