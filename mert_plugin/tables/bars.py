@@ -33,7 +33,8 @@ def _numbers(texts: Sequence[str]) -> np.ndarray:
 def _by_name(texts: Sequence[str]) -> np.ndarray | None:
     """`db` and `b`, perhaps followed by a time signature and a key."""
     names = [text.partition(",")[0].casefold() for text in texts]
-    return np.isin(names, list(_FLAG_WORDS)) if set(names) <= _FLAG_WORDS | _BEAT_NAMES else None
+    is_known = np.isin(names, list(_FLAG_WORDS | _BEAT_NAMES))
+    return np.isin(names, list(_FLAG_WORDS)) if is_known.mean() > 0.5 else None
 
 
 def _by_count(texts: Sequence[str]) -> np.ndarray | None:

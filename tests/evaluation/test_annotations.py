@@ -143,6 +143,7 @@ def test_two_names_of_one_chord_are_one_label(tmp_path):
         lambda time, n: f"{time:e} {n % 4 + 1:e}",  # numpy.savetxt
         lambda time, n: f"{time} {n // 4 + 1} {n % 4}",
         lambda time, n: f"{time},{n % 4 == 0}",
+        lambda time, n: f"{time}\t{'rubato' if n == 5 else 'beat' if n % 4 else 'downbeat'}",
     ],
 )
 def test_the_downbeats_of_public_sets(tmp_path, line):

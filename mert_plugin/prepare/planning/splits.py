@@ -117,7 +117,7 @@ def _keep_groups_whole(tracks: TrackTable, grouping: Grouping, is_new_grouping: 
     if is_new_grouping and (names := Names.of(track.source for track in misplaced)).count:
         raise UserError(
             f"--group-by {grouping.text} does not fit this corpus: some groups already have tracks in both splits "
-            f"({names}), and a track never changes its split. Prepare into a new DATA."
+            f"({names}), and a training track never moves to validation. Prepare into a new DATA."
         )
     for track in misplaced:
         group = grouping.group(track.source, track.artist)
