@@ -99,13 +99,16 @@ def cut_share(source: Location, destination: Destination, settings: Settings, sh
         return [entry.name.rpartition("/")[2] for entry in store.list(marks)]
 
     for part in share.with_absent(names):
+        if marks:
+            store.write(f"{marks}/{share.mark(part)}", b"")
         with ExitStack() as stack:
             draft = _survey(source, destination, settings, part, stack)
             assert draft.scan is not None
             if not marks:
                 marks = f"{RANKS_FOLDER}/{digest(draft.old, asdict(draft.header), share.ranks)}"
-                store.write(f"{marks}/{share.task_mark}", b"")
-            if (idle := 0 if draft.scan.has_work else idle + 1) > _MOST_IDLE_SHARES:
+                store.write(f"{marks}/{share.mark(part)}", b"")
+            idle = 0 if draft.scan.has_work else idle + 1
+            if idle > _MOST_IDLE_SHARES and all(n.endswith(f"-by-{share.rank}") for n in names() if "-by-" in n):
                 return True  # little is new, so one look at the whole source is quicker than one for each share
             with destination.working(part.rank) as work:
                 store.write(f"{marks}/started-{part.rank}", b"")

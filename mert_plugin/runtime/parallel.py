@@ -42,22 +42,22 @@ class Share:
         together = processes if "TORCHELASTIC_RUN_ID" in environ else 1
         return cls(rank, ranks, number("LOCAL_RANK", 0), threads, together, str(number("SLURM_ARRAY_JOB_ID", 0)))
 
-    @property
-    def task_mark(self) -> str:
-        """The name of a file by which this task shows the others that it runs the same command."""
-        return f"task-{self.array}-{self.rank // self.together}"
+    def mark(self, part: "Share") -> str:
+        """The name of a file by which this rank shows the others that it has taken on `part`."""
+        return f"share-{self.array}-{part.rank}-by-{self.rank}"
 
     def with_absent(self, marks: Callable[[], Iterable[str]]) -> Iterator["Share"]:
-        """This share; and then those of other tasks, for as long as none of them shows up among the `marks`.
+        """This share; and then each share of another task that, by the `marks`, no other rank has taken on.
 
-        A variable does not prove that they will: each task of an array may have its own audio.
+        A variable does not prove that one will: each task of an array may have its own audio.
         """
         yield self
+        taken: set[str] = set()
         for rank in reversed(range(self.rank % self.together, self.ranks, self.together)):  # the last start latest
-            if rank != self.rank:
-                if any(mark.startswith(f"task-{self.array}-") and mark != self.task_mark for mark in marks()):
-                    return
-                yield replace(self, rank=rank)
+            name = self.mark(part := replace(self, rank=rank)).rpartition("-")[0]
+            if rank != self.rank and name not in taken:
+                taken = {mark.rpartition("-")[0] for mark in marks() if not mark.endswith(f"-by-{self.rank}")}
+                yield from [part] * (name not in taken)
 
     def turns(self) -> list[int]:
         """This rank, and then all the others."""

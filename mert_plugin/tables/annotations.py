@@ -30,8 +30,9 @@ _ROUNDING_SECONDS = 0.1  # by which a time may lie before 0, or before the end o
 _HEADER_WITHIN_ROWS = 5
 _TIME_WORDS = {"time", "times", "timestamp", "start", "onset", "begin", "seconds", "sec", "s"}
 _END_WORDS = {"end", "stop", "offset"}
-_LABEL_WORDS = {"label", "chord", "shorthand", "segment", "section", "value", "name", "class"}
-_SEVERAL_CHORDS = re.compile(r"([A-G][#b]*:\S+|N) +([A-G][#b]*:\S+|N)( |$)")
+_LABEL_WORDS = {"label", "chord", "shorthand", "segment", "section"}
+_VAGUE_LABEL_WORDS, _IDENTIFIER_WORDS = {"value", "name", "class"}, {"id", "file", "path", "number", "index"}
+_SEVERAL_CHORDS = re.compile(r"([A-G][#b]*:\S+|N) +([A-G][#b]*:\S+|N|[0-9.]+)( |$)")
 _OTHER_UNITS = {"ms", "milliseconds", "sample", "samples", "frame", "frames"}
 
 
@@ -220,7 +221,9 @@ def _label_place(grid: _Grid, times: set[int], rest: int, task: Task) -> int | N
     """The column of the labels. None if a label is all that follows the times, from the column `rest` on."""
     free = [place for place in range(grid.width) if place not in times]
     has_header = 0 < len(grid.names) <= grid.width
-    named = [n for n in free if has_header and set(words(grid.name(n))) & _LABEL_WORDS]
+    headers = {n: own for n in free if has_header and not (own := set(words(grid.name(n)))) & _IDENTIFIER_WORDS}
+    named, vague = ([n for n, own in headers.items() if own & each] for each in (_LABEL_WORDS, _VAGUE_LABEL_WORDS))
+    named = named or vague
     for name in (_choice(task), *(("label", task.targets[0].casefold()) if named[1:] else ())):
         named = [place for place in free if grid.name(place).casefold() == name] or named
         if name and [grid.name(place).casefold() for place in named] == [name]:

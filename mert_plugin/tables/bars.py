@@ -42,7 +42,9 @@ def _by_count(texts: Sequence[str]) -> np.ndarray | None:
     in_bars = [match[1] if (match := re.fullmatch(r"[0-9]+[.:]([0-9]{1,2})", text)) else "" for text in texts]
     for counts in (_numbers(texts), _numbers(in_bars)):
         known = counts[~np.isnan(counts)]
-        if len(known) < max(3, 0.75 * len(texts)) or (known % 1).any() or (first := known.min()) not in (0, 1):
+        if len(known) < max(3, 0.75 * len(texts)) or (known % 1).any():
+            continue
+        if (first := np.median([*known[1:][np.diff(known) < 0]] or [-1])) not in (0, 1):  # where the count restarts
             continue
         for place in np.flatnonzero(np.isnan(counts[:-1]))[::-1]:
             counts[place] = counts[place + 1] - 1
@@ -55,9 +57,9 @@ def _by_count(texts: Sequence[str]) -> np.ndarray | None:
 
 
 def _by_fraction(texts: Sequence[str], times: np.ndarray) -> np.ndarray | None:
-    """1.000 1.250 1.500 1.750 2.000, in bars. The end of a label also rises so, but stays near its start."""
+    """1.000 1.250 1.500 1.750 2.000, in bars. The end of a label also rises so, but in step with its start."""
     steps = np.diff(places := _numbers(texts))
-    if len(steps) < 2 or not ((steps > 0.06) & (steps < 0.51)).all() or (np.abs(places - times) < 0.5).all():
+    if len(steps) < 2 or not ((steps > 0.06) & (steps < 0.51)).all() or np.ptp(places - times) < 0.1:
         return None
     return places % 1 == 0 if (np.abs(steps - 1 / np.rint(1 / steps)) < 0.002).all() else None
 
@@ -80,13 +82,16 @@ def bar_starts(
     for name, texts in chosen or columns:
         named, numbers = set(words(name)), _numbers([{"true": "1", "false": "0"}.get(t.lower(), t) for t in texts])
         if set(numbers.tolist()) == {0, 1} and not named & _COUNT_WORDS:
-            (found if chosen or named & _FLAG_WORDS else flags)[name] = numbers == 1
+            if chosen or named & _FLAG_WORDS:
+                found[name] = numbers == 1
+            elif numbers.mean() < 0.6:
+                flags[name] = numbers == 1
             continue
         readings = (_by_name(texts), _by_count(texts), _by_fraction(texts, times))
         if (starts := next((each for each in readings if each is not None and each.any()), None)) is not None:
             found[name] = starts
     if not found:  # POP909 flags the strong beats, and among them the downbeats
-        spaced = {name: marks for name, marks in flags.items() if _is_a_bar_apart(marks)}
+        spaced = {name: marks for name, marks in flags.items() if name.isdecimal() and _is_a_bar_apart(marks)}
         found = {
             name: marks for name, marks in spaced.items() if not any((marks > other).any() for other in spaced.values())
         } or spaced

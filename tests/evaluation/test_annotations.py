@@ -43,6 +43,8 @@ def test_beats(tmp_path, text):
         "0 1,5 verse 1\n1,5 3 chorus",
         "start,end,label,confidence\n0,1.5,verse 1,0.9\n1.5,3,chorus,1",
         "time,duration,value\n0,1.5,verse 1\n1.5,1.5,chorus",
+        "file_name,segment_id,start,end,part\na.wav,1,0,1.5,verse 1\na.wav,2,1.5,3,chorus",
+        "start,end,section,name\n0,1.5,verse 1,x\n1.5,3,chorus,y",
         "label,start,end\nverse 1,0,1.5\nchorus,1.5,3",
         "0\tverse 1\n1.5\tchorus\n3\tEnd",
         "0 1.5 verse 1\n1.5 3 chorus\n3 4 #N/A",
@@ -152,6 +154,17 @@ def test_the_downbeats_of_public_sets(tmp_path, line):
     assert found.downbeats.tolist() == [3.25, 6.25, 9.25]
 
 
+def test_what_only_resembles_marks_of_bars(tmp_path):
+    regions = [f"{n / 2} {n / 2 + 0.5}" for n in range(1, 10)]
+    assert annotation_of(tmp_path, "beats", "\n".join(regions)).downbeats is None
+    with_a_pickup = (f"{region} {count}" for region, count in zip(regions, "012341234"))
+    assert annotation_of(tmp_path, "beats", "\n".join(with_a_pickup)).downbeats.tolist() == [1, 3]
+    flagged = ["".join(f"\n{n / 2},{int((n % 4 == 0) == is_rare)}" for n in range(12)) for is_rare in (False, True)]
+    assert annotation_of(tmp_path, "beats", f"time,confidence{flagged[0]}").downbeats is None
+    with pytest.raises(UserError, match="column interpolated may say so"):
+        annotation_of(tmp_path, "beats", f"time,interpolated{flagged[1]}")
+
+
 def test_a_bar_of_six_is_not_split_at_its_strong_beat(tmp_path):
     text = "\n".join(f"{n + 0.5} {1.0 * (n % 3 == 0)} {1.0 * (n % 6 == 0)}" for n in range(14))  # as in POP909
     assert annotation_of(tmp_path, "beats", text).downbeats.tolist() == [0.5, 6.5, 12.5]
@@ -182,6 +195,7 @@ def test_the_chords_of_schubert_winterreise(tmp_path):
         ("start\tend\tchord_a\tchord_b\n0\t1\tC:maj\tA:min", "chord_a, chord_b", "Chord_B"),
         ("0\t1\tC:maj\tA:min", "3, 4", "4"),
         ("0 1 C:maj A:min", "3, 4", "4"),
+        ("0 1 A:min 0.9", "3, 4", "3"),
     ],
 )
 def test_several_columns_of_labels_need_a_choice(tmp_path, text, names, choice):

@@ -1,6 +1,8 @@
 """No recording is in both splits: copies, excerpts, groups and excluded suites."""
 
+import itertools
 import json
+import re
 import shutil
 
 import numpy as np
@@ -164,13 +166,27 @@ def test_the_best_copy_is_kept_whenever_it_comes(music, tmp_path, capsys, order)
 
 
 @pytest.mark.parametrize("songs", [4, 25])
-def test_a_mixture_and_its_stems_share_a_split_by_default(tmp_path, capsys, songs):
+@pytest.mark.parametrize("layout", ["train/song {}/{}.wav", "song {}.{}.wav", "{2}/Dev/song {0}/{1}.wav"])
+def test_a_mixture_and_its_stems_share_a_split_by_default(tmp_path, capsys, songs, layout):
     stems = ("mixture", "vocals", "drums", "bass", "other")
-    for number, (piece, stem) in enumerate(np.ndindex(songs, len(stems))):
-        write_song(tmp_path / f"music/train/song {piece}/{stems[stem]}.wav", tone(0.5, frequency_hz=200 + number))
-    prepare(capsys, tmp_path / "music", tmp_path / "data", *SHORT)
-    valid = [name.rpartition("/")[0] for name, split in splits_of(tmp_path / "data").items() if split == "valid"]
-    assert len(valid) == len(stems) and len(set(valid)) == 1
+    for first_stems in (2, 5):
+        for piece, stem in np.ndindex(songs, first_stems):
+            name = layout.format(piece, stems[stem], "Sources" if stem else "Mixtures")
+            write_song(tmp_path / "music" / name, tone(0.5, frequency_hz=200 + 5 * piece + stem))
+        prepare(capsys, tmp_path / "music", tmp_path / "data", *SHORT)
+        valid = [re.search(r"song \d+", n)[0] for n, split in splits_of(tmp_path / "data").items() if split == "valid"]
+        assert len(valid) == first_stems and len(set(valid)) == 1
+
+
+def test_the_copy_of_a_clip_that_leaves_validation_stays_out(tmp_path, capsys):
+    for number, suffix in itertools.product((1, 2), ("flac", "mp3")):
+        write_song(tmp_path / f"music/clip{number}.{suffix}", song(number, 40)[:288_000])
+    prepare(capsys, music := tmp_path / "music", data := tmp_path / "data")
+    write_song(music / "mix.flac", np.r_[song(1, 40), song(2, 40)])
+    prepare(capsys, music, data)
+    before = clips_of(data)
+    prepare(capsys, music, data)
+    assert clips_of(data) == before and not any(name.endswith("mp3") for name in splits_of(data))
 
 
 def test_the_reader_finds_a_track_and_its_rows_by_sound_or_by_digest(music, data):

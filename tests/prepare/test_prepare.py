@@ -187,7 +187,7 @@ def test_ranks_of_torchrun_reach_the_same_result(labelled, tmp_path):
     assert result_of(tmp_path / "ranks") == result_of(tmp_path / "alone")
 
 
-def test_a_task_of_a_slurm_array_leaves_the_rest_once_another_shows_up(labelled, tmp_path, capsys, monkeypatch):
+def test_a_task_of_a_slurm_array_leaves_a_share_that_another_has_begun(labelled, tmp_path, capsys, monkeypatch):
     command, expected = labelled
     for name, value in (("ID", 2), ("MIN", 1), ("COUNT", 2)):
         monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
@@ -211,6 +211,20 @@ def test_a_task_whose_music_is_its_own_makes_the_whole_corpus(tmp_path, capsys, 
         monkeypatch.setenv(name, str(value))
     assert "6 added" in prepare(capsys, tmp_path / "music", tmp_path / "data", "--min-seconds=0.5")
     assert len(splits_of(tmp_path / "data")) == 6
+
+
+def test_two_tasks_of_a_larger_array_may_have_music_of_their_own(tmp_path, capsys, monkeypatch):
+    for number in range(1, 9):
+        write_piece(tmp_path / f"music/{number}.wav", number)
+    words = tmp_path / "music", tmp_path / "data", "--min-seconds=0.5"
+    monkeypatch.setenv("SLURM_ARRAY_TASK_COUNT", "4")
+    with monkeypatch.context() as patch:  # task 0 is slow
+        patch.setattr(Scan, "cut", lambda *_: signal.raise_signal(signal.SIGINT))
+        mert(capsys, "prepare", *words)
+    for task in (1, 0):
+        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))
+        prepare(capsys, *words)
+    assert len(splits_of(tmp_path / "data")) == 8
 
 
 def test_prune_deletes_nothing_from_a_folder_that_cannot_be_listed(tmp_path, capsys):

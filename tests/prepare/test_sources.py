@@ -361,3 +361,19 @@ def test_a_row_group_that_expands_as_no_music_does_is_not_read(tmp_path):
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=4, compression="zstd")
     found, _ = read_items(tmp_path / "a.parquet")
     assert found.pop("a.parquet/000000 to 000003").startswith("too large") and found == {"a.parquet/000004": b"fLaC"}
+
+
+@pytest.mark.parametrize("suffix", [".tar.bz2", ".tar.xz"])
+def test_a_stream_that_the_decompressor_would_ignore_is_reported(tmp_path, suffix):
+    streams = (COMPRESSIONS[suffix](tar_bytes(tmp_path, [("a.wav", os.urandom(200_000))])) for _ in range(2))
+    (tmp_path / f"a{suffix}").write_bytes(bytes(512).join(streams))
+    assert "more follows the end" in read_items(tmp_path / f"a{suffix}")[1].problem
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int64"])
+def test_decoded_integers_are_scaled(tmp_path, capsys, dtype):
+    (tmp_path / "music").mkdir()
+    cell = {"array": soundfile.read(io.BytesIO(flac(1)), dtype="int16")[0].astype(dtype), "sampling_rate": 24000.0}
+    pyarrow.parquet.write_table(pyarrow.table({"audio": [cell]}), tmp_path / "music/a.parquet")
+    prepare(capsys, tmp_path / "music", tmp_path / "data", *SHORT)
+    assert all_samples(tmp_path / "data") == samples_of(1)

@@ -43,12 +43,14 @@ class Claim:
         self._lock, self._folder_lock, self._rank_lock = lock, folder_lock, rank_lock
         self._marks = lock.with_name(lock.name.rpartition("-")[0])  # the job's folder
 
-    def task_marks(self) -> list[str]:
+    def marks(self) -> list[str]:
         return os.listdir(self._marks)
 
-    def admit_other_ranks(self, task_mark: str) -> None:
+    def add_mark(self, name: str) -> None:
         self._marks.mkdir(parents=True, exist_ok=True)
-        (self._marks / task_mark).touch()
+        (self._marks / name).touch()
+
+    def admit_other_ranks(self) -> None:
         self.staged = self._lock.with_suffix("")
         self.staged.mkdir(parents=True, exist_ok=True)
         self._rank_lock.enter_context(locked(self._lock))

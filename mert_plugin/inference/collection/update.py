@@ -71,12 +71,14 @@ class Update:
         is_new = not (output.earlier and output.earlier.settings == work.settings) and self._check_settings(claim, work)
         if self._share.ranks > 1:
             output.record(work)
-            claim.admit_other_ranks(self._share.task_mark)
+            claim.admit_other_ranks()
         if is_new and self._share.ranks == 1:
             self._journal.entries = {}
         computation = functools.cache(lambda: self._computation(claim, work))
         folder = EmbeddingFolder(self._path, self._journal, self._names, claim.staged)
-        for part in self._share.with_absent(claim.task_marks):
+        for part in self._share.with_absent(claim.marks):
+            if part.ranks > 1:
+                claim.add_mark(self._share.mark(part))
             self.files += len(self._shares[part.rank])
             survey = folder.survey(self._shares[part.rank])
             if survey.edited:

@@ -25,6 +25,8 @@ _TRAIN, _VALID = 1, 2  # bits, so that a group can have both
 _BITS = {"": 0, "train": _TRAIN, "valid": _VALID}
 # The names of a song's stems in MUSDB and MedleyDB.
 _STEM_NAME = re.compile(r"((?i:mix|mixture|vocals|drums|bass|accompaniment)|.*_MIX)(\.\w+)+")
+_STEM_ENDING = re.compile(r"(?<=[^/])[._ -]+(mix|mixture|vocals|drums|bass|other|accompaniment|instrumental)$")
+_STEM_FOLDERS = re.compile(r"(?i)(^|/)(mixtures|sources)/")  # DSD100 has a folder for each song under both
 _MOST_STEMS = 64
 _SPARE_TRACKS = 3  # that new music may always add to validation
 
@@ -84,7 +86,13 @@ def _default_groups(tracks: TrackTable) -> Callable[[str], str]:
         total += 1
     most = min(MOST_VALID_TRACKS, VALID_SHARE * total)
     groups = {folder for folder, size in sizes.items() if size <= most or (folder in songs and size <= _MOST_STEMS)}
-    return lambda source: next((folder for folder in _folders(source) if folder in groups), "")
+
+    def group(source: str) -> str:
+        if (own := source.rpartition("/")[0]) in songs and own in groups and _STEM_FOLDERS.search(own):
+            return _STEM_FOLDERS.sub("/", own)
+        return next((folder for folder in _folders(source) if folder in groups), "")
+
+    return group
 
 
 def _keys(tracks: TrackTable, grouping: Grouping) -> np.ndarray:
@@ -92,7 +100,7 @@ def _keys(tracks: TrackTable, grouping: Grouping) -> np.ndarray:
     by_default = (lambda source: "") if grouping.text else _default_groups(tracks)
 
     def row(number: int, split: str, name: bytes, artist: str | None) -> tuple[int, int, int, int]:
-        stem = hash(os.path.splitext(source := from_blob(name))[0].casefold())
+        stem = hash(_STEM_ENDING.sub("", os.path.splitext(source := from_blob(name))[0].casefold()))
         group = grouping.group(source, artist) or by_default(source)
         return number, _BITS[split], stem, hash((group,)) if group else stem
 
@@ -162,7 +170,8 @@ def _assign(tracks: TrackTable, grouping: Grouping, related_in_validation: Pairs
 
     share = min(MOST_VALID_TRACKS, max(1, round(VALID_SHARE * total)))
     component, chosen, sizes = joined()
-    if (is_crowded := _crowded(component, chosen, sizes, is_valid, share)).any() or (chosen == _TRAIN | _VALID).any():
+    is_drawn = ~is_valid & np.isin(open_ids, related[:, 0])
+    if (is_crowded := _crowded(component, chosen, sizes, is_drawn, share)).any() or (chosen == _TRAIN | _VALID).any():
         pairs.append(np.searchsorted(open_ids, np.array(related_in_validation(), np.int64).reshape(-1, 2)))
         tied |= _TRAIN * is_crowded[component]
         component, chosen, sizes = joined()
@@ -181,10 +190,10 @@ def _assign(tracks: TrackTable, grouping: Grouping, related_in_validation: Pairs
 
 
 def _crowded(
-    component: np.ndarray, chosen: np.ndarray, sizes: np.ndarray, is_valid: np.ndarray, share: int
+    component: np.ndarray, chosen: np.ndarray, sizes: np.ndarray, is_drawn: np.ndarray, share: int
 ) -> np.ndarray:
-    """Which components would bring so many new tracks into validation that it would be far above its share."""
-    growth = np.bincount(component[~is_valid], minlength=len(chosen)) * (chosen == _VALID)
+    """Which components would put validation far above its share. `is_drawn` marks the new tracks that share sound."""
+    growth = np.bincount(component[is_drawn], minlength=len(chosen)) * (chosen == _VALID)
     is_crowded, taken = np.zeros(len(chosen), bool), sizes[chosen == _VALID].sum()
     for number in np.argsort(-growth, kind="stable")[: np.count_nonzero(growth > _SPARE_TRACKS)]:
         if taken > max(2 * share, share + _SPARE_TRACKS):
@@ -201,7 +210,8 @@ def _withdraw(tracks: TrackTable, track: Track) -> bool:
         tracks.update(track, split="train")
         return False
     tracks.database.run("DELETE FROM related WHERE other = ?", track.id)
-    tracks.update(track, split="train", omitted="copy", copy_of=holder.content, reason=f"part of {holder.source}")
+    for each in [track, *tracks.all(f"copy_of = ? AND {IN_CORPUS} AND omitted != 'excluded'", track.content)]:
+        tracks.update(each, split="train", omitted="copy", copy_of=holder.content, reason=f"part of {holder.source}")
     return True
 
 

@@ -133,6 +133,9 @@ def tar_members(file: IO[bytes], verifies: bool = True) -> Iterator[Member]:
         yield replace(member, blocks=refusal(problem)) if problem and number >= sound else member
     if problem:
         raise ArchiveError(problem)
+    with _reporting_damage():
+        if decompress and file.read(_BLOCK_BYTES).strip(b"\0"):  # bz2 and lzma stop at what they cannot read
+            raise tarfile.ReadError("more follows the end of its compressed data")
 
 
 def _bzip2_blocks(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Iterator[bytes]:

@@ -75,8 +75,9 @@ def _audio_columns(table: Any) -> list[str]:
             return False
         if "audio" in column.name.lower() or f".{column.name.lower()}" in AUDIO_SUFFIXES:
             return True
-        rows = itertools.islice(table.iter_batches(batch_size=1, columns=[column.name], use_threads=False), 16)
-        return any(starts_as_audio(content or b"") for row in rows for content, _ in _files(row.column(0)[0]))
+        rows = table.iter_batches(batch_size=1, columns=[column.name], use_threads=False)
+        contents = (content for row in rows for content, _ in _files(row.column(0)[0]) if content)
+        return any(map(starts_as_audio, itertools.islice(contents, 16)))
 
     return [column.name for column in table.schema_arrow if holds_audio(column)]
 
@@ -137,8 +138,11 @@ def _wav(cell: Any) -> bytes | None:
             samples = samples.T if samples.shape[0] < samples.shape[1] else samples
         else:
             samples = values.to_numpy(zero_copy_only=False)
-        samples = samples.astype(np.float32) if samples.dtype.kind == "f" else samples
-        soundfile.write(wav := io.BytesIO(), samples, cell["sampling_rate"].as_py(), "FLOAT", format="WAV")
+        if samples.dtype.kind == "i":  # the type may be wider than the samples
+            peak = np.abs(samples, dtype=np.float64).max()
+            samples = samples / next((full for full in (2**15, 2**23) if peak <= full), 2**31)
+        samples = samples.astype(np.float32)
+        soundfile.write(wav := io.BytesIO(), samples, round(cell["sampling_rate"].as_py()), "FLOAT", format="WAV")
         return wav.getvalue()
     return None
 

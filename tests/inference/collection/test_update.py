@@ -181,6 +181,8 @@ def test_a_task_of_a_slurm_array_leaves_files_only_to_tasks_that_it_has_seen(emb
         with monkeypatch.context() as idle:  # task 0 begins, and gets nothing done
             idle.setattr(Update, "_embed", lambda *_: iter(()))
             embed("--pool")
+        for mark in Path("out").rglob("share-7-1-by-0"):  # as if it were still at its own share
+            mark.unlink()
         patch.setenv("SLURM_ARRAY_JOB_ID", "8" if is_alone else "7")
         patch.setenv("SLURM_ARRAY_TASK_ID", "1")
         embed("--pool")
