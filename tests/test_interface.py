@@ -28,7 +28,7 @@ def interface(state):
         "presets": sorted(
             name
             for preset in preset_names()
-            for name in (preset, preset.replace("MERT_", "MERT_RVQ-VAE_CQT_"))
+            for name in {preset, preset.replace("MERT_", "MERT_RVQ-VAE_CQT_")}
             if find_preset(name).stem == preset
         ),
         "plan": sorted(summary(make_plan(Request("MERT_tiny"), {}, for_this_machine=False))),

@@ -21,7 +21,7 @@ from mert_plugin.storage.writes import write_text
 
 BEST_CHECKPOINT = "checkpoint_best.pt"
 ROLLBACKS = "rollbacks.json"
-MODEL_PREFIX = r"[a-z][a-z0-9_]+"  # of a model that a registered loader reads, as in muq:NAME
+MODEL_PREFIX = r"[a-z][a-z0-9_]+"  # of a model that a registered loader reads, as in mine:NAME
 DAMAGED_SUFFIX = ".damaged"
 MILESTONE = r"checkpoint_\d+_(\d+)\.pt"  # epoch and updates, as fairseq names them
 RECENT = r"checkpoint_recent_(\d+)\.pt"
@@ -57,7 +57,7 @@ def checkpoint_file(path: Path) -> Path:
     """Return `path` if it is a file, or else the newest checkpoint in that run folder or checkpoint folder."""
     if path.is_file():
         return path
-    found = candidates(path / "checkpoints") or candidates(path)
+    found = candidates(path / "checkpoints") or candidates(path) or list(filter(None, [musicfm_file(path)]))
     if not found:
         example = next((f" such as {file}" for file in sorted(path.glob("*.pt"))), "")
         raise UserError(
@@ -136,6 +136,16 @@ def model_prefix(source: str) -> str | None:
     """Return the prefix of `PREFIX:NAME`, unless that is a path here or a URL."""
     match = re.match(rf"({MODEL_PREFIX}):(?!//)", source)
     return match[1] if match and not os.path.exists(source.partition("/")[0]) else None
+
+
+def without_own_prefix(source: str) -> str:
+    """`muq:NAME` is another way to write the NAME of a MuQ model."""
+    return source.removeprefix("muq:") if model_prefix(source) == "muq" else source
+
+
+def musicfm_file(folder: Path) -> Path | None:
+    """Return the weights in a copy of MusicFM's repository. Of its two, those of the Million Song Dataset count."""
+    return next(filter(Path.is_file, (folder / f"pretrained_{corpus}.pt" for corpus in ("msd", "fma"))), None)
 
 
 def is_hub_name(source: str) -> bool:

@@ -21,6 +21,7 @@ from mert_plugin.errors import UserError
 FORMAT_VERSION = 1
 LABEL_KEYS = ("symbols", "teachers", "dictionaries")  # keys in a task's state; the last is the original MERT's
 TARGET = "target"  # in the state of a fine-tuning task
+LINEAGE = "lineage"  # among the attachments: the `base_model` names and `license` names that it descends from
 CRITERION_PREFIX = "criterion."  # marks the criterion's parameters in `Checkpoint.optimizer`
 
 
@@ -74,6 +75,13 @@ class Checkpoint:
         config["model"]["heads"] = _without_folders(self.model.named_heads)
         facts = self.source, self.model, self.task, self.weights, self.label_sets, config, self.updates
         return Checkpoint(*facts, task_state=self.task_state)
+
+
+def lineage_of(*models: Checkpoint) -> dict[str, list[str]]:
+    """Join the lineages of models. It is empty if none descends from a published one."""
+    lineages = [model.attachments.get(LINEAGE, {}) for model in models]
+    joined = {key: [name for each in lineages for name in each.get(key, ())] for key in ("base_model", "license")}
+    return {key: list(dict.fromkeys(names)) for key, names in joined.items() if names}
 
 
 def _without_folders(value: Any) -> Any:

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from mert_plugin.checkpoints import lasr
+from mert_plugin.checkpoints import lasr, muq
 from mert_plugin.checkpoints.format import FORMAT_VERSION, Checkpoint, checkpoint_state, read_checkpoint
 from mert_plugin.checkpoints.teacher_files import TEACHER_FILES, labels_without_teacher, teacher_files, without_paths
 from mert_plugin.checkpoints.unpickling import safe_load
@@ -91,8 +91,17 @@ def _renamed(weights: dict[str, Tensor], options: ModelOptions, to_hubert: bool)
     return renamed
 
 
-def write_folder(checkpoint: Checkpoint, folder: Path, stock_model: str | None) -> None:
-    """Write an encoder-only checkpoint as a Hugging Face folder. `stock_model` is its class in transformers."""
+def write_folder(
+    checkpoint: Checkpoint, folder: Path, stock_model: str | None, whole: Checkpoint | None = None
+) -> None:
+    """Write an encoder-only checkpoint as a Hugging Face folder. `stock_model` is its class in transformers.
+
+    MuQ's layout also has a place for the head, which it takes from `whole`.
+    """
+    if checkpoint.model.audio_extract_type == muq.FAMILY:
+        audio = {"sampling_rate": checkpoint.task.sample_rate, "do_normalize": checkpoint.task.normalize}
+        write_layout(folder, *muq.as_muq(checkpoint, whole or checkpoint), audio)
+        return
     layout = lasr.as_lasr(checkpoint) if stock_model == "LasrEncoder" else as_hubert(checkpoint, bool(stock_model))
     write_layout(folder, *layout)
 
@@ -138,6 +147,8 @@ def as_hubert(checkpoint: Checkpoint, is_hubert: bool) -> tuple[dict[str, Tensor
 
 def foreign_trait(config: dict[str, Any]) -> str | None:
     """Return the setting of a config.json that our own encoders cannot follow, if there is one."""
+    if muq.is_muq(config):
+        return muq.foreign_trait(config)
     model_type = config.get("model_type")
     if model_type not in ("hubert", "mert_model", lasr.MODEL_TYPE, OWN_MODEL_TYPE):
         return f"model_type={model_type}"
@@ -150,13 +161,19 @@ def read_folder(folder: Path) -> Checkpoint:
     file, extractor = folder / "config.json", folder / "preprocessor_config.json"
     config = read_json(file)
     if trait := foreign_trait(config) if isinstance(config, dict) else "no model_type":
-        raise UserError(f"{file} has {trait}, so it describes neither MERT nor plain HuBERT. Give a folder that does.")
-    is_lasr = config["model_type"] == lasr.MODEL_TYPE
+        raise UserError(
+            f"{file} has {trait}, so it describes neither MERT, MuQ nor plain HuBERT. Give a folder that does."
+        )
+    is_lasr = config.get("model_type") == lasr.MODEL_TYPE
     if config.get("mert_plugin_format", 0) > (lasr.EXPORT_FORMAT if is_lasr else FORMAT_VERSION):
         raise UserError(f"{file} has a format newer than this release's. Upgrade mert_plugin.")
     audio: dict[str, Any] = read_json(extractor) if extractor.is_file() else {"do_normalize": False}
     weights = {name: t.float() if t.is_floating_point() else t for name, t in _read_weights(folder).items()}
-    encoder = (lasr.from_lasr if is_lasr else _from_hubert)(folder, weights, config, audio)
+    if muq.is_muq(config):
+        encoder = muq.from_muq(file, weights, config, str(folder))
+        encoder.task = dataclasses.replace(encoder.task, **audio_options(config, audio))
+    else:
+        encoder = (lasr.from_lasr if is_lasr else _from_hubert)(folder, weights, config, audio)
     if not (folder / HEADS).is_file():
         return encoder
     heads = read_checkpoint(folder / HEADS, str(folder))
@@ -177,6 +194,8 @@ def write_heads(checkpoint: Checkpoint, encoder_tensors: Collection[str], folder
 
 def model_options(config: dict[str, Any]) -> ModelOptions:
     """Read the encoder's options from a config.json that has no `foreign_trait`."""
+    if muq.is_muq(config):
+        return muq.model_options(config)
     if config["model_type"] == lasr.MODEL_TYPE:
         return lasr.model_options(config)
     given = {ours: config[theirs] for ours, theirs in _OPTIONS.items() if theirs in config}
@@ -187,10 +206,18 @@ def model_options(config: dict[str, Any]) -> ModelOptions:
     return ModelOptions.of({**given, "audio_extract_type": config.get("audio_extract_type", "w2v_conv")})
 
 
+def audio_options(config: dict[str, Any], extractor: dict[str, Any]) -> dict[str, Any]:
+    """Read the options of `task` that say what audio the model takes."""
+    rate_hz = extractor.get("sampling_rate") or config.get("sample_rate") or SAMPLE_RATE_HZ
+    return {
+        "sample_rate": rate_hz,
+        "normalize": extractor.get("do_normalize", config.get("model_type") != lasr.MODEL_TYPE),
+    }
+
+
 def _from_hubert(folder: Path, stored: dict[str, Tensor], config: dict[str, Any], audio: dict[str, Any]) -> Checkpoint:
     options = model_options(config)
-    rate_hz = audio.get("sampling_rate") or config.get("sample_rate") or SAMPLE_RATE_HZ
-    task = TaskOptions(labels=[], sample_rate=rate_hz, normalize=audio.get("do_normalize", True))
+    task = TaskOptions(labels=[], **audio_options(config, audio))
     stored = {re.sub(r"^(hubert|mert_model|mert)\.", "", name): tensor for name, tensor in stored.items()}
     weights = _renamed(stored, options, to_hubert=False)
     return Checkpoint(str(folder), options, task, weights)

@@ -23,6 +23,7 @@ _PRETRAINING = {
 }
 _USING = {
     "export": "export a model as a Hugging Face folder",
+    "merge": "average models that share a parent",
     "embed": "write a model's embeddings of audio files",
     "similar": "find similar tracks or duplicates among embeddings",
     "evaluate": "score models and baselines on a suite of tasks",
@@ -33,7 +34,7 @@ _USING = {
 }
 COMMANDS = _PRETRAINING | _USING
 
-_WITH_USER_CODE = ("prepare", "export", "embed", "similar", "evaluate", "probe", "finetune", "predict")
+_WITH_USER_CODE = ("prepare", "export", "merge", "embed", "similar", "evaluate", "probe", "finetune", "predict")
 
 
 def _after_user_code(run: Callable[[argparse.Namespace], int | None], arguments: argparse.Namespace) -> int | None:

@@ -44,6 +44,10 @@ def check_sections(
     for weight, skip in (("pred_masked_weight", "skip_masked"), ("pred_nomask_weight", "skip_nomask")):
         if getattr(criterion, weight) and getattr(model, skip):
             raise UserError(f"criterion.{weight} weights a loss that is not computed. Set model.{skip}=false.")
+    if model.linear_head and task.numpy_memmap_label:
+        raise UserError(
+            "model.linear_head has no rows for fairseq's special symbols, which .npy labels may use. Use text."
+        )
     if model.random_codebook > len(task.label_names):
         raise UserError(f"model.random_codebook must be at most the number of label sets, {len(task.label_names)}.")
     if len(task.corpora) > 1 and not dataset.train_subset.startswith("train"):

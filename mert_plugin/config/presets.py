@@ -57,7 +57,7 @@ class Preset:
 
 
 def preset_names() -> list[str]:
-    return sorted(file.stem for file in PRESET_DIR.glob("MERT_*.yaml"))
+    return sorted(file.stem for file in PRESET_DIR.glob("M*.yaml"))
 
 
 def short_name(name: str) -> str:
@@ -87,7 +87,7 @@ def is_mert_config(content: Any, file: Path, depth: int = 0) -> bool:
         return True
     for name in (content.get("extends"), *(content.get("defaults") or ())):
         if isinstance(name, str):
-            if name.startswith("MERT_"):
+            if name.startswith(("MERT_", "MuQ_")):
                 return True
             with suppress(UserError):
                 parent = find_preset(name, file.parent)

@@ -1,6 +1,7 @@
 """The config of a run as typed options, which both entry points work from."""
 
-from collections.abc import Collection
+import copy
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from mert_plugin.config.paths import absolute, decode_path
 from mert_plugin.config.presets import Config, yield_to_user
 from mert_plugin.runtime.processes import cpu_has_bf16
 
+ADAPTED_RATE_SHARE = 0.1  # of the preset's learning rate, for a run that starts from a trained model
 _LOCAL_OPTIONS = (
     *("task.data", "task.label_dir", "task.run_dir", "common.tensorboard_logdir", "common.user_dir", "common.log_file"),
     *("checkpoint.save_dir", "checkpoint.finetune_from_model", "checkpoint.continue_once", "checkpoint.restore_file"),
@@ -77,6 +79,24 @@ class RunConfig:
         precision.
         """
         return replace(RunConfig.of(config, self.overridden, self.file_keys), common=self.common)
+
+    def adapted(self, values: Mapping[str, Any]) -> tuple["RunConfig", list[str]]:
+        """Return the run with the options that it takes from the model that it starts from, and notes on them."""
+        config, changed = copy.deepcopy(self.config), {}
+        for key, value in values.items():
+            section, name = key.split(".")
+            if config[section].get(name) != value:
+                config[section][name] = changed[key] = value
+        run, notes = self.with_config(config) if changed else self, []
+        changed.pop("checkpoint.finetune_from_model", None)
+        if rate := changed.pop("optimization.lr", None):
+            notes.append(
+                f"The run starts from a trained model, so its learning rate is {rate[0]:g}, not the preset's "
+                f"{self.config['optimization']['lr'][0]:g}. For another, give 'optimization.lr=[RATE]'."
+            )
+        if changed:
+            notes.append(f"From that model it takes {', '.join(f'{key}={value}' for key, value in changed.items())}.")
+        return run, notes
 
     @property
     def is_pretraining(self) -> bool:

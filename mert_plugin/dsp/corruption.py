@@ -8,7 +8,7 @@ import numpy as np
 from mert_plugin.config.options.model import ModelOptions
 from mert_plugin.config.options.steps import Steps
 from mert_plugin.dsp.framing import Framing
-from mert_plugin.dsp.masking import most_masked, span_mask
+from mert_plugin.dsp.masking import block_mask, most_masked, span_mask
 from mert_plugin.dsp.mixup import draw_excerpts
 
 
@@ -25,6 +25,7 @@ class Corruption:
     excerpt_volume: float
     masks: bool = True  # False in fine-tuning
     pairs: bool = False  # whether crops come in pairs from one track
+    blocks: bool = False  # whether masks are MuQ's, under which clips differ in how much is masked
 
     @classmethod
     def of(cls, options: ModelOptions, framing: Framing, label_rate_hz: float) -> "Corruption":
@@ -38,6 +39,7 @@ class Corruption:
             options.mixup_range("inbatch_noise_augment_number_range"),
             options.mixup_range("inbatch_noise_augment_len_range"),
             options.inbatch_noise_augment_volume,
+            blocks=options.mask_blocks,
         )
 
     @property
@@ -53,12 +55,14 @@ class Corruption:
 
     def most_masked(self, frames: int) -> int:
         """Return the most frames that can be masked at any update, so that a captured step keeps its shapes."""
+        if self.blocks:
+            return frames
         return max(most_masked(frames, p, n) for p in self.mask_probs.values for n in self.mask_lengths.values)
 
     def mask(self, rng: np.random.Generator, clips: int, frames: int, updates: int | None = 0) -> np.ndarray:
         """Draw a mask [clips, frames] with the settings at `updates`, or the validation settings if that is None."""
         spans = self.valid_mask if updates is None else (self.mask_probs.at(updates), self.mask_lengths.at(updates))
-        return span_mask(rng, clips, frames, *spans)
+        return (block_mask if self.blocks else span_mask)(rng, clips, frames, *spans)
 
     def padded_mask(
         self, rng: np.random.Generator, frames: Sequence[int], size: int, updates: int | None

@@ -1,4 +1,4 @@
-"""HuBERT's span masks."""
+"""HuBERT's span masks, and MuQ's block masks."""
 
 import numpy as np
 
@@ -19,6 +19,13 @@ def span_mask(rng: np.random.Generator, clips: int, frames: int, prob: float, le
         masked = np.flatnonzero(row)
         row[rng.choice(masked, len(masked) - fewest, replace=False)] = False
     return mask
+
+
+def block_mask(rng: np.random.Generator, clips: int, frames: int, prob: float, length: int) -> np.ndarray:
+    """Draw a mask [clips, frames] of whole, aligned blocks. Each clip has at least one, so that it has a loss."""
+    draws = rng.random((clips, frames // length))
+    blocks = (draws < prob) | (draws == draws.min(axis=1, keepdims=True, initial=1))
+    return np.pad(blocks.repeat(length, axis=1), ((0, 0), (0, frames % length)))
 
 
 def most_masked(frames: int, prob: float, length: int) -> int:

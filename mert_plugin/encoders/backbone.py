@@ -42,7 +42,7 @@ class Backbone(nn.Module):
         self.options, self.family = options, family_of(options, rate_hz)
         self.family.check()
         self.framing = self.family.framing
-        self.mask_emb = nn.Parameter(torch.rand(self.family.width))
+        self.mask_emb = nn.Parameter(torch.rand(self.family.width), self.family.has_mask_embedding)
         self.feature_extractor = self.family.front_end()
         bins = options.feature_extractor_cqt_bins if options.feature_extractor_cqt else 0
         self.feature_extractor_cqt = ConstantQ(bins, rate_hz, self.framing.hop_samples) if bins else None

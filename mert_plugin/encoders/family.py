@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from typing import ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from mert_plugin.config.options.changes import differing
 from mert_plugin.config.options.model import ModelOptions
-from mert_plugin.dsp.framing import Framing
+from mert_plugin.dsp.framing import Framing, silenced
 from mert_plugin.encoders.layers.transformer import Transformer
 from mert_plugin.errors import UserError, listed
 
@@ -22,7 +22,8 @@ COMMON_OPTIONS = (
 TRANSFORMER_OPTIONS = ("layer_norm_first", "deepnorm", "conv_pos", "conv_pos_groups")
 CONVOLUTION_OPTIONS = ("extractor_mode", "conv_feature_layers", "conv_bias")
 CONFORMER_OPTIONS = ("mel_bins", "mel_floor", "depthwise_conv_kernel_size")
-FAMILY_OPTIONS = (*TRANSFORMER_OPTIONS, *CONVOLUTION_OPTIONS, *CONFORMER_OPTIONS)
+MUQ_OPTIONS = ("mel_bins", "subsampler_channels", "depthwise_conv_kernel_size")
+FAMILY_OPTIONS = (*TRANSFORMER_OPTIONS, *CONVOLUTION_OPTIONS, *CONFORMER_OPTIONS, "subsampler_channels")
 
 
 class Family(ABC):
@@ -31,6 +32,8 @@ class Family(ABC):
     own_options: ClassVar[tuple[str, ...]] = FAMILY_OPTIONS  # the options that it reads, besides COMMON_OPTIONS
     has_feature_penalty: ClassVar[bool] = True  # whether the front end has weights for the feature penalty to act on
     masks_audio: ClassVar[bool] = False  # whether masking also zeroes the audio, because frame windows overlap
+    has_mask_embedding: ClassVar[bool] = True  # whether a learnt vector replaces the masked frames
+    has_batch_norm: ClassVar[bool] = False  # if so, micro-batches are neither merged nor padded with other clips
 
     def __init__(self, options: ModelOptions, sample_rate_hz: int) -> None:
         self.options, self.sample_rate_hz = options, sample_rate_hz
@@ -86,6 +89,10 @@ class Family(ABC):
 
         The audio is zero beyond each length. Output frames beyond it may hold any finite values.
         """
+
+    def masked_audio(self, waveform: Tensor, is_masked: Tensor, training: bool) -> Tensor:
+        """Return the front end's input, given the masked frames [batch, frames]."""
+        return silenced(waveform, is_masked, self.framing) if self.masks_audio else waveform
 
     def entrance(self, extra_channels: int, always_project: bool) -> tuple[nn.Module, nn.Module]:
         """Build the norm for the front end's features and their projection to the encoder's width."""

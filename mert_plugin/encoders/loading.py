@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from mert_plugin.checkpoints.folder import checkpoint_file, model_prefix
-from mert_plugin.checkpoints.format import Checkpoint, label_state, read_checkpoint
+from mert_plugin.checkpoints.folder import model_prefix, without_own_prefix
+from mert_plugin.checkpoints.format import Checkpoint, label_state
 from mert_plugin.checkpoints.huggingface import foreign_trait
-from mert_plugin.checkpoints.sources import ModelFolder, is_onnx
+from mert_plugin.checkpoints.sources import ModelFolder, is_onnx, read_file
 from mert_plugin.config.options.task import CLASSIFIER
 from mert_plugin.config.paths import absolute
 from mert_plugin.data.raw_audio import normalised
@@ -112,7 +112,7 @@ def encoder_of(checkpoint: Checkpoint, trained: bool = True) -> AudioEncoder:
 
 def open_model(source: str | Path) -> OpenModel:
     """Read any MODEL: a checkpoint, a run folder, a Hugging Face folder or hub name, an .onnx file or `PREFIX:NAME`."""
-    name = str(source)
+    name = without_own_prefix(str(source))
     with torch.random.fork_rng(devices=[]):
         if model_prefix(name):
             encoder = load_registered(name)
@@ -120,7 +120,7 @@ def open_model(source: str | Path) -> OpenModel:
             encoder = OnnxEncoder(path := absolute(name))
             name = str(path)
         elif not (folder := ModelFolder.find(name)):
-            return read_checkpoint(checkpoint_file(absolute(name)))
+            return read_file(name)
         elif not foreign_trait(folder.config):
             return folder.checkpoint()
         else:

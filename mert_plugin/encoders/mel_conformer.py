@@ -50,12 +50,10 @@ class StandardMel(nn.Module):
             return (frames - self.statistics[0]) / self.statistics[1]
 
 
-@register_encoder("conformer")
-class ConformerFamily(Family):
-    own_options = CONFORMER_OPTIONS
+class RotaryFamily(Family):
+    """What Conformers over a mel spectrum have in common."""
+
     has_feature_penalty = False
-    masks_audio = True
-    beyond_hubert = "a Conformer"
 
     def check(self, users_keys: Collection[str] = ()) -> None:
         super().check(users_keys)
@@ -63,6 +61,22 @@ class ConformerFamily(Family):
             raise UserError("Rotary positions need heads of an even width. Change model.encoder_attention_heads.")
         if (kernel := self.options.depthwise_conv_kernel_size) % 2 == 0:
             raise UserError(f"model.depthwise_conv_kernel_size={kernel} must be odd.")
+
+    def products(self, samples: int, frames: int, layers: int) -> int:
+        options, width = self.options, self.width
+        layer = 7 * width + 4 * options.encoder_ffn_embed_dim + 2 * frames + options.depthwise_conv_kernel_size
+        return self.front_end_products(samples) + frames * width * (self.channels + layers * layer)
+
+    def layer_bytes(self, frames: int, value_bytes: int) -> int:
+        width, feed_forward = self.width, self.options.encoder_ffn_embed_dim
+        return frames * (4 * 11 * width + value_bytes * (12 * width + 4 * feed_forward))
+
+
+@register_encoder("conformer")
+class ConformerFamily(RotaryFamily):
+    own_options = CONFORMER_OPTIONS
+    masks_audio = True
+    beyond_hubert = "a Conformer"
 
     @property
     def framing(self) -> Framing:
@@ -89,14 +103,5 @@ class ConformerFamily(Family):
     def body(self) -> nn.Module:
         return Conformer(self.options)
 
-    def products(self, samples: int, frames: int, layers: int) -> int:
-        options, width = self.options, self.width
-        layer = 7 * width + 4 * options.encoder_ffn_embed_dim + 2 * frames + options.depthwise_conv_kernel_size
-        return frames * width * (self.channels + layers * layer)
-
     def front_end_bytes(self, samples: int, value_bytes: int) -> int:
         return 4 * 12 * samples
-
-    def layer_bytes(self, frames: int, value_bytes: int) -> int:
-        width, feed_forward = self.width, self.options.encoder_ffn_embed_dim
-        return frames * (4 * 11 * width + value_bytes * (12 * width + 4 * feed_forward))

@@ -45,7 +45,7 @@ def train_command(module: Any) -> Iterator[None]:
 
     def hydra_init(cfg_name: str = "config") -> None:
         """Reject a mistyped preset. fairseq stores its defaults under any name, so Hydra would accept it."""
-        if cfg_name.upper().startswith("MERT_"):
+        if cfg_name.upper().startswith(("MERT_", "MUQ_")):
             _refuse_missing_preset(cfg_name)
         stock_init(cfg_name)
 

@@ -74,7 +74,7 @@ def preset_expansion(module: Any) -> Iterator[None]:
 
     def load_expanded(self: Any, config_path: str, *arguments: Any, **keywords: Any) -> Any:
         result = load_config(self, config_path, *arguments, **keywords)
-        if config_path.startswith("MERT_") and (result is None or not result.path.startswith("file://")):
+        if config_path.startswith(("MERT_", "MuQ_")) and (result is None or not result.path.startswith("file://")):
             from mert_plugin.config.presets import PRESET_DIR, short_name
 
             for source in self.sources:

@@ -66,9 +66,7 @@ class MertModel(Pretrainer, BaseFairseqModel):
             drawn = self._draw([size] * len(source) if frames is None else frames.tolist(), size)
             is_masked = torch.from_numpy(drawn).to(source.device)
         x = features = self.project(self.front_end(self.masked_audio(source, is_masked), lengths))
-        if is_masked is not None:
-            x = torch.where(is_masked[..., None], self.mask_emb, x)
-        states = self.encode(x, frames)
+        states = self.encode(self.masked_frames(x, is_masked), frames)
         return {
             "x": states.last_hidden_state if output_layer is None else states.hidden_states[output_layer],
             "padding_mask": None if frames is None else ~within(frames, x.shape[1]),

@@ -10,7 +10,7 @@ from mert_plugin.config.label_sets import LabelSet
 from mert_plugin.config.options.model import ModelOptions
 from mert_plugin.config.options.task import TaskOptions
 from mert_plugin.data.batches import Batch
-from mert_plugin.dsp.framing import silenced, within
+from mert_plugin.dsp.framing import within
 from mert_plugin.models.heads import Encoded
 from mert_plugin.models.with_heads import ModelWithHeads, Terms
 
@@ -27,12 +27,12 @@ class Pretrainer(ModelWithHeads):
         return tuple(np.flatnonzero(rng.random(self.family.layers) < self.options.encoder_layerdrop).tolist())
 
     def masked_audio(self, waveform: Tensor, is_masked: Tensor | None) -> Tensor:
-        """The front end's input. Where its windows overlap, masked frames are silenced in the audio too."""
-        return (
-            silenced(waveform, is_masked, self.framing)
-            if self.family.masks_audio and is_masked is not None
-            else waveform
-        )
+        return waveform if is_masked is None else self.family.masked_audio(waveform, is_masked, self.training)
+
+    def masked_frames(self, x: Tensor, is_masked: Tensor | None) -> Tensor:
+        if is_masked is None or not self.family.has_mask_embedding:
+            return x
+        return torch.where(is_masked[..., None], self.mask_emb, x)
 
     def terms(self, batch: Batch) -> Terms:
         gradient_scale, mask = self.options.feature_grad_mult, batch.mask
@@ -44,7 +44,7 @@ class Pretrainer(ModelWithHeads):
         features = self.front_end(waveform, batch.lengths)[:, :frames]
         if features.requires_grad and gradient_scale != 1:  # the same values, with a scaled gradient
             features = features.detach() + gradient_scale * (features - features.detach())
-        x = torch.where(mask.is_masked[..., None], self.mask_emb, self.project(features))
+        x = self.masked_frames(self.project(features), mask.is_masked)
         states: list[Tensor] = []
         x = self.encoder(x, present, batch.choices.dropped_layers, states=states)
         return self.through_heads(Encoded(batch, features, [*states[: self.family.layers], x], mask.frames))

@@ -18,6 +18,7 @@ _MODULES = {
     "kmeans": "mert_plugin.teachers.clustering",
     "melrvq": "mert_plugin.teachers.clustering",
     "model": "mert_plugin.teachers.model",
+    "muq": "mert_plugin.teachers.muq",
     "rq": "mert_plugin.teachers.random_projection",
 }
 _TEACHERS: "dict[str, type[Teacher]]" = {}

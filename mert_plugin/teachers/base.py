@@ -25,6 +25,7 @@ class Setup:
     labels: tuple[str, ...] = ()  # the teacher's label sets that the run uses
     codes: int = 0  # model.rq_codebook_size
     bands: int = 120  # model.melrvq_bands
+    tokenizer_updates: int = 4000  # model.tokenizer_updates
     # For a corpus:
     folder: Path | None = None  # where it stores what it fits or downloads
     examples: Examples | None = None

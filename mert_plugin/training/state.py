@@ -51,7 +51,7 @@ class TrainingState:
         )
         self.step = Step(model, criterion, self.precision.name, world.device).to(world.device)
         self.gathers = model.gathers and world.size > 1
-        self.capture = Capture(run, world, self.step.captured, model.loss_heads.values())
+        self.capture = Capture(run, world, self.step.captured, model.loss_heads.values(), model.family.has_batch_norm)
         self.strategy = STRATEGY_CLASSES[run.task.strategy](self.step, world, run)
         self.every_pass_communicates = self.gathers or self.strategy.every_pass_communicates
         self.throughput = Throughput(world, run.task.sample_rate)
@@ -69,7 +69,7 @@ class TrainingState:
         self.learning_rate.state_dict()  # a state that cannot be stored is refused now, rather than at the first save
         storable("task", self.task.state_dict())
 
-        self.merging = track("merging", Merging(run, world))
+        self.merging = track("merging", Merging(run, world, model.family.has_batch_norm))
         split = self.task.mixture.split(shard_names(run.dataset.train_subset, run.task.sharding_data)[0])
         crop = min(
             max(crop_limit(run.task, run.dataset.limits, epoch) for epoch in (1, *run.task.crop_schedule.changes)),

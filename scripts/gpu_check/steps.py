@@ -37,6 +37,7 @@ _TOY = (
 )
 _TOY_MERT = ("model.conv_feature_layers='[(8,10,5),(8,16,64)]'", "model.audio_cqt_bins=14")
 _TOY_FAST = ("model.audio_cqt_layer=1", "model.audio_register_layer=1", "model.rq_codebook_size=8")
+_TOY_MUQ = ("model.subsampler_channels=4", "model.rq_codebook_size=8")
 _MERT = ("-m", "mert_plugin")
 _FAIRSEQ = Path(sysconfig.get_path("scripts"), "fairseq-hydra-train")
 _WITH_PEAK = (
@@ -58,7 +59,8 @@ def step(part: str, seconds: int, **variants: tuple[Any, ...]) -> Callable[[Any]
 
 def _sized(check: Check, preset: str) -> list[str]:
     """The overrides of `--emulate` and `--toy`."""
-    toy = [*_TOY, *(_TOY_FAST if "fast" in preset else _TOY_MERT)] if check.is_toy else []
+    own = _TOY_FAST if "fast" in preset else _TOY_MUQ if "MuQ" in preset else _TOY_MERT
+    toy = [*_TOY, *own] if check.is_toy else []
     return [*toy, *_SMALL_BATCH] if check.is_small else []
 
 
@@ -160,6 +162,7 @@ def _speed(check: Check, preset: str, *overrides: str) -> None:
         *overrides,
         *[f"--data={Path(data or '').resolve()}"] * bool(is_fast and data),
     ]
+    words += ["model.tokenizer_updates=10"] * ("MuQ" in preset)
     words += ["--seconds=0", "common.log_interval=1"] if check.is_small else ["--seconds=10"]
     figures = _json(output := check.run(*_MERT, "bench", *words, "--nproc-per-node=1", "--json"))
     require("be captured" not in output, "The step or the optimiser could not be captured.")
@@ -263,7 +266,7 @@ def capture_under_ddp(check: Check) -> None:
     require(np.allclose(*losses, rtol=0.02), "Capture changes the losses by more than 2%.")
 
 
-step("presets", 200, speed_fast_330M=("MERT_fast_330M",))(_speed)
+step("presets", 200, speed_fast_330M=("MERT_fast_330M",), speed_MuQ=("MuQ_330M",))(_speed)
 step(
     "peers",
     500,

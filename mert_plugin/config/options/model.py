@@ -19,7 +19,8 @@ class ModelOptions(Options):
     audio_extract_type: str = option(
         "w2v_conv",
         "the encoder family: `w2v_conv` (convolutions over the waveform, then a Transformer), `melspec` (log-mel "
-        "frames, then a Transformer), `conformer` (log-mel frames, then a Conformer), or one that you registered",
+        "frames, then a Transformer), `conformer` (log-mel frames, then a Conformer), `muq` (that of MuQ and "
+        "MusicFM), or one that you registered",
     )
     extractor_mode: str = option(
         "default",
@@ -39,6 +40,7 @@ class ModelOptions(Options):
         least=1e-6,
         in_repr=False,  # as for `heads`
     )
+    subsampler_channels: int = option(512, "the channels of the `muq` encoder's subsampler", least=1, in_repr=False)
     depthwise_conv_kernel_size: int = option(
         31, "the kernel size of the convolution in each Conformer layer; it must be odd", least=1
     )
@@ -81,6 +83,12 @@ class ModelOptions(Options):
         most=1,
     )
     mask_length: int = option(10, "the number of frames in one masked span", least=1)
+    mask_blocks: bool = option(
+        False,
+        "mask as MuQ does: divide a clip into blocks of `mask_length` frames, and mask each with the probability "
+        "`mask_prob`",
+        in_repr=False,
+    )
     mask_dynamic_prob: Any = option("[]", "a schedule for `model.mask_prob`: a list of N + 1 values")
     mask_dynamic_prob_step: Any = option(
         "[]", "the N update counts at which `model.mask_dynamic_prob` moves to its next value"
@@ -100,6 +108,12 @@ class ModelOptions(Options):
     )
     skip_masked: bool = option(False, "do not predict labels at masked frames")
     skip_nomask: bool = option(False, "do not predict labels at unmasked frames")
+    linear_head: bool = option(
+        False,
+        "predict labels as MuQ does: with a linear layer in place of cosine similarities, and with the mean of the "
+        "label sets' losses in place of their sum",
+        in_repr=False,
+    )
     final_dim: int = option(0, "the size of the label embeddings; 0 uses the encoder's width", least=0)
     untie_final_proj: bool = option(
         False, "give each label set its own output projection, instead of one that all share"
@@ -112,7 +126,8 @@ class ModelOptions(Options):
     )
     rq_codebook_size: int = option(
         8192,
-        "the number of codes in each `rq_K` label set, and in each `melrvq_K` that is computed during training",
+        "the number of codes in each `rq_K` label set, and in each `muq_K` or `melrvq_K` that is computed during "
+        "training",
         least=2,
     )
     melrvq_bands: int = option(
@@ -120,6 +135,9 @@ class ModelOptions(Options):
         "the number of mel bands that the `melrvq` teacher quantises when it runs during training",
         least=4,
         most=160,
+    )
+    tokenizer_updates: int = option(
+        4000, "how many updates train the `muq` teacher, before the run's first update", least=0, in_repr=False
     )
     audio_cqt_loss_m: bool = option(
         False, "add the CQT head, which predicts the constant-Q transform of the clean audio at masked frames"

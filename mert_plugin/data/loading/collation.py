@@ -99,7 +99,7 @@ def _batch(
     if corruption is not None:
         rng, updates = first.generator(DRAW_STREAM, use), first.updates + use if first.training else None
         frames = [corruption.frames(length, count) for length, count in zip(lengths.tolist(), counts)]
-        if corruption.masks and options.pad_audio:
+        if corruption.masks and (options.pad_audio or corruption.blocks):
             mask = Mask.of_each(corruption.padded_mask(rng, frames, max(frames), updates), frames)
         elif corruption.masks:
             mask = Mask.of(corruption.mask(rng, len(frames), min(frames), updates))

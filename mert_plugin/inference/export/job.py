@@ -49,7 +49,7 @@ def export(checkpoint: Checkpoint, folder: Path, with_heads: bool = False, with_
             whole = encoder_of(checkpoint) if subclass_name(checkpoint) else encoder
             states, stock = whole(waveform), stock_model(checkpoint)
             alone = dataclasses.replace(checkpoint, weights=encoder.state_dict())
-            write_folder(alone, staged, stock)
+            write_folder(alone, staged, stock, checkpoint)
             differences = [_difference(load_encoder(staged)(waveform).last_hidden_state, states.last_hidden_state)]
             if stock:
                 output = _through_transformers(staged, waveform, rate_hz).last_hidden_state

@@ -3,8 +3,10 @@
 import re
 from pathlib import Path
 
+import yaml
+
 from mert_plugin import __version__
-from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.checkpoints.format import Checkpoint, lineage_of
 from mert_plugin.config.windows import WINDOW_SECONDS
 from mert_plugin.data.corpus.targets import Target
 from mert_plugin.encoders import family_of
@@ -116,16 +118,26 @@ def _text(checkpoint: Checkpoint, with_heads: bool, with_onnx: bool, score: Held
         trained += f" on the labels {', '.join(task.label_names)}" if trained else ""
         if with_heads:
             heads = "`heads.pt` has its heads and any teachers that were found, for `--init-from` and `--teacher-from`."
+    lineage, paper = lineage_of(checkpoint), "[MERT](https://arxiv.org/abs/2306.00107)"
+    if model.audio_extract_type == "muq":
+        title, paper = title.replace("MERT", "MuQ"), "[MuQ](https://arxiv.org/abs/2501.01108)"
+        remark = "Its files have the layout in which MuQ is published."
+    stated = yaml.safe_dump({key: names if names[1:] else names[0] for key, names in lineage.items()}) * bool(lineage)
+    descent = "".join(
+        f"{start} {', '.join(map(_literal, lineage[key]))}.\n"
+        for key, start in (("base_model", "It descends from"), ("license", "It is bound by its parent's licence,"))
+        if key in lineage
+    )
     return f"""---
 library_name: {library}
 pipeline_tag: {use}
 tags: [music, audio, mert{", onnx" if with_onnx else ""}]
----
+{stated}---
 
 # {title}
 
-{predictions}{summary} ([MERT](https://arxiv.org/abs/2306.00107)).
-It has {family.layers} layers of width {family.width}.
+{predictions}{summary} ({paper}).
+{descent}It has {family.layers} layers of width {family.width}.
 mert_plugin {__version__} exported it{trained}.
 
 It takes mono audio at {task.sample_rate} Hz{" with zero mean and unit variance" if task.normalize else ""}.

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mert_plugin.checkpoints.folder import is_hub_name
-from mert_plugin.checkpoints.sources import ModelFolder, read_source
+from mert_plugin.checkpoints.sources import read_outline
 from mert_plugin.config.label_sets import LabelSet
 from mert_plugin.config.run import RunConfig
 from mert_plugin.data.batches import Batch, Mask, UpdateChoices
@@ -23,6 +22,7 @@ from mert_plugin.encoders.backbone import Backbone
 from mert_plugin.errors import UserError
 from mert_plugin.models.pretrainer import Pretrainer
 from mert_plugin.runtime.user_code import import_user_dir
+from mert_plugin.training.lifecycle import recipe
 from mert_plugin.training.lifecycle.transfer import require_shared_layers
 
 
@@ -45,10 +45,14 @@ def measure(run: RunConfig, label_rows: dict[str, int], crop_samples: int) -> di
     }
 
 
+def adaptation(run: RunConfig) -> dict[str, Any]:
+    return recipe.adaptation(run)
+
+
 def check_warm_start(run: RunConfig) -> dict[str, Any]:
     """Refuse weights that the run cannot start from. Those on the hub are judged by their config, and not fetched."""
-    source = str(run.init_from)
-    stored = ModelFolder(source).outline() if is_hub_name(source) else read_source(source)
+    recipe.adaptation(run)
+    stored = read_outline(str(run.init_from))
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
         if not stored.weights:
             stored.weights = Backbone(stored.model, stored.task.sample_rate).state_dict()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mert_plugin.checkpoints.folder import is_hub_name, resumed_config
+from mert_plugin.checkpoints.folder import is_hub_name, model_prefix, resumed_config
 from mert_plugin.config.batch import with_batch_for
 from mert_plugin.config.options.task import STRATEGIES
 from mert_plugin.config.overrides import apply_overrides, override_key
@@ -19,6 +19,7 @@ from mert_plugin.config.run import RunConfig
 from mert_plugin.errors import UserError, suggestion
 from mert_plugin.launch.planning import environment
 from mert_plugin.launch.planning.corpora import Corpora, look_at
+from mert_plugin.launch.planning.sizes import adaptation
 from mert_plugin.launch.planning.topology import Placement, Topology, resolve, with_environment
 from mert_plugin.runtime.devices import Gpu, unusable_gpus, visible_gpus
 from mert_plugin.runtime.processes import free_port
@@ -56,7 +57,11 @@ class Request:
     cache_gb: float | None = None
 
     def absolute_paths(self) -> dict[str, str]:
-        hub = {name for name, path in self.paths.items() if name == "init_from" and is_hub_name(path)}
+        hub = {
+            name
+            for name, path in self.paths.items()
+            if name == "init_from" and (is_hub_name(path) or model_prefix(path))
+        }
         return {
             name: path if name in hub else str(location(path) if name == "data" else absolute(path))
             for name, path in self.paths.items()
@@ -143,7 +148,11 @@ def make_plan(request: Request, environ: Mapping[str, str], for_this_machine: bo
         notes.append(warning)
     if for_this_machine and topology.nnodes == 1 and placement.master_port is None:
         topology = dataclasses.replace(topology, master_port=free_port())  # so that two runs can share a machine
-    run, batch_notes = with_batch_for(run, topology.world_size, resumed_config(run))  # as the workers will
+    stored = resumed_config(run)
+    if run.is_pretraining and (stored or run.config).get("checkpoint", {}).get("finetune_from_model"):
+        run, adapting = run.adapted(adaptation(run))
+        notes += adapting
+    run, batch_notes = with_batch_for(run, topology.world_size, stored)  # as the workers will
     notes += batch_notes
     env_defaults = environment.defaults(environ, topology.nproc_per_node, on_gpus=gpus != [])
     return Plan(preset, run, topology, gpus, run.optimization.update_freq[-1], overrides, env_defaults, environ, notes)

@@ -64,6 +64,13 @@ def model_size(run: RunConfig, corpus: AnyLayout | None = None) -> ModelSize | N
     return ModelSize(**answer) if answer else None
 
 
+def adaptation(run: RunConfig) -> dict[str, Any]:
+    """The options that the run takes from the model that it starts from. The checks before a start report faults."""
+    with suppress(UserError):
+        return _ask("adaptation", run) or {}
+    return {}
+
+
 def check_warm_start(run: RunConfig) -> None:
     """Raise the `UserError` that the run would for the weights of `--init-from`."""
     _ask("check_warm_start", run)

@@ -2,15 +2,18 @@
 
 import functools
 import itertools
+import logging
 import math
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mert_plugin.audio.segments import ClipError
+from mert_plugin.data.batches import Batch, Mask
 from mert_plugin.data.corpus.mixture import AnySplit
 from mert_plugin.data.raw_audio import normalised
 from mert_plugin.dsp.fitting import fitted_tensors
@@ -19,7 +22,10 @@ from mert_plugin.errors import UserError
 from mert_plugin.runtime.parallel import in_threads
 from mert_plugin.training.distributed.world import World
 
+logger = logging.getLogger(__name__)
+
 EXAMPLE_SECONDS, USUAL_EXAMPLES = 4, 600
+_JUDGED_EXAMPLES, _LABEL_WEIGHTS = 8, "loss_heads.labels.embeddings"
 _READING_THREADS = 8
 
 
@@ -67,3 +73,31 @@ def fit_to_corpus(model: nn.Module, split: AnySplit, loaded: Collection[str], wo
 
     if modules:
         model.load_state_dict(world.on_first(fit), strict=False)
+
+
+def label_weights(model: Any) -> dict[str, Tensor]:
+    """Copy a linear label head that comes with its teachers. Only such a head can be stored with the wrong ones."""
+    is_own = model.options.linear_head and model.label_sets and all(each.online_teacher for each in model.label_sets)
+    return {name: model.get_parameter(name).detach().clone() for name in [_LABEL_WEIGHTS] if is_own}
+
+
+@torch.no_grad()
+def reset_mismatched_head(model: Any, split: AnySplit, initial: dict[str, Tensor], world: World) -> set[str]:
+    """Give the label head its `initial` weights again if it predicts its teachers' codes no better than chance.
+
+    MuQ is published with the head of its second stage, and the tokenizer of its first. Returns the names reset.
+    """
+
+    def beats_chance() -> bool:
+        rng, loss, frames = np.random.default_rng(0), 0.0, 0
+        for clip in itertools.islice(_examples(split)[1], _JUDGED_EXAMPLES):
+            mask = Mask.of(model.corruption.mask(rng, 1, model.framing.frames(len(clip)), None))
+            scores = model.eval().terms(Batch.of(clip[None], mask=mask)).heads["labels"].masked
+            loss, frames = loss + float(scores.loss.mean()), frames + len(mask.masked.places)
+        return loss < frames * math.log(model.options.rq_codebook_size)
+
+    if not initial or model.options.skip_masked or world.on_first(beats_chance):
+        return set()
+    model.load_state_dict(initial, strict=False)
+    logger.info("The stored head does not predict the codes of the stored teacher, so it starts from fresh weights.")
+    return set(initial)

@@ -1,18 +1,23 @@
-"""A run keeps the batch, heads, augmentation and input with which it began, even if its preset has changed since."""
+"""A run keeps the batch, heads, augmentation and input with which it began, even if its preset has changed since.
+
+A run that starts from a trained model takes that model's encoder.
+"""
 
 import logging
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mert_plugin.checkpoints.folder import checkpoint_file, resume_sources
-from mert_plugin.checkpoints.format import read_checkpoint
-from mert_plugin.checkpoints.sources import read_source
+from mert_plugin.checkpoints.format import Checkpoint, read_checkpoint
+from mert_plugin.checkpoints.sources import read_outline
 from mert_plugin.config.batch import with_batch_for
+from mert_plugin.config.options.changes import differences
 from mert_plugin.config.options.model import ModelOptions
 from mert_plugin.config.options.support import HEADS_PREFIX
 from mert_plugin.config.options.task import TaskOptions
 from mert_plugin.config.presets import Config
-from mert_plugin.config.run import RunConfig
+from mert_plugin.config.run import ADAPTED_RATE_SHARE, RunConfig
+from mert_plugin.encoders import family_of
 from mert_plugin.errors import UserError, listed
 from mert_plugin.training.distributed.world import World
 
@@ -38,11 +43,12 @@ def with_its_own_recipe(run: RunConfig, world: World) -> RunConfig:
     others.
     """
     stored = world.on_first(lambda: _stored_options(run))
+    run, adapting = run.adapted(world.on_first(lambda: adaptation(run)))
     run, notes = with_batch_for(run, world.size, stored.config if stored else None)
-    for note in notes:
+    for note in [*adapting, *notes]:
         logger.info(note)
     if stored is None:
-        return _with_floor_of_warm_start(run, world)
+        return run
     kept = []
     for section, names in _KEPT.items():
         for name in names:
@@ -61,17 +67,34 @@ def with_its_own_recipe(run: RunConfig, world: World) -> RunConfig:
     return run.with_config(run.config) if kept else run
 
 
-def _with_floor_of_warm_start(run: RunConfig, world: World) -> RunConfig:
-    """Trained weights keep the spectrum that they were trained on, since its floor changes no tensor's shape."""
-    if not (source := run.init_from) or run.model.audio_extract_type != "conformer":
-        return run
-    is_given = "model.mel_floor" in run.users_keys
-    floor = world.on_first(lambda: (run.model if is_given else read_source(source).model).mel_floor)
-    if floor == run.model.mel_floor:
-        return run
-    run.config["model"]["mel_floor"] = floor
-    logger.info("The run keeps model.mel_floor=%g of %s.", floor, source)
-    return run.with_config(run.config)
+def adaptation(run: RunConfig) -> dict[str, Any]:
+    """The options, by dotted key, that a warm start takes from its source, and that it keeps when it resumes."""
+    source: Checkpoint | _Stored
+    if stored := _stored_options(run):
+        if not (parent := (stored.config.get("checkpoint") or {}).get("finetune_from_model")):
+            return {}
+        source, rate = stored, stored.config["optimization"]["lr"]
+        values = {"checkpoint.finetune_from_model": parent}
+    elif run.init_from:
+        source, values = read_outline(run.init_from), {}
+        rate = [float(f"{ADAPTED_RATE_SHARE * each:.3g}") for each in run.config["optimization"]["lr"]]
+    else:
+        return {}
+    if (
+        source.model.audio_extract_type != run.model.audio_extract_type
+        and "model.audio_extract_type" not in run.users_keys
+    ):
+        raise UserError(
+            f"The model to start from has the encoder {source.model.audio_extract_type}, but the preset has "
+            f"{run.model.audio_extract_type}. Choose a preset of its own kind; `mert presets` lists them."
+        )
+    names = family_of(run.model, run.task.sample_rate).weight_options
+    values |= {
+        f"model.{name}": getattr(source.model, name) for name in names if differences(source.model, run.model, [name])
+    }
+    values |= {"task.normalize": source.task.normalize, "optimization.lr": rate}
+    given = run.users_keys | ({"optimization.lr"} if "optimizer.lr" in run.users_keys else set())
+    return {key: value for key, value in values.items() if key not in given}
 
 
 def _stored_options(run: RunConfig) -> _Stored | None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mert_plugin.checkpoints.folder import ROLLBACKS, checkpoint_file, rollbacks
-from mert_plugin.checkpoints.format import Checkpoint, read_checkpoint
+from mert_plugin.checkpoints.format import LINEAGE, Checkpoint, lineage_of, read_checkpoint
 from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.checkpoints.store import CheckpointStore
 from mert_plugin.checkpoints.unpickling import verify
@@ -121,9 +121,9 @@ def _roll_back(store: CheckpointStore, run: RunConfig, fresh: Checkpoint, heads:
 
 def warm_start(source: str, fresh: Checkpoint, world: World, heads: Sequence[Head]) -> set[str]:
     """Copy every compatible tensor from `source` into the model's weights in `fresh`, and return their names."""
-    weights, notes = fit_for_warm_start(
-        _with_teachers(world.together(lambda: read_source(source)), fresh, world), fresh, heads
-    )
+    stored = _with_teachers(world.together(lambda: read_source(source)), fresh, world)
+    weights, notes = fit_for_warm_start(stored, fresh, heads)
+    fresh.attachments[LINEAGE] = lineage_of(stored)
     for name, tensor in weights.items():
         fresh.weights[name].copy_(tensor)
     if world.size > 1:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from mert_plugin.checkpoints.folder import hold_run
-from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.checkpoints.format import LINEAGE, Checkpoint, lineage_of
 from mert_plugin.checkpoints.store import CheckpointStore
 from mert_plugin.checkpoints.teacher_files import TEACHER_FILES, small_teacher_files
 from mert_plugin.config.run import RunConfig
@@ -25,7 +25,7 @@ from mert_plugin.training.callbacks import Callbacks
 from mert_plugin.training.distributed.world import World
 from mert_plugin.training.feed import Feed
 from mert_plugin.training.learning_rate import HEAD_SHARE
-from mert_plugin.training.lifecycle.fitting import fit_to_corpus
+from mert_plugin.training.lifecycle.fitting import fit_to_corpus, label_weights, reset_mismatched_head
 from mert_plugin.training.lifecycle.music import Music, music_of
 from mert_plugin.training.lifecycle.parts import Parts
 from mert_plugin.training.lifecycle.recipe import with_its_own_recipe
@@ -82,10 +82,14 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
         if (stored := stored_run(store, run, world, fresh, heads)) is not None:
             _load(stored, parts.task, model, criterion)
         else:
+            split, initial = mixture.split(run.splits[0]), label_weights(model) if run.init_from else {}
             loaded = warm_start(run.init_from, fresh, world, heads) if run.init_from else set()
-            fit_to_corpus(model, mixture.split(run.splits[0]), loaded, world)
+            fit_to_corpus(model, split, loaded, world)
+            loaded -= reset_mismatched_head(model, split, {n: t for n, t in initial.items() if n in loaded}, world)
+        lineage = lineage_of(stored or fresh)
         fresh.attachments = {
-            TEACHER_FILES: world.on_first(lambda: small_teacher_files(fresh, mixture.corpora[0].layout))
+            TEACHER_FILES: world.on_first(lambda: small_teacher_files(fresh, mixture.corpora[0].layout)),
+            **({LINEAGE: lineage} if lineage else {}),
         }
         fresh.weights = {}  # drop the CPU copies, since the model moves to the device
 

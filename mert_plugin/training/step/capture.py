@@ -20,9 +20,12 @@ logger = logging.getLogger(__name__)
 
 
 class Capture:
-    def __init__(self, run: RunConfig, world: World, step: Compiled, heads: Iterable[Head]) -> None:
+    def __init__(
+        self, run: RunConfig, world: World, step: Compiled, heads: Iterable[Head], has_batch_norm: bool
+    ) -> None:
         self._world, self._clip_norm, self._step = world, run.optimization.clip_norm, step
         conflicts = {
+            "batch norm, whose statistics padding to a fixed shape would change": has_batch_norm,
             "task.strategy=fsdp": run.task.strategy == "fsdp",
             "model.random_codebook": run.model.random_codebook > 0,
             **{f"the {h.name} head": not h.can_be_captured or (h.gathers and world.size > 1) for h in heads},

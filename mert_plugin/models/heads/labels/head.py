@@ -1,4 +1,4 @@
-"""The head that predicts labels from the cosine between a projected frame and each label's embedding."""
+"""The head that predicts labels from the cosine between a projected frame and each label's embedding, or linearly."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -30,13 +30,14 @@ class LabelOutput(NamedTuple):
 @register_head("labels")
 class LabelHead(Head):
     has_flat_options = True
-    weight_options = ("final_dim", "untie_final_proj", "rq_codebook_size", "melrvq_bands")
+    weight_options = ("linear_head", "final_dim", "untie_final_proj", "rq_codebook_size", "melrvq_bands")
 
     def __init__(self, setup: HeadSetup) -> None:
         super().__init__(setup)
         options, task, hop = setup.model, setup.task, setup.family.framing.hop_samples
         self._model_options, self._labels_per_frame = options, task.label_rate * hop / task.sample_rate
         teacher_setup = Setup(task.sample_rate, hop, codes=options.rq_codebook_size, bands=options.melrvq_bands)
+        teacher_setup = dataclasses.replace(teacher_setup, tokenizer_updates=options.tokenizer_updates)
         teachers = {
             name: build_teacher(name, dataclasses.replace(teacher_setup, labels=labels))
             for name, labels in task.online_labels.items()
@@ -51,8 +52,12 @@ class LabelHead(Head):
 
         width, sets = setup.family.width, len(self.label_sets)
         self._width, self._size = width, options.final_dim or width
-        self.embeddings = nn.Parameter(torch.rand(sum(self._rows), self._size))
         self._has_separate_projections = options.untie_final_proj and options.random_codebook > 0
+        if options.linear_head:  # each row is a label's weights and its bias, drawn as for `nn.Linear`
+            self.embeddings = nn.Parameter((2 * torch.rand(sum(self._rows), width + 1) - 1) / width**0.5)
+            self._has_separate_projections = False
+            return
+        self.embeddings = nn.Parameter(torch.rand(sum(self._rows), self._size))
         if self._has_separate_projections:
             self.projections = nn.ModuleList(nn.Linear(width, self._size) for _ in range(sets))
         else:
@@ -90,6 +95,8 @@ class LabelHead(Head):
         return torch.stack([every[index] for index in sets]).flatten(1)
 
     def _score(self, states: Tensor, targets: Tensor, sets: Sequence[int], dtype: torch.dtype) -> Scored:
+        if self._model_options.linear_head:
+            return self._score_linearly(states, targets, sets, dtype)
         layers = [self.projections[index] for index in sets] if self._has_separate_projections else [self.projection]
         weight, bias = (torch.cat([getattr(layer, name) for layer in layers]).to(dtype) for name in ("weight", "bias"))
         projected = F.linear(states.to(dtype), weight, bias).to(states.dtype).unflatten(1, (-1, self._size))
@@ -98,14 +105,23 @@ class LabelHead(Head):
         tables = F.normalize(self.embeddings, dim=-1, eps=1e-8).split(self._rows)
         return score(queries, [tables[index] for index in sets], targets, dtype)
 
+    def _score_linearly(self, states: Tensor, targets: Tensor, sets: Sequence[int], dtype: torch.dtype) -> Scored:
+        """The bias takes eight columns, so that the products stay aligned. The special symbols have no logits."""
+        queries = F.pad(states, (0, 8), value=1).expand(len(sets), -1, -1)
+        tables = F.pad(self.embeddings, (0, 7)).split(self._rows)
+        codes = (targets - SPECIAL_ROWS).clamp(min=0)
+        scored = score(queries, [tables[index][SPECIAL_ROWS:] for index in sets], codes, dtype)
+        return Scored(scored.losses, scored.predicted + SPECIAL_ROWS, targets)
+
     def summed(
         self, output: LabelOutput, counts: Tensor, criterion: CriterionOptions
     ) -> tuple[Tensor, dict[str, Tensor]]:
         names, losses, log = [self._sources[index][0] for index in output.label_sets], [], {}
         weights = criterion.pred_masked_weight, criterion.pred_nomask_weight
+        share = 1 / len(names) if self._model_options.linear_head else 1
         for kind, weight, scores in zip(metrics.KINDS, weights, (output.masked, output.unmasked)):
             if scores is not None:
-                losses += [weight * scores.loss.sum()] if weight else []
+                losses += [weight * share * scores.loss.sum()] if weight else []
                 log.update(metrics.totals(scores, kind, names, max(self._rows)))
         return torch.stack(losses).sum(), log
 
@@ -137,6 +153,8 @@ class LabelHead(Head):
     def products(self, frames: int, masked_frames: int, choices: UpdateChoices) -> int:
         options, rows = self._model_options, [self._rows[n] for n in choices.label_sets or range(len(self._rows))]
         scored = masked_frames * (not options.skip_masked) + (frames - masked_frames) * (not options.skip_nomask)
+        if options.linear_head:
+            return scored * self._width * sum(rows)
         return scored * self._size * (self._width * (len(rows) if options.untie_final_proj else 1) + sum(rows))
 
     @classmethod
