@@ -32,6 +32,16 @@ TOYS = {
     "fingerprints": (["--synthetic=3", "--seconds=6"], "different pieces joined: 0"),
     "loader": (["--rows", "100", "--rounds=1"], "100 rows, restart"),
     "memory": (["MERT_95M", *TINY], "ours / baseline"),
+    "muq": (
+        [
+            "--seconds=1",
+            "--rounds=1",
+            "model.subsampler_channels=2",
+            "model.encoder_layers=1",
+            "model.encoder_embed_dim=32",
+        ],
+        "× in bf16",
+    ),
     "prepare": (["--files=60", "--add=300", "--fingerprints", "3"], "the time without fingerprints"),
     "profile": ([FAST], "ms in operators"),
     "release": (["HEAD", MICRO, "--rounds=1", "--seconds=0"], "× as fast as HEAD"),

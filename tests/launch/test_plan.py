@@ -105,7 +105,7 @@ def test_a_single_process_has_no_ranks_and_no_option_that_is_not_set(capsys):
         ("--init-from", "gone.pt", "no checkpoint at"),
         ("--resume-from", "gone.pt", "no checkpoint at"),
         ("--init-from", ROOT / "README.md", "is not a checkpoint"),
-        ("--init-from", ROOT / "tests/format_1/fast_export", "No Transformer weight"),
+        ("--init-from", ROOT / "tests/format_1/fast_export", "has the encoder conformer"),
         ("--init-from", "model.onnx", "is an ONNX file"),
         ("--init-from", "whisper", "model_type=whisper"),
         ("--init-from", "without_weights", "neither model.safetensors"),
@@ -121,7 +121,7 @@ def test_a_dry_run_refuses_a_start_that_cannot_work(capsys, tmp_path, monkeypatc
     assert status == 2 and message in printed, printed
 
 
-@pytest.mark.parametrize(("preset", "status"), [(MICRO, 0), ("MERT_95M", 2)])
+@pytest.mark.parametrize(("preset", "status"), [(MICRO, 0), ("MERT_95M", 0), ("MERT_fast_95M", 2)])
 def test_so_does_a_launcher_that_has_not_imported_torch(preset, status):
     command = [sys.executable, "-m", "mert_plugin.launch", preset, "--dry-run"]
     assert (

@@ -2,7 +2,6 @@ import csv
 import os
 import random
 import shlex
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -187,12 +186,16 @@ def test_ranks_of_torchrun_reach_the_same_result(labelled, tmp_path):
     assert result_of(tmp_path / "ranks") == result_of(tmp_path / "alone")
 
 
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
 def test_a_task_of_a_slurm_array_leaves_a_share_that_another_has_begun(labelled, tmp_path, capsys, monkeypatch):
     command, expected = labelled
     for name, value in (("ID", 2), ("MIN", 1), ("COUNT", 2)):
         monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
     with monkeypatch.context() as patch:  # task 2 is killed at its start
-        patch.setattr(Scan, "cut", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Scan, "cut", interrupt)
         assert mert(capsys, "prepare", *command[3:], tmp_path)[0] == 130
     for task, segments in ((1, 8), (2, 16)):
         monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))
@@ -219,7 +222,7 @@ def test_two_tasks_of_a_larger_array_may_have_music_of_their_own(tmp_path, capsy
     words = tmp_path / "music", tmp_path / "data", "--min-seconds=0.5"
     monkeypatch.setenv("SLURM_ARRAY_TASK_COUNT", "4")
     with monkeypatch.context() as patch:  # task 0 is slow
-        patch.setattr(Scan, "cut", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Scan, "cut", interrupt)
         mert(capsys, "prepare", *words)
     for task in (1, 0):
         monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))

@@ -105,7 +105,7 @@ def test_hear_gets_the_times_of_the_models_frames(tmp_path, pooled, seconds, tim
 
 def test_training_cannot_start_from_another_model(stock, corpus, tmp_path):
     run = train(corpus, tmp_path, f"checkpoint.finetune_from_model={stock('whisper').folder}")
-    run.refused("Only MERT and plain HuBERT models can be trained")
+    run.refused("Only MERT, MuQ, MusicFM and plain HuBERT models can be trained")
 
 
 @pytest.fixture(scope="module")

@@ -96,7 +96,7 @@ def test_commands_that_need_our_model_refuse_another_from_its_config(hub, tones,
     }
     status, printed = mert(capsys, command, NAME, *rest[command])
     assert status == 2
-    assert f"{NAME} has model_type=whisper. Only MERT and plain HuBERT models can be trained or exported" in printed
+    assert f"{NAME} has model_type=whisper. Only MERT, MuQ, MusicFM and plain HuBERT" in printed
     assert hub.downloaded == ["config.json"]
 
 
@@ -108,5 +108,5 @@ def test_a_dry_run_judges_a_warm_start_by_its_config_alone(hub, capsys):
     shutil.copytree(ROOT / "tests/format_1/export", hub.folder, dirs_exist_ok=True)
     shutil.rmtree(hub.folder.with_name("cache"))
     assert dry_run(MICRO)[0] == 0
-    assert "No Transformer weight" in dry_run("MERT_95M")[1]
-    assert set(hub.downloaded) == {"config.json"}
+    assert "From that model it takes model.encoder_layers=" in dry_run("MERT_95M")[1]
+    assert set(hub.downloaded) == {"config.json", "preprocessor_config.json"}
