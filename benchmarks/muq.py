@@ -47,6 +47,7 @@ class Published(nn.Module):
             hidden_act="swish",
             position_embeddings_type="rotary",
             layerdrop=0.0,
+            attn_implementation="sdpa",
         )
         self.encoder = Wav2Vec2ConformerEncoder(config)
 

@@ -76,7 +76,7 @@ def test_continuing(recipe, corpus, fast_run, tmp_path):
 def test_adapting_a_published_model(recipe, songs, tmp_path, capfd):  # noqa: F811
     write_music(tmp_path / "my_music", tracks=3, seconds=4)
     (tmp_path / "suite.yaml").write_text(f"tasks: {{task: {{table: {songs}, target: key, kind: key}}}}")
-    block = code_blocks("how-to/continue-pretraining.md", "sh")[1].replace("=5000", "=2 task.batch_hours=0.002")
+    block = code_blocks("how-to/continue-pretraining.md", "sh")[1].replace("=5000", "=2 task.batch_hours=0.01")
     *lines, _ = block.replace("OpenMuQ/MuQ-large-msd-iter", str(shared("reference") / "muq")).splitlines()
     *_, table = run_commands(capfd, lines, SMALL)
     assert "adapted - merged" in table
@@ -85,7 +85,7 @@ def test_adapting_a_published_model(recipe, songs, tmp_path, capfd):  # noqa: F8
 def test_planning(recipe, corpus, tmp_path, capfd):
     shutil.copytree(corpus, tmp_path / "data/corpus")
     bench, launch = code_blocks("how-to/plan-a-run.md", "sh")[0].replace("MERT_95M", str(FAST)).splitlines()
-    timing, plan = run_commands(capfd, [bench, f"{launch} --hours 48 --batch-hours 1.6"], SMALL)
+    timing, plan = run_commands(capfd, [bench, f"{launch} --hours 48 --batch-hours 1.6 --data large"], SMALL)
     seconds = float(re.search(r"clips in (\S+) s", timing)[1]) * int(re.search(r"update_freq (\d+)", plan)[1])
     updates = int(re.search(r"Updates +about (\S+)", plan)[1].replace(",", ""))
     assert updates == pytest.approx(48 * 3600 / seconds, rel=0.01) and "as `mert bench` measured" in plan

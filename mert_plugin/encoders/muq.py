@@ -17,7 +17,7 @@ from mert_plugin.encoders.family import MUQ_OPTIONS, register_encoder
 from mert_plugin.encoders.layers.batch_norm import BatchNorm
 from mert_plugin.encoders.layers.conformer import depthwise
 from mert_plugin.encoders.layers.dropout import Dropout, attention
-from mert_plugin.encoders.layers.precision import full_precision
+from mert_plugin.encoders.layers.precision import autocast_dtype, full_precision
 from mert_plugin.encoders.layers.rotary import rotation_tables
 from mert_plugin.encoders.layers.stack import Stack
 from mert_plugin.encoders.mel_conformer import RotaryFamily
@@ -28,7 +28,7 @@ SUBSAMPLING, NOISE_DEVIATION = 4, 0.1
 
 def _unpadded(image: Tensor, present: Tensor | None) -> Tensor:
     """A convolution must find zeros after a clip's end, as it would if the clip were alone."""
-    return image if present is None else torch.where(present[:, None, None], image, 0)
+    return image if present is None else image * present[:, None, None]
 
 
 class Block(nn.Module):
@@ -56,10 +56,11 @@ class Subsampler(nn.Module):
     def forward(self, waveform: Tensor, lengths: Tensor | None = None) -> Tensor:
         with full_precision(waveform):
             mel = self.mel(waveform, lengths).to(self.mel.statistics.dtype)
-        # Channels lie last in memory, as tensor cores need them, and each convolution passes that layout on.
-        image = mel.mT.contiguous()[..., None].permute(0, 3, 1, 2)
-        frames = None if lengths is None else lengths // self.mel.hop_samples
-        image = _unpadded(image, None if frames is None else within(frames, image.shape[3]))
+        if (frames := None if lengths is None else lengths // self.mel.hop_samples) is not None:
+            mel = mel * within(frames, mel.shape[1])[..., None]
+        # Each convolution passes the layout on. Tensor cores need the channels last; a CPU in fp32 is slower so.
+        image, is_plain = mel.mT.contiguous(), mel.is_cpu and autocast_dtype(mel) == torch.float32
+        image = image[:, None] if is_plain else image[..., None].permute(0, 3, 1, 2)
         for block in self.conv:
             frames = None if frames is None else (frames + 1) // 2
             image = block(image, None if frames is None else within(frames, (image.shape[3] + 1) // 2))

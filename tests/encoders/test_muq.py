@@ -113,6 +113,16 @@ def test_neither_padding_nor_recomputation_enters_the_statistics(recomputes):
     assert_close(*(model.feature_extractor.conv[0].conv1.weight.grad for model in (other, plain)), 1e-6)
 
 
+@pytest.mark.parametrize("lengths", [None, torch.tensor([9000, 5000])])
+def test_in_half_precision_the_subsampler_keeps_its_channels_last(lengths):
+    front_end, layouts = pretrainer(shared("reference") / "muq").feature_extractor, []
+    for convolution in (front_end.conv[0].conv2, *(getattr(front_end.conv[1], f"conv{n}") for n in (1, 2, 3))):
+        convolution.register_forward_pre_hook(lambda _, inputs: layouts.append(inputs[0].stride(1)))
+    with torch.autocast("cpu", torch.bfloat16):
+        front_end(torch.randn(2, 9000), lengths)
+    assert layouts == [1] * 4
+
+
 def test_blocks_are_aligned_and_masked_with_their_probability():
     mask = block_mask(np.random.default_rng(0), 200, 753, 0.6, 10)
     blocks = mask[:, :750].reshape(200, 75, 10)

@@ -27,10 +27,10 @@ class BatchNorm(nn.BatchNorm2d):
         if present is None:
             return F.batch_norm(x, *stored, self.weight, self.bias, True, self.momentum, self.eps)
         is_own, count = present[:, None, None], present.sum() * x.shape[2]
-        mean = torch.where(is_own, at_least_single(x), 0).sum(dim=(0, 2, 3), keepdim=True) / count
-        centred = torch.where(is_own, x - mean, 0)
+        mean = (at_least_single(x) * is_own).sum(dim=(0, 2, 3), keepdim=True) / count
+        centred = (x - mean) * is_own
         variance = centred.square().sum(dim=(0, 2, 3), keepdim=True) / count
         for running, new in zip(stored, (mean, variance * count / (count - 1).clamp(min=1))):
             running.lerp_(new.detach().flatten(), self.momentum)
         scale = self.weight[:, None, None] * torch.rsqrt(variance + self.eps)
-        return torch.addcmul(self.bias[:, None, None], centred, scale).to(x.dtype)
+        return (centred * scale + self.bias[:, None, None]).to(x.dtype)
