@@ -4,7 +4,6 @@ extends: base
 task:
   labels: [muq_0, muq_1, muq_2, muq_3, muq_4, muq_5, muq_6, muq_7]
   online_teachers: [muq]
-  label_rate: 25
   max_sample_size: 720000
   batch_hours: 1.6  # 192 crops
   paper_batch_hours: 1.6

@@ -113,7 +113,7 @@ def _tokenizer(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def from_muq(file: Path, stored: Mapping[str, Tensor], config: Mapping[str, Any], source: str) -> Checkpoint:
     """`file` is the one that should state the statistics, or that they should lie beside."""
     options, stored = model_options(config), _without_prefix(stored)
-    weights = {_STATISTICS: _statistics(config.get("stat"), file)}
+    weights = {_STATISTICS: _statistics(config.get("stat"), file), "mask_emb": torch.zeros(options.encoder_embed_dim)}
     for name, tensor in stored.items():
         if (start := next(filter(name.startswith, _NAMES), None)) and not name.startswith(_UNUSED):
             weights[_NAMES[start] + name.removeprefix(start)] = tensor

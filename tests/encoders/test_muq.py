@@ -29,7 +29,7 @@ def arrays(folder, name):
 def pretrainer(folder, **options):
     stored = read_source(folder)
     model = Pretrainer(dataclasses.replace(stored.model, skip_nomask=True, **options), stored.task, {})
-    model.load_state_dict({"mask_emb": torch.zeros(32), **stored.weights})
+    model.load_state_dict(stored.weights)
     return model
 
 
@@ -62,7 +62,7 @@ def test_a_training_pass_has_the_authors_targets_loss_statistics_and_gradients(f
     def ours(tensors):
         config = {"encoder_depth": 2, "w2v2_config": {}, "stat": dict.fromkeys(muq._STATISTIC_KEYS, 1)}
         weights = muq.from_muq(folder, tensors, config, "").weights
-        return {name: tensor for name, tensor in weights.items() if "statistics" not in name}
+        return {name: tensor for name, tensor in weights.items() if not name.endswith(("statistics", "mask_emb"))}
 
     after = ours({name.removeprefix("after/"): t for name, t in expected.items() if name.startswith("after/")})
     gradients = load_file(folder / "gradients.safetensors")

@@ -7,12 +7,13 @@ import torch
 import yaml
 
 import mert_plugin
+from mert_plugin.audio.synthesis import write_music
 from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.config.presets import find_preset
 from mert_plugin.launch.planning.plan import Request, make_plan
 from mert_plugin.launch.planning.summary import summary
 from tests.gpu.helpers import emulated_run, needs_emulator
-from tests.helpers import assert_close, mert, shared
+from tests.helpers import assert_close, mert, prepare, shared
 from tests.runs import assert_same_weights, train
 
 TINY, LARGE = map(find_preset, ("MuQ_tiny", "MuQ_330M"))
@@ -74,6 +75,14 @@ def test_a_published_model_is_continued_merged_exported_and_loaded(corpus, tmp_p
     for folder in ("merged", "export"):
         card = yaml.safe_load((tmp_path / folder / "README.md").read_text().split("---")[1])
         assert (card["license"], card["base_model"]) == ("cc-by-nc-4.0", "OpenMuQ/MuQ-large-msd-iter")
+
+
+def test_the_second_stage_trains_on_the_first_stages_codes(corpus, tmp_path, capsys):
+    first = train_muq(corpus, tmp_path / "first", 1)
+    write_music(tmp_path / "music", tracks=4, seconds=12)
+    prepare(capsys, tmp_path / "music", tmp_path / "data", "--teacher=model", f"--teacher-model={first.folder}")
+    second = train_muq(tmp_path / "data", tmp_path / "second", 1, "task.labels=[model_0,model_1]")
+    assert list(read_source(second.folder).label_sets) == ["model_0", "model_1"]
 
 
 def test_a_head_that_fits_its_teacher_is_kept(corpus, tmp_path):
