@@ -85,10 +85,15 @@ def test_the_second_stage_trains_on_the_first_stages_codes(corpus, tmp_path, cap
     assert list(read_source(second.folder).label_sets) == ["model_0", "model_1"]
 
 
-def test_a_head_that_fits_its_teacher_is_kept(corpus, tmp_path):
+def test_a_head_that_fits_its_teacher_is_kept_and_two_runs_can_be_merged(corpus, tmp_path, capsys):
     first = train_muq(corpus, tmp_path / "first", 30, "lr_scheduler.total_num_update=30", "common.log_interval=30")
     second = train_muq(corpus, tmp_path / "second", 1, f"checkpoint.finetune_from_model={first.folder}")
     assert "fresh weights" not in second.output and "Training the muq teacher" not in second.output
+    assert mert(capsys, "merge", first.folder, second.folder, "--out", tmp_path / "mean")[0] == 0
+    one, other, mean = (
+        read_source(tmp_path / name).weights["post_extract_proj.bias"] for name in ("first", "second", "mean")
+    )
+    assert not torch.equal(one, other) and torch.equal(mean, 0.5 * one + 0.5 * other)
 
 
 def test_the_plan_takes_the_encoder_from_the_source_and_lowers_the_rate_unless_one_is_given(
