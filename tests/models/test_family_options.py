@@ -18,15 +18,16 @@ OTHER_VALUES = {
     "conv_bias": True,
     "mel_bins": 24,
     "mel_floor": 1e-3,
+    "subsampler_channels": 3,
     "depthwise_conv_kernel_size": 3,
 }
 
 
-@pytest.mark.parametrize("family", ["w2v_conv", "melspec", "conformer"])
+@pytest.mark.parametrize("family", ["w2v_conv", "melspec", "conformer", "muq"])
 def test_a_family_declares_exactly_the_options_that_change_its_output(family):
     def built(**changes):
         torch.manual_seed(0)
-        return Backbone(micro_options(audio_extract_type=family, **changes), 24000).eval()
+        return Backbone(micro_options(audio_extract_type=family, **{"subsampler_channels": 2, **changes}), 24000).eval()
 
     audio = torch.randn(1, 9600)
     usual = built().states(audio).last_hidden_state

@@ -66,7 +66,11 @@ def test_typos_get_the_launchers_answer(argv, message):
 def test_a_refused_warm_start_gives_the_overrides_that_make_it_fit(finished_run, corpus, tmp_path):
     argv = ["--config-name", "MERT_tiny", f"task.data={corpus}", f"task.run_dir={tmp_path}", *SHORT, "common.cpu=true"]
     argv.append(f"checkpoint.finetune_from_model={finished_run.last}")
-    advice = hydra_train(argv, tmp_path).refused("No Transformer weight").output.splitlines()[-1]
+    advice = (
+        hydra_train([*argv, "model.encoder_embed_dim=64"], tmp_path)
+        .refused("No Transformer weight")
+        .output.splitlines()[-1]
+    )
     fitted = hydra_train([*argv, *shlex.split(advice)], tmp_path).ok()
     assert "encoder differs" not in fitted.output and fitted.updates() == 2
 

@@ -66,7 +66,7 @@ def test_a_published_model_is_continued_merged_exported_and_loaded(corpus, tmp_p
     assert (after.updates, after.config["optimization"]["lr"], after.model.encoder_embed_dim) == (4, [5e-5], 32)
     assert torch.equal(*(each.weights["loss_heads.labels.teachers.muq.vectors"] for each in (before, after)))
 
-    status, printed = mert(capsys, "merge", parent, run.folder, "--weights", 3, 1, "--out", tmp_path / "merged")
+    status, printed = mert(capsys, "merge", parent, run.folder, "--weights", "3,1", "--out", tmp_path / "merged")
     assert status == 0, printed
     for name, tensor in mert_plugin.load(tmp_path / "merged").state_dict().items():
         if name != "mask_emb" and tensor.is_floating_point():
@@ -87,7 +87,7 @@ def test_the_second_stage_trains_on_the_first_stages_codes(corpus, tmp_path, cap
 
 def test_a_head_that_fits_its_teacher_is_kept_and_two_runs_can_be_merged(corpus, tmp_path, capsys):
     first = train_muq(corpus, tmp_path / "first", 30, "lr_scheduler.total_num_update=30", "common.log_interval=30")
-    second = train_muq(corpus, tmp_path / "second", 1, f"checkpoint.finetune_from_model={first.folder}")
+    second = train_muq(corpus, tmp_path / "second", 3, f"checkpoint.finetune_from_model={first.folder}")
     assert "fresh weights" not in second.output and "Training the muq teacher" not in second.output
     assert mert(capsys, "merge", first.folder, second.folder, "--out", tmp_path / "mean")[0] == 0
     one, other, mean = (

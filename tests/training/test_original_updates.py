@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from mert_plugin.config.presets import find_preset, load_preset
 from mert_plugin.data.batches import Batch, Mask
 from mert_plugin.training.feed import Feed
 from tests.gpu import emulator
@@ -74,6 +75,7 @@ def write_inputs(reference, folder):
 def test_the_trainer_follows_the_originals_updates(tmp_path, preset, name, ranks, merging, on_gpu):
     reference = shared("reference") / name
     argv = ["--config-name", preset, *write_inputs(reference, tmp_path), merging, f"task.run_dir={tmp_path / 'run'}"]
+    argv += [f"optimization.lr={load_preset(find_preset(preset)).config['optimization']['lr']}"]  # as from scratch
     argv += [f"common.cpu={not on_gpu}", f"distributed_training.distributed_world_size={ranks}"]
     hooks = {"before_start": (with_reference_batches, reference, on_gpu), "before_update": (signal_at, 8)}
     run = hydra_train(argv, tmp_path / "run", ranks, **hooks).ok(75)

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="+", metavar="CKPT", help="two or more checkpoints, run folders, exports or hub names")
     add("--out", required=True, metavar="DIR", help="the folder for the merged model, which is an export")
-    add("--weights", nargs="+", metavar="W", help="how much each model counts (default: all equally)")
+    add("--weights", nargs="+", metavar="W,W", help="how much each model counts (default: all equally)")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -86,7 +86,8 @@ def adaptation(run: RunConfig) -> dict[str, Any]:
     ):
         raise UserError(
             f"The model to start from has the encoder {source.model.audio_extract_type}, but the preset has "
-            f"{run.model.audio_extract_type}. Choose a preset of its own kind; `mert presets` lists them."
+            f"{run.model.audio_extract_type}. Choose a preset of its own kind; or, to load only the layers that fit, "
+            f"give model.audio_extract_type={run.model.audio_extract_type}."
         )
     names = family_of(run.model, run.task.sample_rate).weight_options
     values |= {

@@ -46,7 +46,7 @@ def require_shared_layers(stored: Checkpoint, options: ModelOptions, weights: Ma
     matrices = ((name, t) for name, t in weights.items() if name.startswith("encoder.layers.") and t.ndim == 2)
     if not any(name in stored.weights and stored.weights[name].shape == t.shape for name, t in matrices):
         raise UserError(
-            f"No Transformer weight in {stored.source} fits this model. Choose the preset of its size, or add:\n  "
+            f"No Transformer weight in {stored.source} fits this model. Give none of its sizes, or these:\n  "
             + shlex.join(overrides_back(stored.model, options, _encoder_options(stored)))
         )
 
