@@ -12,9 +12,11 @@ import soundfile
 
 from mert_plugin.audio.synthesis import write_music
 from mert_plugin.data.record.tracks import Database, Track, TrackTable
+from mert_plugin.prepare import transaction
 from mert_plugin.prepare.cutting.scan import Scan
 from mert_plugin.prepare.planning.splits import Grouping, assign_splits
 from mert_plugin.runtime.processes import free_port
+from mert_plugin.storage.writes import sync_disk
 from tests.helpers import files_of, mert, prepare, tone
 from tests.prepare.corpora import splits_of, write_piece
 
@@ -228,6 +230,15 @@ def test_two_tasks_of_a_larger_array_may_have_music_of_their_own(tmp_path, capsy
         monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))
         prepare(capsys, *words)
     assert len(splits_of(tmp_path / "data")) == 8
+
+
+def test_only_the_file_system_of_the_corpus_is_flushed(tmp_path, capsys, monkeypatch):
+    write_piece(tmp_path / "music/1.wav", 1)
+    flushed = []
+    monkeypatch.setattr(os, "sync", lambda: flushed.append("all"))
+    monkeypatch.setattr(transaction, "sync_disk", lambda folder: flushed.append(folder) or sync_disk(folder))
+    prepare(capsys, tmp_path / "music", tmp_path / "data", "--min-seconds=0.5")
+    assert flushed == [tmp_path / "data"]
 
 
 def test_prune_deletes_nothing_from_a_folder_that_cannot_be_listed(tmp_path, capsys):
