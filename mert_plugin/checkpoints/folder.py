@@ -148,6 +148,11 @@ def musicfm_file(folder: Path) -> Path | None:
     return next(filter(Path.is_file, (folder / f"pretrained_{corpus}.pt" for corpus in ("msd", "fma"))), None)
 
 
+def is_model_name(source: str) -> bool:
+    """Tell whether `source` names a model on the hub or for a loader, and so is no path."""
+    return is_hub_name(source) or model_prefix(source) is not None
+
+
 def is_hub_name(source: str) -> bool:
     """Tell whether `source` is a hub name, `owner/model`. If the folder `owner` exists, it is a local path instead."""
     owner = source.partition("/")[0]

@@ -18,7 +18,7 @@ from mert_plugin.encoders.layers.batch_norm import BatchNorm
 from mert_plugin.encoders.layers.conformer import depthwise
 from mert_plugin.encoders.layers.dropout import Dropout, attention
 from mert_plugin.encoders.layers.precision import autocast_dtype, full_precision
-from mert_plugin.encoders.layers.rotary import rotation_tables
+from mert_plugin.encoders.layers.rotary import rotation_tables, turned
 from mert_plugin.encoders.layers.stack import Stack
 from mert_plugin.encoders.mel_conformer import RotaryFamily
 from mert_plugin.errors import UserError
@@ -88,9 +88,8 @@ class Attention(nn.Module):
         self._dropout_share, self.dropout = options.attention_dropout, Dropout(options.attention_dropout)
 
     def forward(self, x: Tensor, present: Tensor | None, cos: Tensor, sin: Tensor) -> Tensor:
-        slices = x.unflatten(-1, (self.heads, -1))
-        turned = torch.addcmul(slices * cos, slices.roll(slices.shape[-1] // 2, -1), sin).flatten(2)
-        parts = self.linear_q(turned), self.linear_k(turned), self.linear_v(x)
+        placed = turned(x.unflatten(-1, (self.heads, -1)), cos, sin).flatten(2)
+        parts = self.linear_q(placed), self.linear_k(placed), self.linear_v(x)
         dtype = x.dtype if x.is_cpu else parts[0].dtype  # a CPU's attention is slower in bf16
         q, k, v = (part.to(dtype).unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
         with full_precision(x):

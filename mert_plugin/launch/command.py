@@ -8,7 +8,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from mert_plugin.checkpoints.folder import is_hub_name, model_prefix
+from mert_plugin.checkpoints.folder import is_model_name
 from mert_plugin.config.options.fields import checked
 from mert_plugin.config.overrides import override_key
 from mert_plugin.config.paths import absolute, path_value
@@ -89,7 +89,7 @@ def _teacher(model: str) -> str:
     """MODEL as a value in an override."""
     if not model:
         raise UserError("--distill is empty. Is a shell variable unset?")
-    return path_value(model if is_hub_name(model) or model_prefix(model) else absolute(model))
+    return path_value(model if is_model_name(model) else absolute(model))
 
 
 def request_of(arguments: argparse.Namespace) -> Request:

@@ -5,7 +5,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from mert_plugin.checkpoints.folder import checkpoint_file, is_hub_name, model_prefix, resume_sources
+from mert_plugin.checkpoints.folder import checkpoint_file, is_model_name, resume_sources
 from mert_plugin.config.paths import absolute
 from mert_plugin.config.run import RunConfig
 from mert_plugin.data.packs.layout import PackedLayout, require_corpus
@@ -37,7 +37,7 @@ def check_start(run: RunConfig, reads_weights: bool) -> None:
     if sources := resume_sources(run):
         checkpoint_file(sources[0])
     elif weights := run.init_from:
-        if not (is_hub_name(weights) or model_prefix(weights) or (absolute(weights) / "config.json").is_file()):
+        if not (is_model_name(weights) or (absolute(weights) / "config.json").is_file()):
             checkpoint_file(absolute(weights))
         if reads_weights:
             check_warm_start(run)

@@ -9,7 +9,16 @@ from mert_plugin.audio.fingerprint import fingerprint_of
 from mert_plugin.config.options.task import SAMPLE_RATE_HZ
 from mert_plugin.data.record.header import Header, Published
 from mert_plugin.data.record.record import Record
-from mert_plugin.data.record.tracks import ARCHIVE, IN_CORPUS, IN_MANIFESTS, SEGMENT, UNUSABLE, Track, slot_of, to_blob
+from mert_plugin.data.record.tracks import (
+    ARCHIVE,
+    IN_CORPUS,
+    IN_MANIFESTS,
+    SEGMENT,
+    UNUSABLE,
+    Track,
+    names_under,
+    slot_of,
+)
 from mert_plugin.errors import UserError
 from mert_plugin.prepare.cutting.scan import Scan
 from mert_plugin.prepare.cutting.storeroom import Storeroom
@@ -166,7 +175,7 @@ def draft_corpus(
 
 def _refuse_blind_pruning(record: Record, listing: Listing) -> None:
     for folder, reason in listing.skipped():
-        inside = (b"", b"\xff") if folder == "." else (to_blob(f"{folder}/"), to_blob(f"{folder}0"))  # "0" follows "/"
+        inside = (b"", b"\xff") if folder == "." else names_under(folder)
         if reason.startswith("unreadable") and record.tracks.first(
             f"source > ? AND source < ? AND {IN_CORPUS}", *inside
         ):

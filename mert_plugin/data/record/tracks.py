@@ -98,6 +98,11 @@ def to_blob(name: str) -> bytes:
     return name.encode("utf-8", "surrogatepass")
 
 
+def names_under(folder: str) -> tuple[bytes, bytes]:
+    """The bounds between which the stored names of a folder's files lie."""
+    return to_blob(f"{folder}/"), to_blob(f"{folder}0")  # "0" follows "/"
+
+
 def from_blob(name: bytes) -> str:
     return name.decode("utf-8", "surrogatepass")
 

@@ -16,6 +16,11 @@ def rotation_tables(frames: int, pairs: int, like: Tensor) -> tuple[Tensor, Tens
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
+def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate [batch, frames, heads, head width]."""
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+
+
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int, out: Tensor) -> Tensor:
     halves = torch.mul(x, cos, out=out).chunk(2, -1)
     for half, partner, own_sin in zip(halves, reversed(x.chunk(2, -1)), sin.chunk(2, -1)):
@@ -46,6 +51,6 @@ def rotated(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
     if qkv.is_cuda and not torch.compiler.is_compiling():
         return tuple(_Rotation.apply(qkv, cos, sin))
     q, k, v = qkv.unbind(2)
-    q, k = (torch.addcmul(part * cos, part.roll(part.shape[-1] // 2, -1), sin) for part in (q, k))
+    q, k = turned(q, cos, sin), turned(k, cos, sin)
     dtype = cos.dtype if qkv.is_cpu else qkv.dtype  # a CPU's attention is slower in bf16
     return tuple(part.to(dtype) for part in (q, k, v))

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mert_plugin.checkpoints.folder import checkpoint_file, is_hub_name, model_prefix, without_own_prefix
+from mert_plugin.checkpoints.folder import checkpoint_file, is_model_name, without_own_prefix
 from mert_plugin.config.paths import absolute
 from mert_plugin.inference.collection.journal import audio_stamp
 from mert_plugin.storage.digests import digest
@@ -21,7 +21,7 @@ MODEL, LAYERS, POOL = "model or checkpoint", "choice of --layers", "choice of --
 
 def _local_model(source: str) -> Path | None:
     """Return the file or the Hugging Face folder that MODEL stands for, or None if it is not a path."""
-    if model_prefix(source := without_own_prefix(source)) or is_hub_name(source):
+    if is_model_name(source := without_own_prefix(source)):
         return None
     path = absolute(source)
     is_onnx = path.suffix.lower() == ".onnx" and not path.is_dir()

@@ -14,6 +14,7 @@ from mert_plugin.config.run import shard_names
 from mert_plugin.data.corpus.layout import Layout
 from mert_plugin.data.corpus.manifest_text import manifest_start
 from mert_plugin.data.packs.layout import PackedLayout
+from mert_plugin.data.record.header import Cutting
 from mert_plugin.errors import UserError
 from mert_plugin.launch.planning import timings
 from mert_plugin.launch.planning.plan import Plan
@@ -24,7 +25,6 @@ AUDIO_PER_CORE = {"flac": 1500, "pcm": 15000}
 _BYTES_PER_SAMPLE = {"flac": 1.2, "pcm": 2.0}  # of a corpus that is not here
 USUAL_CORES = 8  # that a node has for each GPU
 _S3_REQUESTS_PER_SECOND = 5500
-_SEGMENT_SECONDS = 30
 _PROBED_CLIPS, _PROBE_THREADS, _PROBE_SECONDS = 64, 16, 0.25
 
 
@@ -120,7 +120,7 @@ def _requests_per_second(plan: Plan, audio_seconds_per_process: float) -> float:
     """One for each crop, and one for each teacher whose labels lie in the packs. A cache lowers the number."""
     task = plan.run.task
     teachers = set() if task.label_dir else set(map(teacher_name, task.file_labels))
-    crop_seconds = task.max_sample_size / task.sample_rate if task.max_sample_size else _SEGMENT_SECONDS
+    crop_seconds = task.max_sample_size / task.sample_rate if task.max_sample_size else Cutting.segment_seconds
     return plan.topology.world_size * audio_seconds_per_process / crop_seconds * (1 + len(teachers))
 
 

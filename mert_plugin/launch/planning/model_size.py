@@ -46,12 +46,12 @@ def measure(run: RunConfig, label_rows: dict[str, int], crop_samples: int) -> di
 
 
 def adaptation(run: RunConfig) -> dict[str, Any]:
-    return recipe.adaptation(run)
+    return recipe.adaptation(run, recipe.stored_options(run))
 
 
 def check_warm_start(run: RunConfig) -> dict[str, Any]:
     """Refuse weights that the run cannot start from. Those on the hub are judged by their config, and not fetched."""
-    recipe.adaptation(run)
+    adaptation(run)
     stored = read_outline(str(run.init_from))
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
         if not stored.weights:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mert_plugin.checkpoints.folder import is_hub_name, model_prefix, resumed_config
+from mert_plugin.checkpoints.folder import is_model_name, resumed_config
 from mert_plugin.config.batch import with_batch_for
 from mert_plugin.config.options.task import STRATEGIES
 from mert_plugin.config.overrides import apply_overrides, override_key
@@ -57,11 +57,7 @@ class Request:
     cache_gb: float | None = None
 
     def absolute_paths(self) -> dict[str, str]:
-        hub = {
-            name
-            for name, path in self.paths.items()
-            if name == "init_from" and (is_hub_name(path) or model_prefix(path))
-        }
+        hub = {name for name, path in self.paths.items() if name == "init_from" and is_model_name(path)}
         return {
             name: path if name in hub else str(location(path) if name == "data" else absolute(path))
             for name, path in self.paths.items()

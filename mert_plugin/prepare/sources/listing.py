@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from mert_plugin.data.corpus.versions import RECORD
 from mert_plugin.data.packs.generation import PACKS
-from mert_plugin.data.record.tracks import Database, from_blob, slot_of, to_blob, to_text
+from mert_plugin.data.record.tracks import Database, from_blob, names_under, slot_of, to_blob, to_text
 from mert_plugin.prepare.library import AUDIO_FOLDER, SEGMENTS_OF_A_CORPUS, walk
 from mert_plugin.prepare.sources.names import folder_to_skip, is_archive, is_audio, is_hidden, kind_of
 from mert_plugin.runtime.parallel import batches, in_threads
@@ -95,7 +95,7 @@ class Listing:
 
     def _drop_corpora(self) -> None:
         for folder in (corpus + name for corpus in self._corpora for name in (AUDIO_FOLDER, PACKS)):
-            inside = to_blob(f"{folder}/"), to_blob(f"{folder}0")  # "0" follows "/"
+            inside = names_under(folder)
             if self._database.run("DELETE FROM files WHERE unit > ? AND unit < ?", *inside).rowcount:
                 self._skip(folder, SEGMENTS_OF_A_CORPUS)
 

@@ -17,6 +17,7 @@ from mert_plugin.prepare.sources.members import MOST_MEMBER_BYTES, ArchiveError,
 from mert_plugin.prepare.sources.names import ARTIST_KEYS, AUDIO_SUFFIXES
 
 _IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff")
+_NO_AUDIO = "unreadable: its row holds no audio, or only the path of a file"
 _SMALL_BYTES, _MOST_EXPANSION = 1 << 27, 20  # no music compresses that well
 _CONTAINERS = {"Value", "List", "LargeList", "Sequence"}  # types of `datasets` that do not say what their bytes are
 
@@ -106,7 +107,7 @@ def _row_group(table: Any, number: int, first_row: int, columns: list[str], arti
                 if len(columns) > 1 or len(files) > 1:  # the files of a row have one stem, and so one split
                     name = f"{row:06d}.{column}" + f"-{place}" * (len(files) > 1)
                 is_audio = not (content or b"").startswith(_IMAGE_STARTS)
-                blocks = functools.partial(_blocks, content)
+                blocks = refusal(_NO_AUDIO) if content is None else functools.partial(list, [content])
                 yield Member(name, len(content or b""), blocks, is_audio, str(artist or ""))
 
 
@@ -145,9 +146,3 @@ def _wav(cell: Any) -> bytes | None:
         soundfile.write(wav := io.BytesIO(), samples, round(cell["sampling_rate"].as_py()), "FLOAT", format="WAV")
         return wav.getvalue()
     return None
-
-
-def _blocks(content: bytes | None) -> list[bytes]:
-    if content is None:
-        raise ArchiveError("unreadable: its row holds no audio, or only the path of a file")
-    return [content]

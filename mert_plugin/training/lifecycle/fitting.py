@@ -19,13 +19,14 @@ from mert_plugin.data.raw_audio import normalised
 from mert_plugin.dsp.fitting import fitted_tensors
 from mert_plugin.dsp.playback import at_level
 from mert_plugin.errors import UserError
+from mert_plugin.models.heads.labels.transfer import EMBEDDINGS
 from mert_plugin.runtime.parallel import in_threads
 from mert_plugin.training.distributed.world import World
 
 logger = logging.getLogger(__name__)
 
 EXAMPLE_SECONDS, USUAL_EXAMPLES = 4, 600
-_JUDGED_EXAMPLES, _LABEL_WEIGHTS = 8, "loss_heads.labels.embeddings"
+_JUDGED_EXAMPLES = 8
 _READING_THREADS = 8
 
 
@@ -78,7 +79,7 @@ def fit_to_corpus(model: nn.Module, split: AnySplit, loaded: Collection[str], wo
 def label_weights(model: Any) -> dict[str, Tensor]:
     """Copy a linear label head that comes with its teachers. Only such a head can be stored with the wrong ones."""
     is_own = model.options.linear_head and model.label_sets and all(each.online_teacher for each in model.label_sets)
-    return {name: model.get_parameter(name).detach().clone() for name in [_LABEL_WEIGHTS] if is_own}
+    return {EMBEDDINGS: model.get_parameter(EMBEDDINGS).detach().clone()} if is_own else {}
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from mert_plugin.checkpoints.folder import checkpoint_file, resume_sources
 from mert_plugin.checkpoints.format import Checkpoint, read_checkpoint
 from mert_plugin.checkpoints.sources import read_outline
 from mert_plugin.config.batch import with_batch_for
-from mert_plugin.config.options.changes import differences
+from mert_plugin.config.options.changes import differing
 from mert_plugin.config.options.model import ModelOptions
 from mert_plugin.config.options.support import HEADS_PREFIX
 from mert_plugin.config.options.task import TaskOptions
@@ -42,8 +42,8 @@ def with_its_own_recipe(run: RunConfig, world: World) -> RunConfig:
     """`run` with its batch for `world`, and with the values of the checkpoint that it resumes unless the user gives
     others.
     """
-    stored = world.on_first(lambda: _stored_options(run))
-    run, adapting = run.adapted(world.on_first(lambda: adaptation(run)))
+    stored = world.on_first(lambda: stored_options(run))
+    run, adapting = run.adapted(world.on_first(lambda: adaptation(run, stored)))
     run, notes = with_batch_for(run, world.size, stored.config if stored else None)
     for note in [*adapting, *notes]:
         logger.info(note)
@@ -67,10 +67,10 @@ def with_its_own_recipe(run: RunConfig, world: World) -> RunConfig:
     return run.with_config(run.config) if kept else run
 
 
-def adaptation(run: RunConfig) -> dict[str, Any]:
+def adaptation(run: RunConfig, stored: _Stored | None) -> dict[str, Any]:
     """The options, by dotted key, that a warm start takes from its source, and that it keeps when it resumes."""
     source: Checkpoint | _Stored
-    if stored := _stored_options(run):
+    if stored:
         if not (parent := (stored.config.get("checkpoint") or {}).get("finetune_from_model")):
             return {}
         source, rate = stored, stored.config["optimization"]["lr"]
@@ -90,15 +90,14 @@ def adaptation(run: RunConfig) -> dict[str, Any]:
             f"give model.audio_extract_type={run.model.audio_extract_type}."
         )
     names = family_of(run.model, run.task.sample_rate).weight_options
-    values |= {
-        f"model.{name}": getattr(source.model, name) for name in names if differences(source.model, run.model, [name])
-    }
+    changed = (key for key, _, _ in differing(source.model, run.model, names))
+    values |= {key: getattr(source.model, key.removeprefix("model.")) for key in changed}
     values |= {"task.normalize": source.task.normalize, "optimization.lr": rate}
     given = run.users_keys | ({"optimization.lr"} if "optimizer.lr" in run.users_keys else set())
     return {key: value for key, value in values.items() if key not in given}
 
 
-def _stored_options(run: RunConfig) -> _Stored | None:
+def stored_options(run: RunConfig) -> _Stored | None:
     """Faults of the checkpoints are left to the restore that follows."""
     for path in resume_sources(run):
         with suppress(UserError):

@@ -73,8 +73,10 @@ def groups_of_copies(
     index, groups = FingerprintIndex(prints), []
     groups_of: dict[int, list[list[int]]] = {}  # for each recording so far
 
+    compared = functools.lru_cache(maxsize=1024)(lambda one, other: compare(prints[one], prints[other]))
+
     def is_copy(number: int, of: int) -> bool:
-        match = compare(prints[of], prints[number])
+        match = compared(of, number)
         return match is not None and match.second_is_copy
 
     longest_first = np.argsort([-each.seconds for each in prints], kind="stable").tolist()
@@ -85,7 +87,7 @@ def groups_of_copies(
         if original is None or not counts(number):
             continue
         fitting = (each for each in groups_of[original] if is_copy(number, each[0]))
-        if (group := next((each for each in fitting if compare(prints[each[-1]], prints[number])), None)) is None:
+        if (group := next((each for each in fitting if compared(each[-1], number)), None)) is None:
             groups.append(group := [original])
             groups_of[original].append(group)
         group.append(number)

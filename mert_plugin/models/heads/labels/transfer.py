@@ -12,7 +12,7 @@ from mert_plugin.config.options.changes import differences
 from mert_plugin.errors import UserError, listed
 from mert_plugin.models.heads.base import HEADS, START_ANEW
 
-_EMBEDDINGS, _PROJECTION, _TEACHERS = (f"{HEADS}.labels.{name}" for name in ("embeddings", "projection", "teachers."))
+EMBEDDINGS, _PROJECTION, _TEACHERS = (f"{HEADS}.labels.{name}" for name in ("embeddings", "projection", "teachers."))
 
 
 def other_teachers(stored: Checkpoint, run: Checkpoint) -> list[str]:
@@ -46,7 +46,7 @@ def for_resume(stored: Checkpoint, run: Checkpoint) -> Checkpoint:
     def reordered(value: Any) -> Any:
         return value[rows] if torch.is_tensor(value) and value.shape[:1] == rows.shape else value
 
-    return stored.with_parameter(_EMBEDDINGS, reordered)
+    return stored.with_parameter(EMBEDDINGS, reordered)
 
 
 def for_warm_start(offered: dict[str, Tensor], stored: Checkpoint, run: Checkpoint) -> list[str]:
@@ -57,9 +57,9 @@ def for_warm_start(offered: dict[str, Tensor], stored: Checkpoint, run: Checkpoi
     is_refitted = not fitted and any(each.identity == FITTED_BY_RUN for each in run.label_sets.values())
     if stored.task.label_names != run.task.label_names or is_refitted:  # equal shapes would not give equal meanings
         _reset_projections(offered, run, run.task.label_names)
-    elif _EMBEDDINGS in offered and offered[_EMBEDDINGS].shape[1] == run.weights[_EMBEDDINGS].shape[1]:
+    elif EMBEDDINGS in offered and offered[EMBEDDINGS].shape[1] == run.weights[EMBEDDINGS].shape[1]:
         rows = _row_sources(stored, run)
-        offered[_EMBEDDINGS] = torch.where(rows[:, None] >= 0, offered[_EMBEDDINGS][rows], run.weights[_EMBEDDINGS])
+        offered[EMBEDDINGS] = torch.where(rows[:, None] >= 0, offered[EMBEDDINGS][rows], run.weights[EMBEDDINGS])
         if others := other_teachers(stored, run):
             _reset_projections(offered, run, others)
             notes.append(f"{listed(others)} now come from another teacher, so their heads start from fresh weights.")
@@ -104,7 +104,7 @@ def _reset_projections(offered: dict[str, Tensor], run: Checkpoint, labels: list
     """Let `labels` keep the run's initial projections. If they are all its labels, the embeddings go too."""
     names = run.task.label_names
     if len(labels) == len(names):
-        _remove(offered, [name for name in offered if name.startswith((_EMBEDDINGS, _PROJECTION))])
+        _remove(offered, [name for name in offered if name.startswith((EMBEDDINGS, _PROJECTION))])
         return
     for index in map(names.index, labels):
         for kind in ("weight", "bias"):
