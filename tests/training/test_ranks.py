@@ -152,6 +152,15 @@ def hang_before_a_save(trainer):
         trainer.world.on_first(lambda: None)
 
 
+def hang_with_two_exchanges_under_way(trainer):
+    """The earlier exchange times out and closes the connection, so the awaited one fails with other words."""
+    if trainer.progress.updates == 4:
+        time.sleep(TIMEOUT_SECONDS * 10 * trainer.world.rank)
+        torch.distributed.all_reduce(torch.zeros(1), async_op=True)
+        time.sleep(PATIENCE_SECONDS / 2)
+        torch.distributed.all_reduce(torch.zeros(1))
+
+
 def rank_0_ends_the_others(trainer, function):
     """As the launcher would."""
     if trainer.progress.updates == 0:
@@ -162,7 +171,7 @@ def rank_0_ends_the_others(trainer, function):
     function(trainer)
 
 
-@pytest.mark.parametrize("function", [hang, hang_before_a_save])
+@pytest.mark.parametrize("function", [hang, hang_before_a_save, hang_with_two_exchanges_under_way])
 def test_a_hung_rank_ends_the_run_soon_though_rank_0_may_work_alone_for_longer(corpus, tmp_path, function):
     timeout = f"distributed_training.heartbeat_timeout={PATIENCE_SECONDS}"
     run = train(corpus, tmp_path, timeout, ranks=2, before_update=(rank_0_ends_the_others, function)).ok(1)

@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 _SOLO_TIMEOUT = timedelta(hours=2)  # for work that ranks do alone, such as indexing a corpus or fitting a teacher
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
+# Of several collectives under way, the first to time out closes the connection, and the others report that instead.
+_GLOO_TIMEOUT = re.compile(r"Timed out waiting (\d+)ms|Application timeout caused pair closure")
 _CHUNK_BYTES = 256 << 20
 
 
@@ -127,10 +129,11 @@ def join_world(use_cuda: bool, options: DistributedOptions, needs_group: bool) -
     try:
         yield World(rank, size, device, *hosts)
     except RuntimeError as error:
-        if not (waited := re.search(r"Timed out waiting (\d+)ms", str(error))):
+        if not (waited := _GLOO_TIMEOUT.search(str(error))):
             raise
+        seconds = int(waited[1]) / 1e3 if waited[1] else options.timeout_seconds
         raise TimeoutError(
-            f"Rank {rank} waited {int(waited[1]) / 1e3:g} s for another rank, which seems to hang. The same command "
+            f"Rank {rank} waited {seconds:g} s for another rank, which seems to hang. The same command "
             "resumes the run. If that rank was only slow, raise distributed_training.heartbeat_timeout."
         ) from None
     if dist.is_initialized():  # not after a failure, when the others may never answer
