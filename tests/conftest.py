@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ _TOPOLOGY = ("NNODES", "NPROC", "NODE_RANK", "MASTER_", "SLURM_", "SKYPILOT_", "
 for name in [name for name in os.environ if name.startswith((*_TOPOLOGY, "AWS_"))]:
     del os.environ[name]
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# transformers copies an export's code there without a lock, so each worker sets its own before the import.
+os.environ["HF_MODULES_CACHE"] = (_MODULES := tempfile.TemporaryDirectory()).name
 
 
 def pytest_collection_finish():

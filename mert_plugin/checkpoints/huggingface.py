@@ -8,7 +8,7 @@ import logging
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -28,7 +28,15 @@ from mert_plugin.storage.writes import write_json
 logger = logging.getLogger(__name__)
 
 OWN_MODEL_TYPE = "mert_plugin"  # for a model that HubertModel cannot express
+OWN_FORMAT = 4  # of such a model, which in format 1 has HuBERT's names, or those of `lasr`
 HEADS = "heads.pt"
+_BACKBONE, _PROJECTION = "backbone.", "post_extract_proj.weight"
+# transformers renames any tensor that is called weight_g or weight_v as it loads it, and then misses it.
+OWN_NAMES = {
+    "encoder.pos_conv.0.weight_g": "encoder.pos_conv.0.gain",
+    "encoder.pos_conv.0.weight_v": "encoder.pos_conv.0.direction",
+}
+_DROPOUTS = ("dropout", "attention_dropout", "activation_dropout", "dropout_input", "encoder_layerdrop")
 
 # Our names and HuBERT's in transformers; # stands for a number.
 _NAMES = (
@@ -71,15 +79,25 @@ _FIXED = {
     "conv_pos_batch_norm": False,
     "feature_extractor_cqt": False,
 }
-_OWN_OPTIONS = (
-    *("mel_bins", "mel_floor", "depthwise_conv_kernel_size"),
-    *("feature_extractor_cqt", "feature_extractor_cqt_bins"),
-)
 _CONV_KEYS = ("conv_dim", "conv_kernel", "conv_stride")
 
 
+class Layout(NamedTuple):
+    """The content of a Hugging Face folder."""
+
+    weights: dict[str, Tensor]
+    config: dict[str, Any]
+    extractor: dict[str, Any]
+
+    def write(self, folder: Path) -> None:
+        tensors = {name: tensor.contiguous().clone() for name, tensor in self.weights.items()}
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+        write_json(folder / "config.json", self.config)
+        write_json(folder / "preprocessor_config.json", self.extractor)
+
+
 def _renamed(weights: dict[str, Tensor], options: ModelOptions, to_hubert: bool) -> dict[str, Tensor]:
-    """Map weight names to or from HuBERT's. Our extra weights get a prefix; HuBERT's extra weights are dropped."""
+    """Map weight names to or from HuBERT's. In format 1, our extra weights have a prefix; others are dropped."""
     norm = "2.1" if options.extractor_mode == "layer_norm" else "2"
     renamed = {}
     for name, tensor in weights.items():
@@ -91,58 +109,51 @@ def _renamed(weights: dict[str, Tensor], options: ModelOptions, to_hubert: bool)
     return renamed
 
 
-def write_folder(
-    checkpoint: Checkpoint, folder: Path, stock_model: str | None, whole: Checkpoint | None = None
-) -> None:
-    """Write an encoder-only checkpoint as a Hugging Face folder. `stock_model` is its class in transformers.
-
-    MuQ's layout also has a place for the head, which it takes from `whole`.
-    """
-    if checkpoint.model.audio_extract_type == muq.FAMILY:
-        audio = {"sampling_rate": checkpoint.task.sample_rate, "do_normalize": checkpoint.task.normalize}
-        write_layout(folder, *muq.as_muq(checkpoint, whole or checkpoint), audio)
-        return
-    layout = lasr.as_lasr(checkpoint) if stock_model == "LasrEncoder" else as_hubert(checkpoint, bool(stock_model))
-    write_layout(folder, *layout)
+def _extractor(task: TaskOptions) -> dict[str, Any]:
+    return {"feature_size": 1, "sampling_rate": task.sample_rate, "padding_side": "right", "padding_value": 0.0}
 
 
-def write_layout(folder: Path, weights: dict[str, Tensor], config: dict[str, Any], extractor: dict[str, Any]) -> None:
-    tensors = {name: tensor.contiguous().clone() for name, tensor in weights.items()}
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    write_json(folder / "config.json", {"mert_plugin_format": FORMAT_VERSION, **config})
-    write_json(folder / "preprocessor_config.json", extractor)
+def as_own(encoder: Checkpoint, whole: Checkpoint, weight_options: Collection[str]) -> Layout:
+    """Lay out an encoder under our own names, or under MuQ's, which also have a place for the head of `whole`."""
+    options, task = encoder.model, encoder.task
+    weights = {_BACKBONE + OWN_NAMES.get(name, name): tensor for name, tensor in encoder.weights.items()}
+    config: dict[str, Any] = {}
+    if options.audio_extract_type == muq.FAMILY:
+        weights, config = muq.as_muq(encoder, whole)
+    config |= {
+        "mert_plugin_format": OWN_FORMAT,
+        "model_type": OWN_MODEL_TYPE,
+        "encoder_options": {name: getattr(options, name) for name in (*weight_options, *_DROPOUTS)},
+        "has_projection": _PROJECTION in encoder.weights,
+        "sample_rate": task.sample_rate,
+        "normalize": task.normalize,
+        "hidden_size": options.encoder_embed_dim,
+        "num_hidden_layers": options.encoder_layers,
+    }
+    return Layout(weights, config, _extractor(task))
 
 
-def as_hubert(checkpoint: Checkpoint, is_hubert: bool) -> tuple[dict[str, Tensor], dict[str, Any], dict[str, Any]]:
-    """Return the weights, the model config and the feature extractor's config in HuBERT's layout."""
-    options = checkpoint.model
-    weights = dict(checkpoint.weights)
-    if "post_extract_proj.weight" not in weights:  # fairseq omits the projection when both widths are equal
+def as_hubert(encoder: Checkpoint) -> Layout:
+    options, weights = encoder.model, dict(encoder.weights)
+    if _PROJECTION not in weights:  # fairseq omits the projection when both widths are equal
         width = options.encoder_embed_dim
-        weights |= {"post_extract_proj.weight": torch.eye(width), "post_extract_proj.bias": torch.zeros(width)}
+        weights |= {_PROJECTION: torch.eye(width), "post_extract_proj.bias": torch.zeros(width)}
     config: dict[str, Any] = {
+        "mert_plugin_format": FORMAT_VERSION,
         "model_type": "hubert",
         "architectures": ["HubertModel"],
         **{theirs: getattr(options, ours) for ours, theirs in _OPTIONS.items()},
         **dict(zip(_CONV_KEYS, zip(*options.conv_layers))),
         **_FIXED,
         "feat_extract_norm": "layer" if options.extractor_mode == "layer_norm" else "group",
-        "sample_rate": checkpoint.task.sample_rate,
+        "sample_rate": encoder.task.sample_rate,
     }
-    if not is_hubert:
-        del config["architectures"]
-        config |= {"model_type": OWN_MODEL_TYPE, "audio_extract_type": options.audio_extract_type}
-        config[OWN_MODEL_TYPE] = {name: getattr(options, name) for name in _OWN_OPTIONS}
-    extractor = {
+    extractor = _extractor(encoder.task) | {
         "feature_extractor_type": "Wav2Vec2FeatureExtractor",
-        "feature_size": 1,
-        "sampling_rate": checkpoint.task.sample_rate,
-        "do_normalize": checkpoint.task.normalize,
-        "padding_side": "right",
-        "padding_value": 0.0,
+        "do_normalize": encoder.task.normalize,
         "return_attention_mask": options.extractor_mode == "layer_norm",
     }
-    return _renamed(weights, options, to_hubert=True), config, extractor
+    return Layout(_renamed(weights, options, to_hubert=True), config, extractor)
 
 
 def foreign_trait(config: dict[str, Any]) -> str | None:
@@ -164,16 +175,24 @@ def read_folder(folder: Path) -> Checkpoint:
         raise UserError(
             f"{file} has {trait}, so it describes neither MERT, MuQ nor plain HuBERT. Give a folder that does."
         )
-    is_lasr = config.get("model_type") == lasr.MODEL_TYPE
-    if config.get("mert_plugin_format", 0) > (lasr.EXPORT_FORMAT if is_lasr else FORMAT_VERSION):
+    if config.get("mert_plugin_format", 0) > (FORMAT_VERSION if config.get("model_type") == "hubert" else OWN_FORMAT):
         raise UserError(f"{file} has a format newer than this release's. Upgrade mert_plugin.")
     audio: dict[str, Any] = read_json(extractor) if extractor.is_file() else {"do_normalize": False}
     weights = {name: t.float() if t.is_floating_point() else t for name, t in _read_weights(folder).items()}
     if muq.is_muq(config):
         encoder = muq.from_muq(file, weights, config, str(folder))
         encoder.task = dataclasses.replace(encoder.task, **audio_options(config, audio))
+    elif config["model_type"] == lasr.MODEL_TYPE:
+        encoder = lasr.from_lasr(folder, weights, config, audio)
     else:
-        encoder = (lasr.from_lasr if is_lasr else _from_hubert)(folder, weights, config, audio)
+        options, task = model_options(config), TaskOptions(labels=[], **audio_options(config, audio))
+        if "encoder_options" in config:
+            weights = {name.removeprefix(_BACKBONE): t for name, t in weights.items() if name.startswith(_BACKBONE)}
+            weights |= {ours: weights.pop(stored) for ours, stored in OWN_NAMES.items() if stored in weights}
+        else:
+            weights = {re.sub(r"^(hubert|mert_model|mert)\.", "", name): tensor for name, tensor in weights.items()}
+            weights = _renamed(weights, options, to_hubert=False)
+        encoder = Checkpoint(str(folder), options, task, weights)
     if not (folder / HEADS).is_file():
         return encoder
     heads = read_checkpoint(folder / HEADS, str(folder))
@@ -198,6 +217,8 @@ def model_options(config: dict[str, Any]) -> ModelOptions:
         return muq.model_options(config)
     if config["model_type"] == lasr.MODEL_TYPE:
         return lasr.model_options(config)
+    if "encoder_options" in config:
+        return ModelOptions.of(config["encoder_options"])
     given = {ours: config[theirs] for ours, theirs in _OPTIONS.items() if theirs in config}
     if all(key in config for key in _CONV_KEYS):
         given["conv_feature_layers"] = list(zip(*(config[key] for key in _CONV_KEYS)))
@@ -209,18 +230,8 @@ def model_options(config: dict[str, Any]) -> ModelOptions:
 def audio_options(config: dict[str, Any], extractor: dict[str, Any]) -> dict[str, Any]:
     """Read the options of `task` that say what audio the model takes."""
     rate_hz = extractor.get("sampling_rate") or config.get("sample_rate") or SAMPLE_RATE_HZ
-    return {
-        "sample_rate": rate_hz,
-        "normalize": extractor.get("do_normalize", config.get("model_type") != lasr.MODEL_TYPE),
-    }
-
-
-def _from_hubert(folder: Path, stored: dict[str, Tensor], config: dict[str, Any], audio: dict[str, Any]) -> Checkpoint:
-    options = model_options(config)
-    task = TaskOptions(labels=[], **audio_options(config, audio))
-    stored = {re.sub(r"^(hubert|mert_model|mert)\.", "", name): tensor for name, tensor in stored.items()}
-    weights = _renamed(stored, options, to_hubert=False)
-    return Checkpoint(str(folder), options, task, weights)
+    normalize = extractor.get("do_normalize", config.get("model_type") != lasr.MODEL_TYPE)
+    return {"sample_rate": rate_hz, "normalize": config["normalize"] if "encoder_options" in config else normalize}
 
 
 def _read_weights(folder: Path) -> dict[str, Tensor]:

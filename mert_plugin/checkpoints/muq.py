@@ -203,4 +203,9 @@ def as_muq(encoder: Checkpoint, whole: Checkpoint) -> tuple[dict[str, Tensor], d
     config |= {"label_rate": 25, "num_codebooks": 1, "codebook_dim": 16, "codebook_size": sets * codes}
     config |= {"use_rvq_target": True, "rvq_ckpt_path": None, "w2v2_config": conformer}
     config["stat"] = dict(zip(_STATISTIC_KEYS, encoder.weights[_STATISTICS].tolist()))
+    config["layout"] = {  # for the export's own model class
+        "modules": {f"model.{theirs[:-1]}": ours[:-1] for theirs, ours in _NAMES.items()},
+        "constants": {_STATISTICS: encoder.weights[_STATISTICS].tolist()},
+        "unused": [f"^model.{start}" for start in (*_UNUSED, "linear.", "rvq.", "cls_token")],
+    }
     return {f"model.{name}": tensor for name, tensor in weights.items()}, config

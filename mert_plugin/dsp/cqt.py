@@ -85,7 +85,7 @@ class ConstantQ(nn.Module):
 
     def forward(self, waveform: Tensor) -> Tensor:
         """Map audio [batch, samples] to magnitudes [batch, samples // hop + 1, bins]."""
-        hop = self._hop
+        hop, waveform = self._hop, waveform.to(cast(_Octave, self.octaves[0]).basis.dtype)
         if torch.compiler.is_exporting():
             padded = F.pad(waveform, (0, hop))[:, None]
             return torch.cat([cast(_Octave, octave).convolved(padded, self._stride) for octave in self.octaves], dim=-1)

@@ -53,7 +53,7 @@ class LogMel(nn.Module):
 
 
 class LogMelMagnitude(LogMel):
-    """A log-mel spectrogram of magnitudes instead of power, to match transformers' feature extractor."""
+    """A log-mel spectrogram of magnitudes instead of power."""
 
     def __init__(self, rate_hz: int, hop_samples: int, bins: int, floor: float) -> None:
         super().__init__(rate_hz, hop_samples, bins)

@@ -8,6 +8,7 @@ from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 
 from mert_plugin.config.options.model import ModelOptions
+from mert_plugin.data.raw_audio import normalised
 from mert_plugin.dsp.cqt import ConstantQ
 from mert_plugin.dsp.framing import first_frames, within
 from mert_plugin.encoders.family import family_of
@@ -28,6 +29,16 @@ class States(NamedTuple):
 
 # torch.export.save needs a name for the type of a program's result, and has no public way to give a named tuple one.
 _pytree._register_namedtuple(States, serialized_type_name="mert_plugin.States")
+
+
+def normalised_clips(waveform: Tensor, lengths: Tensor | None) -> Tensor:
+    if lengths is None and torch.compiler.is_exporting():  # onnxruntime's float32 sums drift over a long clip
+        centred = waveform.double() - waveform.double().mean(dim=1, keepdim=True)
+        return (centred / (centred.square().mean(dim=1, keepdim=True) + 1e-5).sqrt()).to(waveform.dtype)
+    if lengths is None:
+        return normalised(waveform)
+    is_present = within(lengths.to(waveform.device), waveform.shape[1])
+    return normalised(torch.where(is_present, waveform, 0), is_present)
 
 
 class Backbone(nn.Module):
@@ -74,7 +85,7 @@ class Backbone(nn.Module):
             features = self.feature_extractor(waveform, lengths)
         if self.feature_extractor_cqt is not None:
             with full_precision(waveform):
-                cqt = self.feature_extractor_cqt(waveform.to(self.mask_emb.dtype))
+                cqt = self.feature_extractor_cqt(waveform)
             features = torch.cat([features.to(cqt.dtype), first_frames(cqt, features.shape[1])], dim=-1)
         return features.to(self.mask_emb.dtype)
 

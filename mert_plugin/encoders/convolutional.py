@@ -134,9 +134,5 @@ class ConvolutionalFamily(Family):
         return value_bytes * values
 
     @property
-    def beyond_hubert(self) -> str | None:
-        if type(self) is not ConvolutionalFamily:
-            return super().beyond_hubert
-        if self.options.feature_extractor_cqt:
-            return "a CQT front end"
-        return "DeepNorm" if self.options.deepnorm else None
+    def is_hubert(self) -> bool:
+        return type(self) is ConvolutionalFamily and not (self.options.feature_extractor_cqt or self.options.deepnorm)

@@ -133,14 +133,9 @@ class Family(ABC):
         return self.front_end_bytes(samples, value_bytes) + self.layers * kept + layer
 
     @property
-    def beyond_hubert(self) -> str | None:
-        """The feature of this encoder that transformers' `HubertModel` lacks, or None if it exports as one."""
-        return f"the encoder {self.options.audio_extract_type}"
-
-    @property
-    def stock_model(self) -> str | None:
-        """The transformers class that this encoder exports as, if any."""
-        return None if self.beyond_hubert else "HubertModel"
+    def is_hubert(self) -> bool:
+        """Whether transformers' `HubertModel` computes the same."""
+        return False
 
 
 def register_encoder(name: str) -> Callable[[type[Family]], type[Family]]:

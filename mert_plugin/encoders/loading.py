@@ -12,13 +12,10 @@ from mert_plugin.checkpoints.huggingface import foreign_trait
 from mert_plugin.checkpoints.sources import ModelFolder, is_onnx, read_file
 from mert_plugin.config.options.task import CLASSIFIER
 from mert_plugin.config.paths import absolute
-from mert_plugin.data.raw_audio import normalised
 from mert_plugin.dsp.fitting import fitted_tensors
-from mert_plugin.dsp.framing import within
 from mert_plugin.dsp.mel import set_exact_fft
-from mert_plugin.encoders import family_of
 from mert_plugin.encoders.audio_encoder import AudioEncoder
-from mert_plugin.encoders.backbone import Backbone, States
+from mert_plugin.encoders.backbone import Backbone, States, normalised_clips
 from mert_plugin.encoders.external.base import ExternalEncoder
 from mert_plugin.encoders.external.onnx_file import OnnxEncoder
 from mert_plugin.encoders.external.pretrained import load_pretrained
@@ -26,16 +23,6 @@ from mert_plugin.encoders.external.registry import load_registered
 from mert_plugin.errors import UserError, listed
 
 OpenModel = Checkpoint | ExternalEncoder  # ours, from which an encoder can be built, or another's, ready to run
-
-
-def _normalised_clips(waveform: Tensor, lengths: Tensor | None) -> Tensor:
-    if lengths is None and torch.compiler.is_exporting():  # onnxruntime's float32 sums drift over a long clip
-        centred = waveform.double() - waveform.double().mean(dim=1, keepdim=True)
-        return (centred / (centred.square().mean(dim=1, keepdim=True) + 1e-5).sqrt()).to(waveform.dtype)
-    if lengths is None:
-        return normalised(waveform)
-    is_present = within(lengths.to(waveform.device), waveform.shape[1])
-    return normalised(torch.where(is_present, waveform, 0), is_present)
 
 
 class MusicEncoder(Backbone, AudioEncoder):
@@ -48,7 +35,7 @@ class MusicEncoder(Backbone, AudioEncoder):
         self.eval()
 
     def states(self, waveform: Tensor, lengths: Tensor | None = None) -> States:
-        return super().states(_normalised_clips(waveform, lengths) if self.normalize else waveform, lengths)
+        return super().states(normalised_clips(waveform, lengths) if self.normalize else waveform, lengths)
 
 
 class WholeModel(AudioEncoder):
@@ -61,7 +48,7 @@ class WholeModel(AudioEncoder):
         self.width, self.depth = model.family.width, model.family.layers
 
     def states(self, waveform: Tensor, lengths: Tensor | None = None) -> States:
-        return self.model.states(_normalised_clips(waveform, lengths) if self.normalize else waveform, lengths)
+        return self.model.states(normalised_clips(waveform, lengths) if self.normalize else waveform, lengths)
 
 
 def _load(model: nn.Module, checkpoint: Checkpoint, trained: bool) -> None:
@@ -71,12 +58,6 @@ def _load(model: nn.Module, checkpoint: Checkpoint, trained: bool) -> None:
     if wrong := [name for name in wanted if name not in stored or stored[name].shape != own[name].shape]:
         raise UserError(f"The weights in {checkpoint.source} do not match its config: {listed(wrong)}.")
     model.load_state_dict(own | {name: stored[name] for name in wanted})
-
-
-def stock_model(checkpoint: Checkpoint) -> str | None:
-    """Return the transformers class that the checkpoint exports as, if any."""
-    name = family_of(checkpoint.model, checkpoint.task.sample_rate).stock_model
-    return None if checkpoint.task.normalize and name == "LasrEncoder" else name  # its extractor cannot normalise
 
 
 def subclass_name(checkpoint: Checkpoint) -> str | None:

@@ -25,7 +25,6 @@ class LogMelFamily(Family):
     own_options = TRANSFORMER_OPTIONS
     has_feature_penalty = False
     channels = MEL_BINS
-    beyond_hubert = "a log-mel front end"
 
     @property
     def framing(self) -> Framing:

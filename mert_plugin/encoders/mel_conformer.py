@@ -76,20 +76,15 @@ class RotaryFamily(Family):
 class ConformerFamily(RotaryFamily):
     own_options = CONFORMER_OPTIONS
     masks_audio = True
-    beyond_hubert = "a Conformer"
 
     @property
     def framing(self) -> Framing:
-        """Centred frames that end within the clip, with the one spare sample that transformers' extractor asks for."""
+        """Centred frames that end within the clip, with one sample to spare."""
         return Framing(self.sample_rate_hz, CONFORMER_HOP_SAMPLES, FFT_SAMPLES // 2 + 1, FFT_SAMPLES // 2 + 1)
 
     @property
     def channels(self) -> int:
         return self.options.mel_bins
-
-    @property
-    def stock_model(self) -> str | None:
-        return "LasrEncoder" if type(self) is ConformerFamily and not self.options.feature_extractor_cqt else None
 
     def front_end(self) -> nn.Module:
         return StandardMel(self.framing, self.channels, self.options.mel_floor)

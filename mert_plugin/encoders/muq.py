@@ -55,7 +55,7 @@ class Subsampler(nn.Module):
 
     def forward(self, waveform: Tensor, lengths: Tensor | None = None) -> Tensor:
         with full_precision(waveform):
-            mel = self.mel(waveform, lengths).to(self.mel.statistics.dtype)
+            mel = self.mel(waveform, lengths).to(next(self.conv.parameters()).dtype)
         if (frames := None if lengths is None else lengths // self.mel.hop_samples) is not None:
             mel = mel * within(frames, mel.shape[1])[..., None]
         # Each convolution passes the layout on. Tensor cores need the channels last; a CPU in fp32 is slower so.
@@ -153,7 +153,6 @@ class MuqFamily(RotaryFamily):
     own_options = MUQ_OPTIONS
     has_mask_embedding = False
     has_batch_norm = True
-    beyond_hubert = "MuQ's Conformer"
 
     def check(self, users_keys: Collection[str] = ()) -> None:
         super().check(users_keys)

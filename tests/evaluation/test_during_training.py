@@ -21,6 +21,11 @@ def test_scores_reach_the_log_and_choose_the_best_but_leave_the_weights(corpus, 
     assert best == max(scores, key=scores.get) and len(set(scores.values())) > 1
     afterwards = json.loads(mert(capsys, "evaluate", notes / "suite.yaml", tmp_path, "--json")[1])
     assert afterwards["tasks"]["odd"]["models"][str(tmp_path)]["score"] == pytest.approx(scores[8])
+    assert mert(capsys, "export", tmp_path, tmp_path / "export")[0] == 0
+    card = (tmp_path / "export/README.md").read_text()
+    assert f"Its run had {result.state()['extra_state']['parts']['music']['training'][0]['hours']:.3g} hours" in card
+    assert "At update 8, linear probes" in card
+    assert f"- `odd`: {scores[8]:.1%}" in card
 
 
 @pytest.mark.parametrize(("name", "hint"), [("eval/regster", "eval/register"), ("accuracy/rq0", "accuracy/rq_0")])

@@ -29,7 +29,7 @@ def saved_fine_tuned(path, kind, outputs=None, **changes):
     target = Target("label", kind, outputs, [mean] * len(outputs), [deviation] * len(outputs), segment_seconds=0.1)
     setup = HeadSetup(checkpoint.model, checkpoint.task, family_of(checkpoint.model, 24000), target=target)
     head = {"beats": BeatHead, "segments": SegmentHead, "key": KeyClassifierHead}.get(kind, ClassifierHead)(setup)
-    weights = {name: tensor for name, tensor in checkpoint.weights.items() if not name.startswith("loss_heads.")}
+    weights = {name: t.clone() for name, t in checkpoint.weights.items() if not name.startswith("loss_heads.")}
     weights |= {head.prefix() + name: t + 0.01 * torch.randn_like(t) for name, t in head.state_dict().items()}
     checkpoint = dataclasses.replace(checkpoint, weights=weights, task_state={TARGET: dataclasses.asdict(target)})
     torch.save(checkpoint_state(checkpoint), path)

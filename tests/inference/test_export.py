@@ -22,7 +22,7 @@ def saved(path, normalize=False, **changes):
     torch.manual_seed(0)
     options, task = micro_options(**changes), TaskOptions(labels=["rq_0"], sample_rate=24000, normalize=normalize)
     weights = pretrainer(options, {"rq_0": 20}).state_dict()
-    weights = {name: (tensor + 0.1 * torch.randn_like(tensor)).half() for name, tensor in weights.items()}
+    weights |= {name: (t + 0.1 * torch.randn_like(t)).half() for name, t in weights.items() if t.is_floating_point()}
     config = {"model": dataclasses.asdict(options), "task": {"_name": "mert_pretraining", **dataclasses.asdict(task)}}
     torch.save(checkpoint_state(Checkpoint("", options, task, weights, config=config)), path)
     return path
@@ -68,17 +68,6 @@ def test_an_export_is_a_hubert_model_with_the_same_states(tmp_path, capsys, chan
         torch.stack(mert_plugin.load(folder)(waveform).hidden_states), torch.stack(expected.hidden_states), 1e-6
     )
     assert "AutoModel" in (folder / "README.md").read_text()
-
-
-@pytest.mark.parametrize("changes", [{"audio_extract_type": "melspec"}, {"deepnorm": True}], ids=str)
-def test_what_hubert_cannot_express_loads_only_here(tmp_path, capsys, changes):
-    checkpoint, waveform = saved(tmp_path / "model.pt", **changes), torch.randn(9000)
-    assert "cannot express" in export(capsys, checkpoint, tmp_path / "out")
-    assert torch.equal(
-        *(mert_plugin.load(source)(waveform).last_hidden_state for source in (checkpoint, tmp_path / "out"))
-    )
-    with pytest.raises(ValueError, match="mert_plugin"):
-        transformers.AutoModel.from_pretrained(tmp_path / "out")
 
 
 def test_an_export_that_differs_or_would_overwrite_is_refused(tmp_path, capsys, monkeypatch):

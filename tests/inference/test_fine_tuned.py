@@ -18,6 +18,7 @@ from mert_plugin.inference.export.model_card import is_edited
 from tests.helpers import FAST, mert, tone
 from tests.inference.fine_tuned import OUTPUTS, saved_fine_tuned
 from tests.inference.test_export import export, saved
+from tests.inference.test_handover import MUQ
 from tests.test_recipes import answers
 
 SCORE = "Its accuracy on 1,200 held-out rows is 81.2% (95% interval 79.0% to 83.4%)."
@@ -58,9 +59,15 @@ def test_a_model_and_its_export_predict_what_the_command_writes(song, tmp_path, 
     assert_as_written(mert_plugin.load(tmp_path / "out").predict(song), row, tmp_path)
 
 
-def test_a_key_model_is_a_classifier_in_transformers(tmp_path, capsys):
-    export(capsys, checkpoint := saved_fine_tuned(tmp_path / "model.pt", "key"), tmp_path / "out")
-    theirs = transformers.pipeline("audio-classification", str(tmp_path / "out"))(tone(1), top_k=24)
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("key", {}), ("key", {"preset": FAST}), ("class", MUQ), ("regression", {"audio_extract_type": "melspec"})],
+    ids=["hubert", "conformer", "muq", "melspec"],
+)
+def test_a_classifier_of_every_family_works_in_the_pipeline(tmp_path, capsys, kind, changes):
+    export(capsys, checkpoint := saved_fine_tuned(tmp_path / "model.pt", kind, **changes), tmp_path / "out")
+    pipeline = transformers.pipeline("audio-classification", str(tmp_path / "out"), trust_remote_code=bool(changes))
+    theirs = pipeline([tone(1), tone(2)], top_k=24, batch_size=2 if changes else 1)[0]  # HuBERT hears the padding
     ours = mert_plugin.load(checkpoint).predict(tone(1), 24000)
     assert {each["label"]: each["score"] for each in theirs} == pytest.approx(ours.scores, rel=1e-4)
 

@@ -97,7 +97,8 @@ def test_a_graph_that_is_not_the_model_is_not_written(tmp_path, capsys, monkeypa
         return mert_plugin.States((frames, frames), frames, torch.ones(1))
 
     monkeypatch.setattr(MusicEncoder, "states", states)
-    checkpoint = saved(tmp_path / "model.pt", encoder_layers=1, deepnorm=True)  # which transformers does not check
+    monkeypatch.setattr("mert_plugin.inference.export.remote_code.is_built_in", lambda family: False)
+    checkpoint = saved(tmp_path / "model.pt", encoder_layers=1, deepnorm=True)  # so transformers does not check it
     status, printed = mert(capsys, "export", checkpoint, tmp_path / "out", "--onnx")
     assert status == 2
     assert message in printed

@@ -6,13 +6,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
-import transformers
 
 import mert_plugin
 from mert_plugin.audio.synthesis import write_music
 from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.encoders.loading import encoder_of
-from mert_plugin.errors import UserError
 from mert_plugin.optim.muon import MATRICES, MuonWithAdam
 from tests.helpers import FAST, assert_close, mert, prepare
 from tests.runs import assert_same_weights, train
@@ -91,22 +89,15 @@ def test_muon_is_torchs_for_the_marked_matrices_and_adam_for_the_rest(has_bf16, 
     assert products == {"c10::BFloat16" if has_bf16 else "float"}
 
 
-def test_the_export_is_a_stock_model_and_its_card_runs(fast_run, tmp_path, capsys):
+def test_the_card_of_the_export_runs(fast_run, tmp_path, capsys):
     assert mert(capsys, "export", fast_run.folder, tmp_path)[0] == 0
-    assert type(transformers.AutoModel.from_pretrained(tmp_path)) is transformers.LasrEncoder
     code = (tmp_path / "README.md").read_text().split("```python")[1].split("```")[0]
     for samples in (1025, 9590, 500_000):  # the shortest; one that padding gives another frame; over 20 s
         names = {"waveform": np.random.default_rng(0).normal(0, 0.1, samples).astype(np.float32)}
         exec(code.replace("THIS_FOLDER", str(tmp_path)), names)
         expected = torch.stack(mert_plugin.load(fast_run.folder)(names["waveform"]).layers)
-        assert_close(torch.stack(names["states"])[:, :, : expected.shape[2]], expected)
+        assert_close(torch.stack(names["states"]), expected)
     assert torch.equal(torch.stack(mert_plugin.load(tmp_path)(names["waveform"]).layers), expected)
-
-    model = transformers.AutoModel.from_pretrained(tmp_path).train()
-    model(torch.randn(1, 9, 40))
-    model.save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="changed after its export"):
-        mert_plugin.load(tmp_path)
 
 
 def test_a_model_labels_a_corpus_for_a_second_stage(fast_run, finished_run, tmp_path, capsys):

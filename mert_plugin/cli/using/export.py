@@ -6,10 +6,10 @@ from mert_plugin.checkpoints.format import TARGET
 from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.config.paths import absolute
 from mert_plugin.encoders import family_of
-from mert_plugin.encoders.loading import stock_model
 from mert_plugin.errors import UserError
 from mert_plugin.inference.export.job import export
 from mert_plugin.inference.export.onnx_graph import ONNX_FILE
+from mert_plugin.inference.export.remote_code import is_built_in
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"In onnxruntime, the outputs of its {ONNX_FILE} differ by {onnx_difference:.1e} (relative).")
     if TARGET in checkpoint.task_state:
         print(f"Predict with `mert predict` or mert_plugin.load({arguments.out!r}).predict, as its README.md shows.")
-    elif stock_model(checkpoint):
+    elif is_built_in(family_of(checkpoint.model, checkpoint.task.sample_rate)):
         print(f"Load it with transformers, as its README.md shows, or with mert_plugin.load({arguments.out!r}).")
     else:
-        lacking = family_of(checkpoint.model, checkpoint.task.sample_rate).beyond_hubert
-        print(f"transformers' HubertModel cannot express {lacking}. Load it with mert_plugin.load({arguments.out!r}).")
+        print(f"transformers does not know an encoder of your own. Load it with mert_plugin.load({arguments.out!r}).")

@@ -1,4 +1,4 @@
-"""A Conformer with rotary positions. Its layers have the names and the arithmetic of transformers' `LasrEncoder`."""
+"""A Conformer with rotary positions, without biases and without batch norm."""
 
 import torch
 import torch.nn.functional as F
@@ -75,7 +75,7 @@ class Convolution(nn.Module):
         return self.pointwise_conv2(F.silu(mixed))
 
 
-class Layer(nn.Module):
+class ConformerLayer(nn.Module):
     def __init__(self, options: ModelOptions) -> None:
         super().__init__()
         width, self.dropout = options.encoder_embed_dim, Dropout(options.dropout)
@@ -97,7 +97,7 @@ class Conformer(Stack):
         super().__init__()
         self.recompute = options.checkpoint_activations
         self._pairs = options.encoder_embed_dim // options.encoder_attention_heads // 2
-        self.layers = nn.ModuleList(Layer(options) for _ in range(options.encoder_layers))
+        self.layers = nn.ModuleList(ConformerLayer(options) for _ in range(options.encoder_layers))
         self.out_norm = nn.LayerNorm(options.encoder_embed_dim, bias=False)
 
     def forward(

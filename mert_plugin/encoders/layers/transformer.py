@@ -34,7 +34,7 @@ class SelfAttention(nn.Module):
         return self.out_proj(attended.transpose(1, 2).flatten(2))
 
 
-class Layer(nn.Module):
+class TransformerLayer(nn.Module):
     def __init__(self, options: ModelOptions) -> None:
         super().__init__()
         width, depth = options.encoder_embed_dim, options.encoder_layers
@@ -70,7 +70,7 @@ class Transformer(Stack):
         self.dropout = Dropout(options.dropout)
         self.pos_conv = nn.Sequential(PositionalConv(width, options.conv_pos, options.conv_pos_groups))
         self.layer_norm = nn.LayerNorm(width)
-        self.layers = nn.ModuleList(Layer(options) for _ in range(options.encoder_layers))
+        self.layers = nn.ModuleList(TransformerLayer(options) for _ in range(options.encoder_layers))
 
     def forward(
         self, x: Tensor, present: Tensor | None = None, dropped: Dropped = (), states: list[Tensor] | None = None

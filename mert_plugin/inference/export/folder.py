@@ -10,11 +10,12 @@ from mert_plugin.encoders import family_of
 from mert_plugin.errors import UserError
 from mert_plugin.inference.export.held_out import SCORE_FILE
 from mert_plugin.inference.export.model_card import CARD, is_edited
+from mert_plugin.inference.export.remote_code import CODE_FILES
 from mert_plugin.inference.identity import run_identities
 from mert_plugin.storage.outputs import Output, Work, claimed
 from mert_plugin.storage.text import read_json
 
-_FILES = ("config.json", "model.safetensors", "preprocessor_config.json", HEADS, SCORE_FILE)
+_FILES = ("config.json", "model.safetensors", "preprocessor_config.json", HEADS, SCORE_FILE, *CODE_FILES)
 
 
 def _unrecorded(output: Output) -> Work | None:

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from mert_plugin.checkpoints.format import Checkpoint
-from mert_plugin.checkpoints.huggingface import as_hubert, write_folder, write_heads, write_layout
+from mert_plugin.checkpoints.huggingface import Layout, as_hubert, as_own, write_heads
+from mert_plugin.encoders import family_of
 from mert_plugin.encoders.audio_encoder import AudioEncoder
-from mert_plugin.encoders.loading import encoder_of, load_encoder, stock_model, subclass_name
+from mert_plugin.encoders.loading import encoder_of, load_encoder, subclass_name
 from mert_plugin.errors import UserError, listed
+from mert_plugin.inference.export import remote_code
 from mert_plugin.inference.export.folder import export_folder
 from mert_plugin.inference.export.held_out import held_out_score
 from mert_plugin.inference.export.model_card import CARD, is_edited, model_card
@@ -47,17 +49,16 @@ def export(checkpoint: Checkpoint, folder: Path, with_heads: bool = False, with_
         with torch.no_grad():
             encoder = encoder_of(dataclasses.replace(checkpoint, config={}))  # without any subclass
             whole = encoder_of(checkpoint) if subclass_name(checkpoint) else encoder
-            states, stock = whole(waveform), stock_model(checkpoint)
-            alone = dataclasses.replace(checkpoint, weights=encoder.state_dict())
-            write_folder(alone, staged, stock, checkpoint)
+            states, alone = whole(waveform), dataclasses.replace(checkpoint, weights=encoder.state_dict())
+            _write_model(alone, checkpoint, head if isinstance(head, ClassifierHead) else None, staged)
             differences = [_difference(load_encoder(staged)(waveform).last_hidden_state, states.last_hidden_state)]
-            if stock:
-                output = _through_transformers(staged, waveform, rate_hz).last_hidden_state
-                differences.append(_difference(output, states.last_hidden_state))
-            if isinstance(head, ClassifierHead) and stock == "HubertModel":
-                _write_classifier(alone, head, staged)
-                logits = _through_transformers(staged, waveform, rate_hz, "AutoModelForAudioClassification").logits
-                differences.append(_difference(logits, head.values(torch.stack(states.layers, dim=1).mean(dim=2))))
+            if remote_code.is_built_in(family_of(checkpoint.model, rate_hz)):
+                output = _through_transformers(staged, waveform, rate_hz, isinstance(head, ClassifierHead))
+                if isinstance(head, ClassifierHead):
+                    pooled = torch.stack(states.layers, dim=1).mean(dim=2)
+                    differences.append(_difference(output.logits, head.values(pooled)))
+                else:
+                    differences.append(_difference(output.last_hidden_state, states.last_hidden_state))
             if with_heads or head is not None:
                 write_heads(checkpoint, alone.weights, staged)
         difference = float(torch.stack(differences).max())
@@ -107,43 +108,58 @@ def _difference(output: Tensor, expected: Tensor) -> Tensor:
     return (output - expected).abs().max() / expected.abs().max().clamp(min=1e-12)
 
 
-def _write_classifier(encoder: Checkpoint, head: ClassifierHead, folder: Path) -> None:
-    """Write the model as `HubertForSequenceClassification`, with the identity as its projector."""
-    weights, config, extractor = as_hubert(encoder, is_hubert=True)
-    plain, width, target = head.plain_weights(), encoder.model.encoder_embed_dim, head.target
-    weights = {f"hubert.{name}": tensor for name, tensor in weights.items()} | {
-        "layer_weights": plain["layer_weights"],
-        "projector.weight": torch.eye(width),
-        "projector.bias": torch.zeros(width),
-        "classifier.weight": plain["weight"],
-        "classifier.bias": plain["bias"],
-    }
+def _write_model(encoder: Checkpoint, whole: Checkpoint, head: ClassifierHead | None, folder: Path) -> None:
+    """Write MERT as a stock `HubertModel`, and any other built-in encoder with its code."""
+    family = family_of(encoder.model, encoder.task.sample_rate)
+    layout = as_hubert(encoder) if family.is_hubert else as_own(encoder, whole, family.weight_options)
+    if head is not None:
+        layout = _with_classifier(layout, head, family.is_hubert)
+    if remote_code.is_built_in(family) and not family.is_hubert:
+        layout = remote_code.write_code(folder, family, layout, head is not None)
+    layout.write(folder)
+
+
+def _with_classifier(layout: Layout, head: ClassifierHead, is_hubert: bool) -> Layout:
+    """`HubertForSequenceClassification` also has a projector, which becomes the identity."""
+    plain, width, target = head.plain_weights(), layout.config["hidden_size"], head.target
+    weights = {"classifier.weight": plain["weight"], "classifier.bias": plain["bias"]}
     problems = {"tags": "multi_label_classification", "regression": "regression"}
-    config |= {
-        "architectures": ["HubertForSequenceClassification"],
-        "use_weighted_layer_sum": True,
-        "classifier_proj_size": width,
+    config = layout.config | {
         "problem_type": problems.get(target.kind, "single_label_classification"),
         "id2label": dict(enumerate(target.outputs)),
         "label2id": {name: index for index, name in enumerate(target.outputs)},
     }
-    write_layout(folder, weights, config, extractor)
+    if is_hubert:
+        weights |= {f"hubert.{name}": tensor for name, tensor in layout.weights.items()} | {
+            "layer_weights": plain["layer_weights"],
+            "projector.weight": torch.eye(width),
+            "projector.bias": torch.zeros(width),
+        }
+        config |= {
+            "architectures": ["HubertForSequenceClassification"],
+            "use_weighted_layer_sum": True,
+            "classifier_proj_size": width,
+        }
+    else:
+        weights |= layout.weights | {"layer_weights.weight": plain["layer_weights"][:, None]}
+    return layout._replace(weights=weights, config=config)
 
 
-def _through_transformers(folder: Path, waveform: Tensor, rate_hz: int, auto_class: str = "AutoModel") -> Any:
-    """Run the export through transformers' own feature extractor and model, and return the output."""
+def _through_transformers(folder: Path, waveform: Tensor, rate_hz: int, is_classifier: bool) -> Any:
+    """Run the export in transformers, and return the output. Any code in the folder is what was just written."""
     try:
         import transformers
     except ImportError:
         raise UserError("The export is checked with transformers, which is missing. Install it.") from None
     transformers.logging.disable_progress_bar()
+    auto_class = transformers.AutoModelForAudioClassification if is_classifier else transformers.AutoModel
     newer = f"transformers {transformers.__version__} does not {{}}. Try a newer version."
     try:
-        model, loading = getattr(transformers, auto_class).from_pretrained(folder, output_loading_info=True)
-        extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+        model, loading = auto_class.from_pretrained(folder, output_loading_info=True, trust_remote_code=True)
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=True)
     except (ValueError, AttributeError) as error:
         raise UserError(newer.format(f"know this model ({str(error).splitlines()[0][:120]})")) from None
     if wrong := [*loading["missing_keys"], *loading["unexpected_keys"]]:
         raise UserError(newer.format(f"match {listed(wrong)}"))
-    inputs = extractor(list(waveform.numpy()), sampling_rate=rate_hz, return_tensors="pt", pad_to_multiple_of=None)
-    return model.eval()(inputs[model.main_input_name])
+    inputs = extractor(list(waveform.numpy()), sampling_rate=rate_hz, return_tensors="pt")
+    return model.eval()(**inputs)

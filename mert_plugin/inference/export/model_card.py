@@ -10,9 +10,9 @@ from mert_plugin.checkpoints.format import Checkpoint, lineage_of
 from mert_plugin.config.windows import WINDOW_SECONDS
 from mert_plugin.data.corpus.targets import Target
 from mert_plugin.encoders import family_of
-from mert_plugin.encoders.loading import stock_model
 from mert_plugin.inference.export.held_out import HeldOut
 from mert_plugin.inference.export.onnx_graph import ONNX_FILE
+from mert_plugin.inference.export.remote_code import is_built_in
 from mert_plugin.models.heads.tasks import ClassifierHead, TaskHead, TimedHead, head_of
 from mert_plugin.storage.digests import digest
 from mert_plugin.storage.text import open_text
@@ -27,28 +27,6 @@ _KINDS = {  # what a prediction is, and what its outputs are called
     "beats": ("the times of a track's beats, and its tempo", "outputs"),
     "segments": ("labelled segments that cover a track", "classes"),
 }
-_LASR_CODE = '''\
-import numpy as np
-from transformers import AutoFeatureExtractor, AutoModel
-
-extractor = AutoFeatureExtractor.from_pretrained("THIS_FOLDER")
-model = AutoModel.from_pretrained("THIS_FOLDER")
-
-
-def extract(clips, sampling_rate):
-    """The model's inputs for a list of mono clips. `attention_mask` marks each clip's own frames."""
-    if sampling_rate != extractor.sampling_rate:
-        raise ValueError(f"Resample the audio from {{sampling_rate}} Hz to {{extractor.sampling_rate}} Hz.")
-    clips = [np.asarray(clip, dtype=np.float32) for clip in clips]
-    if any(clip.ndim != 1 for clip in clips):
-        raise ValueError("Give a list of mono clips, each of the shape [samples].")
-    inputs = extractor(clips, truncation=False, pad_to_multiple_of=None, return_tensors="pt")
-    inputs["attention_mask"] = inputs.pop("input_features_mask")
-    return inputs.to(device=model.device, dtype=model.dtype)
-
-
-inputs = extract([waveform], sampling_rate={rate_hz})  # your audio's real sample rate
-states = model(**inputs, output_hidden_states=True).hidden_states'''
 
 
 def model_card(
@@ -72,31 +50,21 @@ def _sealed(text: str) -> str:
 def _text(checkpoint: Checkpoint, with_heads: bool, with_onnx: bool, score: HeldOut | None) -> str:
     model, task = checkpoint.model, checkpoint.task
     family = family_of(model, task.sample_rate)
-    if stock_model(checkpoint) == "LasrEncoder":
-        library = "transformers"
-        remark = (
-            "It loads as a stock `LasrEncoder`, in transformers 5.5 and later. "
-            "Call it as below, not as `model(**extractor(...))`: the stock extractor accepts any sample rate, "
-            "cuts audio at 20 s, and gives the padding mask a name that the model ignores. "
-            "If you train the model, keep its batch norms in eval mode: they are set to the identity."
-        )
-        if model.encoder_embed_dim < model.mel_bins:
-            remark += " Load it in float32: a model narrower than its spectrum loses accuracy in half precision."
-        code = _LASR_CODE.format(rate_hz=task.sample_rate)
-    elif beyond := family.beyond_hubert:
-        library, remark = "mert_plugin", f"It has {beyond}, which transformers' `HubertModel` cannot express."
+    library, trust = "transformers", "" if family.is_hubert else ", trust_remote_code=True"
+    remark = "Its code is in this folder, and needs only torch and transformers."
+    if family.is_hubert:
+        remark = "It loads as a stock `HubertModel`. Padding changes its output: batch clips of one length."
+    code = (
+        "from transformers import AutoFeatureExtractor, AutoModel\n\n"
+        f'extractor = AutoFeatureExtractor.from_pretrained("THIS_FOLDER"{trust})\n'
+        f'model = AutoModel.from_pretrained("THIS_FOLDER"{trust})\n'
+        f'inputs = extractor(waveform, sampling_rate={task.sample_rate}, return_tensors="pt")\n'
+        "states = model(**inputs, output_hidden_states=True).hidden_states"
+    )
+    if not is_built_in(family):
+        library = "mert_plugin"
+        remark = f"First import the code that registers its encoder, {_literal(model.audio_extract_type)}."
         code = 'import mert_plugin\n\nstates = mert_plugin.load("THIS_FOLDER")(waveform).hidden_states'
-    else:
-        library, remark = (
-            "transformers",
-            "It loads as a stock `HubertModel`. Padding changes its output: batch clips of one length.",
-        )
-        code = (
-            "from transformers import AutoFeatureExtractor, AutoModel\n\n"
-            f'extractor = AutoFeatureExtractor.from_pretrained("THIS_FOLDER")\n'
-            f'inputs = extractor(waveform, sampling_rate={task.sample_rate}, return_tensors="pt")\n'
-            'states = AutoModel.from_pretrained("THIS_FOLDER")(**inputs, output_hidden_states=True).hidden_states'
-        )
     title, use, heads = "MERT encoder", "feature-extraction", "The pretraining heads are not included."
     summary = "A self-supervised encoder of music audio"
     trained = f" after {checkpoint.updates:,} updates" if checkpoint.updates else ""
@@ -105,12 +73,12 @@ def _text(checkpoint: Checkpoint, with_heads: bool, with_onnx: bool, score: Held
         title, use, heads = "Fine-tuned MERT model", "audio-classification", "`heads.pt` has its fine-tuned head."
         summary, trained = "It is fine-tuned from a self-supervised encoder of music audio", f"{trained} of fine-tuning"
         predictions, lacking = _predictions(head.target, score), "the training music, its labels' source and a licence"
-        if isinstance(head, ClassifierHead) and stock_model(checkpoint) == "HubertModel":
-            remark = "It loads as a stock `HubertForSequenceClassification`."
+        if isinstance(head, ClassifierHead) and library == "transformers":
+            remark = "It loads as a stock `HubertForSequenceClassification`." if family.is_hubert else remark
             function = {"tags": "sigmoid", "regression": "none"}.get(head.target.kind, "softmax")
             code = (
                 "from transformers import pipeline\n\n"
-                f'answers = pipeline("{use}", "THIS_FOLDER")(waveform, function_to_apply="{function}")'
+                f'answers = pipeline("{use}", "THIS_FOLDER"{trust})(waveform, function_to_apply="{function}")'
             )
         elif library == "transformers":
             library, remark = "mert_plugin", f"transformers gives only its features, without the head. {remark}"
@@ -121,7 +89,7 @@ def _text(checkpoint: Checkpoint, with_heads: bool, with_onnx: bool, score: Held
     lineage, paper = lineage_of(checkpoint), "[MERT](https://arxiv.org/abs/2306.00107)"
     if model.audio_extract_type == "muq":
         title, paper = title.replace("MERT", "MuQ"), "[MuQ](https://arxiv.org/abs/2501.01108)"
-        remark = "Its files have the layout in which MuQ is published."
+        remark += " Its weights have the layout in which MuQ is published."
     stated = yaml.safe_dump({key: names if names[1:] else names[0] for key, names in lineage.items()}) * bool(lineage)
     descent = "".join(
         f"{start} {', '.join(map(_literal, lineage[key]))}.\n"
@@ -138,7 +106,7 @@ tags: [music, audio, mert{", onnx" if with_onnx else ""}]
 
 {predictions}{summary} ({paper}).
 {descent}It has {family.layers} layers of width {family.width}.
-mert_plugin {__version__} exported it{trained}.
+mert_plugin {__version__} exported it{trained}.{_training(checkpoint)}
 
 It takes mono audio at {task.sample_rate} Hz{" with zero mean and unit variance" if task.normalize else ""}.
 It gives {family.framing.rate_hz:g} frames a second. {remark}
@@ -149,6 +117,17 @@ It gives {family.framing.rate_hz:g} frames a second. {remark}
 
 {heads} Before you publish it, add {lacking}.
 {_onnx_section(task.sample_rate, head) if with_onnx else ""}"""
+
+
+def _training(checkpoint: Checkpoint) -> str:
+    """Say how much music the run had, and what its probes last scored."""
+    corpora, probes = checkpoint.run_state.get("music", {}).get("training"), checkpoint.run_state.get("probes", {})
+    hours = sum(each["hours"] for each in corpora or ())
+    text = f"\nIts run had {hours:{',.0f' if hours >= 100 else '.3g'}} hours of music." if hours else ""
+    if scores := probes.get("scores"):
+        text += f"\n\nAt update {probes['updates']:,}, linear probes on the run's frozen encoder scored:\n\n"
+        text += "\n".join(f"- {_literal(name)}: {score:.1%}" for name, score in scores.items())
+    return text
 
 
 def _predictions(target: Target, score: HeldOut | None) -> str:

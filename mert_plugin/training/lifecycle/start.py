@@ -102,6 +102,8 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
         music = run_state.track("music", Music(run, splits, scores.identity if scores else None, world.rank == 0))
         if music.outdates_scores:
             ranking.forget()
+        if scores:
+            run_state.track("probes", scores)
         del stored  # so that its tensors are freed as each part loads its state
         if progress.is_finished(run, clock.seconds) or ranking.should_stop_early:
             logger.info("This run has already finished, at update %d. Raise its limit to continue.", progress.updates)

@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -26,6 +27,7 @@ class Scores:
 
     def __init__(self, suite: Path, world: World, fresh: Checkpoint) -> None:
         self._world, self._fresh = world, fresh
+        self._latest: dict[str, Any] = {}  # for the model card
         self.names, self.identity = world.on_first(lambda: self._read(suite))
 
     def _read(self, suite: Path) -> tuple[list[str], str]:
@@ -37,7 +39,13 @@ class Scores:
         ]
         return [SCORE_PREFIX + name for name in (*(task.name for task in tasks), MEAN)], digest(rows)
 
-    def __call__(self, weights: dict[str, torch.Tensor]) -> dict[str, float] | None:
+    def state_dict(self) -> dict[str, Any]:
+        return self._latest
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._latest = state
+
+    def __call__(self, weights: dict[str, torch.Tensor], updates: int) -> dict[str, float] | None:
         """Return the score on each task, or None if a stop was requested meanwhile."""
         stops = threading.Event()
         with ThreadPoolExecutor(1) as thread:
@@ -49,7 +57,10 @@ class Scores:
                     stops.set()
                     return None
                 if not is_busy:
-                    return self._world.on_first(lambda: None if work is None else work.result())
+                    scores = self._world.on_first(lambda: {} if work is None else work.result())
+                    named = {name.removeprefix(SCORE_PREFIX): float(score) for name, score in scores.items()}
+                    self._latest = {"updates": updates, "scores": named}
+                    return scores
 
     def _scores(self, weights: dict[str, torch.Tensor], stops: threading.Event) -> dict[str, float]:
         def tick() -> None:

@@ -23,7 +23,7 @@ class Validator:
     task: Any
     strategy: Replicated
     reporter: Reporter | None
-    scores: Callable[[dict[str, Tensor]], dict[str, float] | None] | None  # from the weights
+    scores: Callable[[dict[str, Tensor], int], dict[str, float] | None] | None  # from the weights and their update
 
     @property
     def has_work(self) -> bool:
@@ -40,7 +40,7 @@ class Validator:
                 self.reporter.validation(split, updates, result)
             values = values or result.scalars
         if self.scores is not None:
-            if (scores := self.scores(self.strategy.weights())) is None:
+            if (scores := self.scores(self.strategy.weights(), updates)) is None:
                 return None
             if self.reporter is not None:
                 self.reporter.scores(updates, scores)
