@@ -24,7 +24,7 @@ from benchmarks.timing import ON_GPU, machine
 from mert_plugin.audio.decode import decode
 from mert_plugin.audio.synthesis import write_music
 from mert_plugin.config.windows import OVERLAP_SECONDS, WINDOW_SECONDS
-from mert_plugin.inference.collection import computing, reading  # noqa: F401  (so that no import is timed)
+from mert_plugin.inference.collection import computing
 from mert_plugin.inference.collection.request import Request
 from mert_plugin.inference.collection.update import Update
 from mert_plugin.inference.embedding_folder import output_names
@@ -66,7 +66,7 @@ def compare_speeds(model: str, files: list[Path], work: Path, rounds: int, clock
 
     def command(decodes: bool) -> float:
         update = Update(Path(tempfile.mkdtemp(dir=work)), request, output_names(files), Share.of())
-        from_memory = patch.object(reading, "decode", lambda file, rate, use, damage: use(iter(decoded[file])))
+        from_memory = patch.object(computing, "decode", lambda file, rate, use, damage: use(iter(decoded[file])))
         with nullcontext() if decodes else from_memory:
             return input_seconds / timed(lambda: list(update.run(files)), clock)
 

@@ -10,6 +10,8 @@ import mert_plugin_hook  # noqa: F401  # Python skips its .pth file in a folder 
 if TYPE_CHECKING:
     import os
 
+    import torch
+
     from mert_plugin.encoders.backbone import States
     from mert_plugin.errors import UserError
     from mert_plugin.inference.audio_input import AudioError, AudioInput
@@ -46,11 +48,15 @@ _TYPES = {  # each is imported when it is first used
 }
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """Load a model in eval mode, on the CPU: a checkpoint, run folder, Hugging Face folder, hub name or .onnx file."""
+def load(path: str | os.PathLike[str], device: torch.device | str = "cpu", precision: str | None = None) -> Model:
+    """Load a model in eval mode: a checkpoint, run folder, Hugging Face folder, hub name or .onnx file.
+
+    `precision` is that of its matrix products: fp32, bf16, fp16 or int8. By default it is fp32 on a CPU, and half
+    precision on a GPU.
+    """
     from mert_plugin.inference.model import load_model
 
-    return load_model(path)
+    return load_model(path, device, precision)
 
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name

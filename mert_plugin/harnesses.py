@@ -1,5 +1,6 @@
 """Encoders for MARBLE and X-ARES. `hear` has the HEAR API."""
 
+import functools
 import os
 
 import numpy as np
@@ -50,6 +51,10 @@ class MarbleEncoder(_Encoder):
         return states.layers
 
 
+def _joined(layers: Tensor) -> Tensor:
+    return layers if len(layers) == 1 else nn.functional.layer_norm(layers, layers.shape[-1:]).mean(0, keepdim=True)
+
+
 class XaresEncoder(_Encoder):
     def __init__(self, checkpoint: str | None = None, layer: int | None = None) -> None:
         """Without `layer`, the output is the mean of all layers, each layer-normalised first."""
@@ -57,14 +62,12 @@ class XaresEncoder(_Encoder):
 
         super().__init__(checkpoint)
         overlap_seconds = OVERLAP_SECONDS if self.model.gives_frames else 0  # so that vectors are a window apart
-        self._embedder = Embedder(self.model, None if layer is None else [layer], overlap_seconds=overlap_seconds)
-        self._window_samples = WINDOW_SECONDS * self.sampling_rate
+        layers, self._window_samples = None if layer is None else [layer], WINDOW_SECONDS * self.sampling_rate
+        self._embedder = functools.partial(Embedder, layers=layers, overlap_seconds=overlap_seconds, reduce=_joined)
+        self._layers = self._embedder(self.model).layers
 
     def train(self, mode: bool = True) -> "XaresEncoder":
         return super().train(False)
-
-    def _joined(self, layers: Tensor) -> Tensor:
-        return layers[0] if len(layers) == 1 else nn.functional.layer_norm(layers, layers.shape[-1:]).mean(dim=0)
 
     @torch.no_grad()
     def forward(self, waveform: Tensor) -> Tensor:
@@ -72,9 +75,8 @@ class XaresEncoder(_Encoder):
         waveform = torch.atleast_2d(waveform)
         waveform = nn.functional.pad(waveform, (0, max(0, self.model.framing.window_samples - waveform.shape[1])))
         if waveform.shape[1] <= self._window_samples:
-            states = self.model(waveform)
-            layers = states.layers
-            return self._joined(torch.stack([layers[layer] for layer in self._embedder.layers]))
-        clips: np.ndarray = waveform.cpu().numpy()
-        pieces = ([self._joined(torch.from_numpy(p)) for p in self._embedder.states(iter([clip]))] for clip in clips)
-        return torch.stack([torch.cat(each) for each in pieces]).to(self.model.device)
+            layers = self.model(waveform).layers
+            return _joined(torch.stack([layers[layer] for layer in self._layers]))[0]
+        embedder = self._embedder(self.model)
+        frames = np.concatenate([embedder.array(iter([clip])) for clip in waveform.cpu().numpy()])
+        return torch.from_numpy(frames).to(self.model.device)

@@ -1,5 +1,6 @@
 """`mert compare` sets side by side, and averages, only what means the same."""
 
+import csv
 import json
 import shutil
 import signal
@@ -96,3 +97,16 @@ def test_a_killed_job_is_not_averaged_with_those_that_used_their_hours(corpus, t
     )
     assert (killed["seeds"], killed["finished"], killed["updates"]) == ([3], False, 2)
     assert "2 (unfinished)" in mert(capsys, "compare", tmp_path)[1]
+
+
+def test_the_table_is_written_as_csv_and_latex_and_replaces_only_itself(finished_run, tmp_path, capsys):
+    folders = finished_run.folder, variant(finished_run, tmp_path / "other", task__run_note="=5% & more")
+    for name in ("table.csv", "table.tex", "table.csv"):
+        assert mert(capsys, "compare", *folders, "--out", tmp_path / name)[0] == 0
+    first, second = csv.DictReader((tmp_path / "table.csv").read_text().splitlines())
+    assert float(first["valid/loss"]) == groups(capsys, *folders)[0]["scores"]["valid/loss"]["mean"]
+    assert (first["valid/loss deviation"], second["task.run_note"]) == ("", "'=5% & more")
+    assert r"=5\% \& more & 1 & 8 & " in (tmp_path / "table.tex").read_text()
+    (tmp_path / "table.csv").write_text("mine")
+    assert "would be replaced" in mert(capsys, "compare", *folders, "--out", tmp_path / "table.csv")[1]
+    assert "must end in .csv or .tex" in mert(capsys, "compare", *folders, "--out", tmp_path / "table.txt")[1]

@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -40,6 +42,17 @@ def interface(state):
 def test_the_public_interface_is_frozen(finished_run):
     frozen = json.loads((ROOT / "tests/interface.json").read_text())
     assert interface(finished_run.state()) == {name: words.split() for name, words in frozen.items()}
+
+
+def test_help_and_usage_errors_import_nothing_slow():
+    code = f"""
+import contextlib, sys
+from mert_plugin.cli.main import main
+for words in [[name, *more] for name in {list(COMMANDS)} for more in (["--help"], ["--no-such-flag"])]:
+    with contextlib.suppress(SystemExit):
+        main(words)
+print({{"torch", "scipy.fft", "sklearn", "fairseq", "tensorboard", "matplotlib"}} & set(sys.modules))"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.endswith("set()\n")
 
 
 def test_a_checkpoint_and_an_export_of_format_1_still_open(corpus, tmp_path):

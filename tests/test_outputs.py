@@ -23,7 +23,7 @@ from mert_plugin.cli.main import main
 from mert_plugin.cli.using import finetune
 from mert_plugin.data.corpus.targets import Target
 from mert_plugin.encoders import family_of
-from mert_plugin.inference.collection.batching import Batcher
+from mert_plugin.encoders.extractor import Extractor
 from mert_plugin.inference.collection.folder import EmbeddingFolder
 from mert_plugin.inference.predict import Predictor
 from mert_plugin.models.heads import HeadSetup
@@ -244,8 +244,8 @@ def test_embed_replaces_no_array_of_the_users(ok, refused):
 
 
 def test_two_embeds_at_once_keep_the_results_of_both():
-    first = Command("embed model.pt a --out out", pause, Batcher, "encode").wait_for("paused")
-    second = Command("embed model.pt b --out out", pause, Batcher, "encode").wait_for("Waiting for it")
+    first = Command("embed model.pt a --out out", pause, Extractor, "encode").wait_for("paused")
+    second = Command("embed model.pt b --out out", pause, Extractor, "encode").wait_for("Waiting for it")
     Path("go").touch()
     assert (first.status(), second.status()) == (0, 0)
     assert len(set(files_of(Path("out")).values())) == 13
@@ -361,12 +361,12 @@ def test_a_finetuning_of_the_first_release_continues(refused, capsys, monkeypatc
 
 @pytest.mark.parametrize(("number", "status", "kept"), [(signal.SIGINT, 130, 4), (signal.SIGKILL, -9, 1)])
 def test_predict_keeps_its_answers_when_stopped_and_continues(ok, refused, monkeypatch, number, status, kept):
-    command = Command(words := "predict tuned_model.pt a --out answers.csv", pause, Predictor, "__call__", 4)
+    command = Command(words := "predict tuned_model.pt a --out answers.csv", pause, Predictor, "_prediction", 4)
     command.wait_for("paused")
     refused(words, "Another `mert` command is writing")
     os.kill(command.process.pid, number)
     assert command.status() == status and kept <= len(done := rows_of("answers.csv")) <= 4
-    calls = calls_of(monkeypatch, Predictor, "__call__")
+    calls = calls_of(monkeypatch, Predictor, "_prediction")
     ok(words)
     assert len(calls) == 10 - len(done)
     ok("predict tuned_model.pt a --out whole.csv")

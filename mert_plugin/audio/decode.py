@@ -33,6 +33,11 @@ def decode(path: Path, rate_hz: int, consume: Callable[[Iterator[np.ndarray]], T
     return consume(resampled(downmixed(_checked(_blocks(path, damage or Damage()))), rate_hz))
 
 
+def blocks_of(path: Path, rate_hz: int, damage: Damage | None = None) -> Iterator[np.ndarray]:
+    """Yield the file's mono blocks at `rate_hz`."""
+    yield from decode(path, rate_hz, iter, damage)
+
+
 def from_samples(samples: np.ndarray, from_hz: int, to_hz: int) -> Iterator[np.ndarray]:
     """Yield the mono blocks that a file would give if it held `samples` [frames, channels], as floats or as PCM."""
     parts = (samples[first : first + _BLOCK_FRAMES] for first in range(0, len(samples), _BLOCK_FRAMES))

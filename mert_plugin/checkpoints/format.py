@@ -21,6 +21,7 @@ from mert_plugin.errors import UserError
 FORMAT_VERSION = 1
 LABEL_KEYS = ("symbols", "teachers", "dictionaries")  # keys in a task's state; the last is the original MERT's
 TARGET = "target"  # in the state of a fine-tuning task
+PROBE = "probe"  # beside the target, if the head is a probe: its shape and its score
 LINEAGE = "lineage"  # among the attachments: the `base_model` names and `license` names that it descends from
 CRITERION_PREFIX = "criterion."  # marks the criterion's parameters in `Checkpoint.optimizer`
 

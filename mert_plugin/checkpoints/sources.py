@@ -13,6 +13,7 @@ from mert_plugin.checkpoints.format import LINEAGE, Checkpoint, read_checkpoint
 from mert_plugin.checkpoints.huggingface import HEADS, audio_options, foreign_trait, model_options, read_folder
 from mert_plugin.checkpoints.muq import from_musicfm
 from mert_plugin.checkpoints.unpickling import DamagedCheckpoint, safe_load
+from mert_plugin.checkpoints.weights import merged_low_rank
 from mert_plugin.config.options.task import TaskOptions
 from mert_plugin.config.paths import absolute
 from mert_plugin.errors import UserError
@@ -128,7 +129,7 @@ def read_file(source: str) -> Checkpoint:
     )
     file = files[-1] or checkpoint_file(absolute(source))
     try:
-        return read_checkpoint(file)
+        return _without_low_rank(read_checkpoint(file))
     except DamagedCheckpoint:
         raise
     except UserError:
@@ -136,6 +137,16 @@ def read_file(source: str) -> Checkpoint:
             raise
     lineage = _lineage(None, source if is_hub_name(source) else None)
     return replace(from_musicfm(file, state["state_dict"]), attachments={LINEAGE: lineage})
+
+
+def _without_low_rank(checkpoint: Checkpoint) -> Checkpoint:
+    """Only a run that resumes needs the changes of LoRA apart from the weights."""
+    if not checkpoint.model.lora_rank:
+        return checkpoint
+    if average := checkpoint.run_state.get("average"):
+        checkpoint.run_state["average"] = merged_low_rank(checkpoint.weights | average)
+    checkpoint.model.lora_rank = checkpoint.config["model"]["lora_rank"] = 0
+    return replace(checkpoint, weights=merged_low_rank(checkpoint.weights))
 
 
 def _not_ours(source: str | Path, reason: str) -> UserError:

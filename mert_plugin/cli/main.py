@@ -25,6 +25,7 @@ _USING = {
     "export": "export a model as a Hugging Face folder",
     "merge": "average models that share a parent",
     "embed": "write a model's embeddings of audio files",
+    "tokenize": "write a model's discrete codes of audio files",
     "similar": "find similar tracks or duplicates among embeddings",
     "evaluate": "score models and baselines on a suite of tasks",
     "probe": "score models and baselines on one column of one table",
@@ -34,7 +35,7 @@ _USING = {
 }
 COMMANDS = _PRETRAINING | _USING
 
-_WITH_USER_CODE = ("prepare", "export", "merge", "embed", "similar", "evaluate", "probe", "finetune", "predict")
+_WITH_USER_CODE = {"prepare", *_USING} - {"suite"}
 
 
 def _after_user_code(run: Callable[[argparse.Namespace], int | None], arguments: argparse.Namespace) -> int | None:

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mert_plugin.dsp.products import plain_linear
+
 LOWEST_HZ = 32.7
 OCTAVES = 7
 _SHORT_HOP = 320  # the basis grows with the hop, so a long hop is split into several of these
@@ -60,8 +62,9 @@ class _Octave(nn.Module):
     def forward(self, hops: Tensor, stride: int) -> Tensor:
         """Map [batch, hops, hop] to magnitudes [batch, frames, bins], with a frame every `stride` hops."""
         span, rank = self.kernels.shape[0], self.basis.shape[1]
-        projected = F.pad((hops @ self.basis).flatten(1), (span // 2, span // 2 - rank))
-        return torch.hypot(*(projected.unfold(1, span, rank * stride).contiguous() @ self.kernels).chunk(2, dim=-1))
+        projected = F.pad(plain_linear(hops, self.basis.T).flatten(1), (span // 2, span // 2 - rank))
+        spans = projected.unfold(1, span, rank * stride).contiguous()
+        return torch.hypot(*plain_linear(spans, self.kernels.T).chunk(2, dim=-1))
 
     def convolved(self, padded: Tensor, stride: int) -> Tensor:
         """Compute the same from audio [batch, 1, samples] by convolutions, which can be exported for any length."""

@@ -44,6 +44,8 @@ def first_frames(x: Tensor, count: int) -> Tensor:
 
 def silenced(waveform: Tensor, is_masked: Tensor, framing: Framing) -> Tensor:
     """Zero each sample of `waveform` [batch, samples] whose nearest frame `is_masked` [batch, frames]."""
-    offsets = torch.arange(waveform.shape[1], device=waveform.device) - int(framing.first_middle)
-    nearest = ((offsets + framing.hop_samples // 2) // framing.hop_samples).clamp(0, is_masked.shape[1] - 1)
-    return torch.where(is_masked.index_select(1, nearest), 0, waveform)
+    hop, samples = framing.hop_samples, waveform.shape[1]
+    first, skipped = divmod(hop // 2 - int(framing.first_middle), hop)  # the frame nearest to sample 0, and its part
+    nearest = torch.arange(first, first + samples // hop + 2, device=waveform.device).clamp(0, is_masked.shape[1] - 1)
+    flags = is_masked.index_select(1, nearest)[..., None].expand(-1, -1, hop).flatten(1)
+    return torch.where(flags[:, skipped : skipped + samples], 0, waveform)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mert_plugin.dsp.cqt import LOWEST_HZ
 from mert_plugin.dsp.fitting import Examples
+from mert_plugin.dsp.products import plain_linear
 
 MEL_BINS = 120
 FFT_SAMPLES = 2048
@@ -45,7 +46,7 @@ class LogMel(nn.Module):
 
     def power(self, waveform: Tensor, margin: int = FFT_SAMPLES // 2) -> Tensor:
         real, imaginary = torch.view_as_real(self.spectrum(waveform, margin)).square().unbind(-1)
-        return (real + imaginary) @ self.filters.to(real.dtype)
+        return plain_linear(real + imaginary, self.filters.to(real.dtype).T)
 
     def forward(self, waveform: Tensor) -> Tensor:
         """Map audio [batch, samples] to log power [batch, samples // hop + 1, bins], in centred frames."""

@@ -7,6 +7,8 @@ whole batch is then one batched matrix product.
 import torch
 from torch import Tensor
 
+from mert_plugin.dsp.products import plain_linear
+
 BLOCK = 256  # output samples; one step more is about 7 cents higher
 MARGIN = 48  # the filter's half-width, in input samples
 _KAISER_BETA = 8.0  # 80 dB down in the stop band
@@ -40,4 +42,6 @@ def transposed(audio: Tensor, starts: Tensor, steps: Tensor, samples: int, longe
     inputs = longest_step + 2 * MARGIN
     firsts = starts[:, None] - MARGIN + steps[:, None] * torch.arange(-(-samples // BLOCK), device=audio.device)
     blocks = audio.unfold(0, inputs, 1)[firsts.clamp_(max=len(audio) - inputs)]
-    return torch.bmm(blocks.float(), _filters(steps, inputs)).flatten(1)[:, :samples]
+    pairs = blocks.float(), _filters(steps, inputs)
+    products = torch.stack([plain_linear(x, own.T) for x, own in zip(*pairs)]) if audio.is_cpu else torch.bmm(*pairs)
+    return products.flatten(1)[:, :samples]

@@ -98,18 +98,21 @@ class Backbone(nn.Module):
             normed = torch.cat([self.layer_norm(features[..., :channels]), features[..., channels:]], dim=-1)
         return self.dropout_input(self.post_extract_proj(normed)).to(self.mask_emb.dtype)
 
-    def encode(self, x: Tensor, frames: Tensor | None = None) -> States:
+    def encode(self, x: Tensor, frames: Tensor | None = None, skipped: tuple[int, ...] = ()) -> States:
         """Run the layers on `x` [batch, frames, width]. `frames` [batch] has each clip's unpadded length."""
         states: list[Tensor] = []
         if frames is None:
-            output = self.encoder(x, states=states)
+            output = self.encoder(x, None, skipped, states=states)
             return States(tuple(states), output, torch.full((x.shape[0],), x.shape[1]))
         present = within(frames.to(x.device), x.shape[1])
-        states.append(self.encoder(x, present, states=states))
+        states.append(self.encoder(x, present, skipped, states=states))
         *states, output = (torch.where(present[..., None], state, 0) for state in states)
         return States(tuple(states), output, frames)
 
+    def _first_input(self, waveform: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        x = self.project(self.front_end(waveform, None if lengths is None else lengths.to(waveform.device)))
+        return x, None if lengths is None else self.framing.frames(lengths)
+
     def states(self, waveform: Tensor, lengths: Tensor | None = None) -> States:
         """Encode audio without masking. Given `lengths` [batch], padding does not affect any clip's states."""
-        x = self.project(self.front_end(waveform, None if lengths is None else lengths.to(waveform.device)))
-        return self.encode(x, None if lengths is None else self.framing.frames(lengths))
+        return self.encode(*self._first_input(waveform, lengths))

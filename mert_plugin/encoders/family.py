@@ -130,7 +130,11 @@ class Family(ABC):
         frames = self.framing.frames(samples)
         layer = self.layer_bytes(frames, value_bytes)
         kept = 4 * frames * self.width if self.options.checkpoint_activations else layer
-        return self.front_end_bytes(samples, value_bytes) + self.layers * kept + layer
+        front_end, trained = self.front_end_bytes(samples, value_bytes), self.options.trained_layers
+        if trained < 0 and not self.options.lora_rank:
+            return front_end + self.layers * kept + layer
+        trained = self.layers if trained < 0 else min(trained, self.layers)  # of the others, only the output is kept
+        return max(front_end, trained * kept + layer + (self.layers - trained) * 4 * frames * self.width)
 
     @property
     def is_hubert(self) -> bool:

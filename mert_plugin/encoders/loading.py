@@ -1,7 +1,9 @@
 """Load an encoder for inference. This needs no corpus, and needs fairseq only for a user's own model class."""
 
 import gc
+import logging
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from mert_plugin.checkpoints.folder import model_prefix, without_own_prefix
 from mert_plugin.checkpoints.format import Checkpoint, label_state
 from mert_plugin.checkpoints.huggingface import foreign_trait
 from mert_plugin.checkpoints.sources import ModelFolder, is_onnx, read_file
+from mert_plugin.checkpoints.weights import merged_low_rank
 from mert_plugin.config.options.task import CLASSIFIER
 from mert_plugin.config.paths import absolute
 from mert_plugin.dsp.fitting import fitted_tensors
@@ -20,8 +23,14 @@ from mert_plugin.encoders.external.base import ExternalEncoder
 from mert_plugin.encoders.external.onnx_file import OnnxEncoder
 from mert_plugin.encoders.external.pretrained import load_pretrained
 from mert_plugin.encoders.external.registry import load_registered
+from mert_plugin.encoders.precision import default_precision
 from mert_plugin.errors import UserError, listed
+from mert_plugin.runtime.devices import PRECISIONS
+from mert_plugin.runtime.processes import cpu_has_bf16
 
+logger = logging.getLogger(__name__)
+
+Encoder = TypeVar("Encoder", bound=AudioEncoder)
 OpenModel = Checkpoint | ExternalEncoder  # ours, from which an encoder can be built, or another's, ready to run
 
 
@@ -35,7 +44,11 @@ class MusicEncoder(Backbone, AudioEncoder):
         self.eval()
 
     def states(self, waveform: Tensor, lengths: Tensor | None = None) -> States:
-        return super().states(normalised_clips(waveform, lengths) if self.normalize else waveform, lengths)
+        return self.lower_states(waveform, lengths, self.depth)
+
+    def lower_states(self, waveform: Tensor, lengths: Tensor | None, depth: int) -> States:
+        audio = normalised_clips(waveform, lengths) if self.normalize else waveform
+        return self.encode(*self._first_input(audio, lengths), tuple(range(depth, self.depth)))
 
 
 class WholeModel(AudioEncoder):
@@ -54,7 +67,7 @@ class WholeModel(AudioEncoder):
 def _load(model: nn.Module, checkpoint: Checkpoint, trained: bool) -> None:
     own = model.state_dict()
     wanted = own if trained else [name for names in fitted_tensors(model).values() for name in names]
-    stored = {"mask_emb": own["mask_emb"], **checkpoint.weights}  # some exports leave it out
+    stored = {"mask_emb": own["mask_emb"], **merged_low_rank(checkpoint.weights)}  # some exports leave it out
     if wrong := [name for name in wanted if name not in stored or stored[name].shape != own[name].shape]:
         raise UserError(f"The weights in {checkpoint.source} do not match its config: {listed(wrong)}.")
     model.load_state_dict(own | {name: stored[name] for name in wanted})
@@ -126,6 +139,23 @@ def load_encoder(source: str | Path) -> AudioEncoder:
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def device_for(precision: str | None) -> torch.device:
+    return torch.device("cpu") if precision == "int8" else best_device()
+
+
+def placed(model: Encoder, precision: str | None = None, device: torch.device | str | None = None) -> Encoder:
+    """Move a model to `device`, by default the fastest that has `precision`, and set that or the device's default."""
+    if precision not in (None, *PRECISIONS):
+        raise UserError(f"The precision {precision} is not one of {', '.join(PRECISIONS)}.")
+    device = torch.device(device or device_for(precision))
+    if precision == "int8" and device.type != "cpu":
+        raise UserError("int8 runs only on a CPU. On a GPU, use bf16 or fp16.")
+    if device.type == "cpu" and (precision == "fp16" or (precision == "bf16" and not cpu_has_bf16())):
+        logger.warning("On this CPU, fp32 is likely to be faster than %s.", precision)
+    model.precision = precision or default_precision(device)
+    return model.to(device)
 
 
 def release_gpu_memory() -> None:

@@ -20,6 +20,7 @@ from mert_plugin.encoders.layers.dropout import Dropout, attention
 from mert_plugin.encoders.layers.precision import autocast_dtype, full_precision
 from mert_plugin.encoders.layers.rotary import rotation_tables, turned
 from mert_plugin.encoders.layers.stack import Stack
+from mert_plugin.encoders.layers.weights import of_weights
 from mert_plugin.encoders.mel_conformer import RotaryFamily
 from mert_plugin.errors import UserError
 
@@ -90,11 +91,13 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, present: Tensor | None, cos: Tensor, sin: Tensor) -> Tensor:
         placed = turned(x.unflatten(-1, (self.heads, -1)), cos, sin).flatten(2)
         parts = self.linear_q(placed), self.linear_k(placed), self.linear_v(x)
-        dtype = x.dtype if x.is_cpu else parts[0].dtype  # a CPU's attention is slower in bf16
-        q, k, v = (part.to(dtype).unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
-        with full_precision(x):
-            attended = attention(q, k, v, self._dropout_share if self.training else 0.0, present)
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        attended = attention(q, k, v, self._dropout_share if self.training else 0.0, present)
         return self.dropout(self.linear_out(attended.transpose(1, 2).flatten(2)))
+
+
+def _pointwise(x: Tensor, convolution: nn.Conv1d) -> Tensor:
+    return F.linear(x, of_weights(lambda weight: weight.squeeze(2), convolution.weight))
 
 
 class Convolution(nn.Module):
@@ -106,13 +109,13 @@ class Convolution(nn.Module):
         self.batch_norm, self.pointwise_conv2 = BatchNorm(width), nn.Conv1d(width, width, 1, bias=False)
 
     def forward(self, x: Tensor, present: Tensor | None) -> Tensor:
-        gated = F.glu(F.linear(self.layer_norm(x), self.pointwise_conv1.weight.squeeze(2)))
+        gated = F.glu(_pointwise(self.layer_norm(x), self.pointwise_conv1))
         gated = gated if present is None else torch.where(present[..., None], gated, 0)
         dtype = x.dtype if x.is_cpu else gated.dtype
         with full_precision(x):
             mixed = depthwise(gated.to(dtype), self.depthwise_conv.weight.to(dtype))
         normed = self.batch_norm(mixed[:, None].permute(0, 3, 1, 2), present).permute(0, 2, 3, 1).squeeze(1)
-        return F.linear(F.silu(normed), self.pointwise_conv2.weight.squeeze(2))
+        return _pointwise(F.silu(normed), self.pointwise_conv2)
 
 
 class Layer(nn.Module):

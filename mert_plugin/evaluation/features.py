@@ -19,6 +19,7 @@ from mert_plugin.audio.changes import CHANGES, transposed
 from mert_plugin.audio.decode import windows
 from mert_plugin.audio.fingerprint import fingerprint_of
 from mert_plugin.config.windows import WINDOW_SECONDS
+from mert_plugin.dsp.products import plain_linear
 from mert_plugin.errors import UserError
 from mert_plugin.evaluation.sources import Source
 from mert_plugin.evaluation.store import Sound, Store
@@ -32,8 +33,7 @@ from mert_plugin.tables.sheet import Cell
 logger = logging.getLogger(__name__)
 
 MARGIN_SECONDS = 1  # neighbouring windows overlap by two margins, and each keeps the frames of one
-BATCH_SECONDS = {"cpu": 20, "cuda": 320}
-WAITING_BATCHES = 8  # their windows are sorted by length, so that there is little padding
+WAITING_SECONDS = {"cpu": 320, "cuda": 2560}  # of windows that are sorted by length, so that there is little padding
 
 
 def clip_key(file: str, span: Span, change: str | int = "") -> str:
@@ -97,19 +97,24 @@ class _FrameWriter:
 
 
 def _reduced(frames: Tensor, source: Source, window: Window, rate_hz: int, decoded_hz: int) -> np.ndarray:
-    """Drop the margins of `frames` [frames, layers, width]. Return sums if `rate_hz` is 0, else means at that rate."""
+    """Drop the margins of `frames` [layers, frames, width]. Return sums if `rate_hz` is 0, else means at that rate."""
     framing, seconds = source.framing, len(window.audio) / decoded_hz
-    times = (np.arange(len(frames)) * framing.hop_samples + framing.first_middle) / framing.sample_rate_hz
+    times = (np.arange(frames.shape[1]) * framing.hop_samples + framing.first_middle) / framing.sample_rate_hz
     start, end = 0 if window.is_first else MARGIN_SECONDS, np.inf if window.is_last else seconds - MARGIN_SECONDS
     if not rate_hz:
-        own = frames[slice(*np.searchsorted(times, [start, end]))].double()
-        total = own.sum(dim=0)
-        return torch.stack([torch.full_like(total, len(own)), total, own.square().sum(dim=0)]).cpu().numpy()
+        own = frames[:, slice(*np.searchsorted(times, [start, end]))]
+        centre = frames[:, frames.shape[1] // 2]  # about which float32 sums are exact enough
+        near = own - centre[:, None]
+        centre, total, squares = (
+            torch.stack([centre, near.sum(dim=1), near.square_().sum(dim=1)]).cpu().double().numpy()
+        )
+        count = np.full_like(total, own.shape[1])
+        return np.stack([count, total + count * centre, squares + centre * (2 * total + count * centre)])
     steps = np.arange(start * rate_hz, np.ceil(min(end, seconds) * rate_hz - 1e-9))
     weights = np.floor(times * rate_hz) == steps[:, None]
     weights[np.arange(len(steps)), np.abs(times * rate_hz - steps[:, None] - 0.5).argmin(axis=1)] = True
     shares = torch.from_numpy(weights / weights.sum(axis=1, keepdims=True)).to(frames)
-    return torch.tensordot(shares, frames, dims=1).cpu().numpy()
+    return plain_linear(frames.mT, shares).permute(2, 0, 1).cpu().numpy()
 
 
 class Extraction:
@@ -125,7 +130,7 @@ class Extraction:
         self._with_sounds = with_sounds
         self._sources, self._store, self._tick = {source.key: source for source in sources}.values(), store, tick
         self._rate_hz = self._store.decoded_hz
-        self._batch_samples = BATCH_SECONDS[device.type] * self._rate_hz
+        self._waiting_samples = WAITING_SECONDS[device.type] * self._rate_hz
         self._open: dict[tuple[Source, int, str], _PooledWriter | _FrameWriter] = {}
 
     def _missing_rates(self, source: Source, job: Job) -> list[int]:
@@ -150,7 +155,7 @@ class Extraction:
             for own, recording in files:
                 for window in self._windows(own, recording, faults):
                     waiting.append(window)
-                    if (samples := samples + len(window.audio)) >= WAITING_BATCHES * self._batch_samples:
+                    if (samples := samples + len(window.audio)) >= self._waiting_samples:
                         self._extract(waiting)
                         waiting, samples = [], 0
             self._extract(waiting)
@@ -187,32 +192,28 @@ class Extraction:
                     for index, (audio, is_last) in enumerate(windows(() if faults else blocks, size, step)):
                         yield Window(job, change(audio, self._rate_hz), index == 0, is_last)
 
-    def _batches(self, some: list[Window]) -> Iterator[list[Window]]:
-        some = sorted(some, key=lambda window: -len(window.audio))
-        while some:
-            count = max(1, self._batch_samples // len(some[0].audio))
-            yield some[:count]
-            some = some[count:]
-
-    def _model_input(self, source: Source, window: Window) -> Tensor:
+    def _model_input(self, source: Source, window: Window) -> np.ndarray:
         framing, audio = source.framing, window.audio
         if framing.sample_rate_hz != self._rate_hz:
             audio = soxr.resample(audio, self._rate_hz, framing.sample_rate_hz)
-        return torch.from_numpy(np.pad(audio, (0, max(0, framing.window_samples - len(audio)))))
+        return np.pad(audio, (0, lack)) if (lack := framing.window_samples - len(audio)) > 0 else audio
 
-    @torch.no_grad()
+    def _features(self, source: Source, waiting: list[Window]) -> Iterator[tuple[Window, dict[int, np.ndarray]]]:
+        """Yield each window that the store lacks, with its features at each rate that is missing."""
+        missing = [(window, rates) for window in waiting if (rates := self._missing_rates(source, window.job))]
+
+        def reduce(index: int, frames: Tensor) -> dict[int, np.ndarray]:
+            self._tick()
+            window, rates = missing[index]
+            return {rate_hz: _reduced(frames, source, window, rate_hz, self._rate_hz) for rate_hz in rates}
+
+        windows = [window for window, _ in missing]
+        return zip(windows, source.encode([self._model_input(source, window) for window in windows], reduce))
+
     def _extract(self, waiting: list[Window]) -> None:
         for source in self._sources:
-            missing = {id(window): self._missing_rates(source, window.job) for window in waiting}
-            results: dict[int, dict[int, np.ndarray]] = defaultdict(dict)
-            for batch in self._batches([window for window in waiting if missing[id(window)]]):
-                self._tick()
-                states, counts = source([self._model_input(source, window) for window in batch])
-                for window, frames, count in zip(batch, states, counts):
-                    for rate_hz in missing[id(window)]:
-                        results[id(window)][rate_hz] = _reduced(frames[:count], source, window, rate_hz, self._rate_hz)
-            for window in waiting:
-                for rate_hz, values in results[id(window)].items():
+            for window, results in self._features(source, waiting):
+                for rate_hz, values in results.items():
                     if not np.isfinite(values).all():
                         raise UserError(
                             f"{source.name} gives NaN or infinite states for {window.job.path}. "

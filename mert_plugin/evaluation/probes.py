@@ -1,11 +1,13 @@
-"""The probes. Each is fitted once, and yields its outputs under each of its penalties, the strongest first."""
+"""The probes. Each is fitted to parts of the samples, and gives a network for each penalty, the strongest first."""
 
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy import linalg, special
 from torch import nn
 
 from mert_plugin.encoders.loading import best_device
@@ -13,40 +15,106 @@ from mert_plugin.encoders.loading import best_device
 RIDGES = (10.0, 1.0, 1e-1, 1e-2, 1e-3, 1e-4)  # penalties added to the mean squared error, on standardised features
 EPOCHS = (2, 5, 12, 30)  # stopping early is the MLP's penalty
 MLP_WIDTH, MLP_DROPOUT, MLP_RATE, MLP_BATCH = 512, 0.2, 1e-3, 64
-_CHUNK = 8192
+_CHUNK = 4096  # samples whose products are summed in float32
 
 
-def _standardised(fit: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    mean, deviation = fit.mean(axis=0, dtype=np.float64).astype(np.float32), fit.std(axis=0)
-    scale = np.where(deviation > 1e-5 * deviation.max(), deviation, np.inf)  # drops features that are constant
-    return (fit - mean) / scale, (other - mean) / scale
+class Part:
+    """Some samples, with the sums that a linear probe needs. The sums of parts add up, so each is computed once."""
+
+    def __init__(self, inputs: np.ndarray, targets: np.ndarray) -> None:
+        """`inputs` is float32 [samples, features], and is centred in place."""
+        self.mean = inputs.mean(axis=0, dtype=np.float64).astype(np.float32)
+        self.centred, self.targets = np.subtract(inputs, self.mean, out=inputs), targets
+
+    @functools.cached_property
+    def squares(self) -> np.ndarray:
+        return np.asarray(sum(np.einsum("ij,ij->j", x, x).astype(np.float64) for x, _ in self._chunks()))
+
+    @functools.cached_property
+    def gram(self) -> np.ndarray:
+        return np.asarray(sum((x.T @ x).astype(np.float64) for x, _ in self._chunks()))
+
+    @functools.cached_property
+    def moments(self) -> np.ndarray:
+        mean = self.targets.mean(axis=0, dtype=np.float64)
+        return np.asarray(sum((x.T @ (y - mean).astype(np.float32)).astype(np.float64) for x, y in self._chunks()))
+
+    def _chunks(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [(self.centred[at : at + _CHUNK], self.targets[at : at + _CHUNK]) for at in range(0, len(self), _CHUNK)]
+
+    def __len__(self) -> int:
+        return len(self.centred)
 
 
-def linear(fit: np.ndarray, targets: np.ndarray, other: np.ndarray, loss: str) -> Iterator[np.ndarray]:
-    """Ridge regression, with targets of 0 and 1 for classes and tags. One decomposition serves all penalties."""
-    (fit, other), mean = _standardised(fit, other), targets.mean(axis=0, dtype=np.float64)
-    if len(fit) < fit.shape[1]:
-        values, vectors = np.linalg.eigh((exact := fit.astype(np.float64)) @ exact.T)
-        projected, basis = vectors.T @ (targets - mean), exact.T @ vectors
+class Network(NamedTuple):
+    """A fitted probe: one linear layer, or two with a ReLU between them."""
+
+    mean: np.ndarray  # of the features, which is subtracted first
+    layers: list[tuple[np.ndarray, np.ndarray]]  # a weight [inputs, outputs] and a bias
+    has_sigmoid: bool = False
+
+
+def outputs(networks: Sequence[Network], part: Part) -> list[np.ndarray]:
+    """Run the networks of one fit. Their first layers share one product."""
+    first = np.concatenate([network.layers[0][0] for network in networks], axis=1)
+    products = part.centred @ first.astype(np.float32) + ((part.mean - networks[0].mean) @ first).astype(np.float32)
+    results = []
+    for network, x in zip(networks, np.hsplit(products, len(networks))):
+        x = x + network.layers[0][1]
+        for weight, bias in network.layers[1:]:
+            x = x.clip(0) @ weight + bias
+        results.append(special.expit(x) if network.has_sigmoid else x)
+    return results
+
+
+def _statistics(parts: Sequence[Part]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each part's size, the features' mean, and the factors that standardise them. Constant ones get 0."""
+    sizes, means = np.array(list(map(len, parts))), np.array([part.mean for part in parts], np.float64)
+    mean = sizes @ means / sizes.sum()
+    deviation = np.sqrt((sum(part.squares for part in parts) + sizes @ np.square(means - mean)) / sizes.sum())
+    return sizes, mean, 1 / np.where(deviation > 1e-5 * deviation.max(), deviation, np.inf)
+
+
+def _standardised(parts: Sequence[Part], mean: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    shifted = np.concatenate([part.centred + (part.mean - mean).astype(np.float32) for part in parts])
+    return np.multiply(shifted, factors.astype(np.float32), out=shifted)
+
+
+def linear(parts: Sequence[Part], loss: str, penalty: int | None = None) -> list[Network]:
+    """Ridge regression, with targets of 0 and 1 for classes and tags. It is solved for one `penalty`, or for all."""
+    sizes, mean, factors = _statistics(parts)
+    target_means = np.array([part.targets.mean(axis=0, dtype=np.float64) for part in parts])
+    bias, samples = sizes @ target_means / sizes.sum(), None
+    if sizes.sum() < len(mean):  # the dual form is smaller
+        samples = _standardised(parts, mean, factors).astype(np.float64)
+        matrix, right = samples @ samples.T, np.concatenate([part.targets for part in parts]) - bias
     else:
-        gram, moments = np.zeros((fit.shape[1],) * 2), np.zeros((fit.shape[1], len(mean)))
-        for start in range(0, len(fit), _CHUNK):
-            exact = fit[start : start + _CHUNK].astype(np.float64)
-            gram += exact.T @ exact
-            moments += exact.T @ (targets[start : start + _CHUNK] - mean)
-        values, basis = np.linalg.eigh(gram)
-        projected = basis.T @ moments
-    for ridge in RIDGES:
-        yield other @ (basis @ (projected / (values + ridge * len(fit))[:, None])).astype(np.float32) + mean
+        shifts = np.array([part.mean for part in parts]) - mean
+        matrix, right = (shifts.T * sizes) @ shifts, (shifts.T * sizes) @ (target_means - bias)
+        for part in parts:
+            matrix += part.gram
+            right += part.moments
+        matrix *= factors
+        matrix *= factors[:, None]
+        right *= factors[:, None]
+    networks = []
+    for ridge in RIDGES if penalty is None else [RIDGES[penalty]]:
+        (penalised := matrix.T.copy(order="F"))[np.diag_indices(len(matrix))] += ridge * sizes.sum()
+        factor = linalg.cho_factor(penalised, lower=True, overwrite_a=True, check_finite=False)
+        solution = linalg.cho_solve(factor, right, check_finite=False)
+        weight = solution if samples is None else samples.T @ solution
+        networks.append(Network(mean, [(factors[:, None] * weight, bias)]))
+    return networks
 
 
-def mlp(fit: np.ndarray, targets: np.ndarray, other: np.ndarray, loss: str) -> Iterator[np.ndarray]:
+def mlp(parts: Sequence[Part], loss: str, penalty: int | None = None) -> list[Network]:
     """The probe of the MARBLE benchmark: one hidden layer, with dropout."""
-    device, results = best_device(), []
-    mean, scale = (targets.mean(axis=0), targets.std(axis=0) + 1e-12) if loss == "numbers" else (0.0, 1.0)
-    x, z, y = (
+    (_, mean, factors), targets = _statistics(parts), np.concatenate([part.targets for part in parts])
+    device, networks, epochs = best_device(), [], EPOCHS if penalty is None else [EPOCHS[penalty]]
+    shift, scale = (targets.mean(axis=0), targets.std(axis=0) + 1e-12) if loss == "numbers" else (0.0, 1.0)
+    x, y = (
         torch.tensor(a, dtype=torch.float32, device=device)
-        for a in (*_standardised(fit, other), (targets - mean) / scale)
+        for a in (_standardised(parts, mean, factors), (targets - shift) / scale)
     )
     criteria: dict[str, Any] = {
         "choice": F.cross_entropy,
@@ -58,16 +126,16 @@ def mlp(fit: np.ndarray, targets: np.ndarray, other: np.ndarray, loss: str) -> I
         hidden = (nn.Linear(x.shape[1], MLP_WIDTH), nn.ReLU(), nn.Dropout(MLP_DROPOUT))
         network = nn.Sequential(*hidden, nn.Linear(MLP_WIDTH, y.shape[1])).to(device)
         optimizer = torch.optim.Adam(network.parameters(), MLP_RATE, fused=True)
-        for epoch in range(1, EPOCHS[-1] + 1):
+        for epoch in range(1, epochs[-1] + 1):
             for rows in torch.randperm(len(x), device=device).split(MLP_BATCH):
                 optimizer.zero_grad()
-                criteria[loss](network.train()(x[rows]), y[rows]).backward()
+                criteria[loss](network(x[rows]), y[rows]).backward()
                 optimizer.step()
-            if epoch in EPOCHS:
-                with torch.no_grad():
-                    outputs = torch.cat([network.eval()(part) for part in z.split(_CHUNK)])
-                results.append((outputs.sigmoid() if loss == "flags" else outputs).cpu().numpy() * scale + mean)
-    return iter(results)
+            if epoch in epochs:
+                first, offset, last, bias = (each.numpy(force=True).copy() for each in network.parameters())
+                layers = [(factors[:, None] * first.T, offset), (last.T * scale, bias * scale + shift)]
+                networks.append(Network(mean, layers, loss == "flags"))
+    return networks
 
 
-BY_NAME = {"linear": linear, "mlp": mlp}
+BY_NAME: dict[str, Callable[..., list[Network]]] = {"linear": linear, "mlp": mlp}

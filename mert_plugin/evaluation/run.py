@@ -1,29 +1,37 @@
 """The steps of an evaluation: extract features, find copies, choose folds, and fit and score the probes."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from mert_plugin.encoders.loading import OpenModel, trained_encoder, untrained_encoder
+from mert_plugin.encoders import Family
+from mert_plugin.encoders.audio_encoder import AudioEncoder
+from mert_plugin.encoders.loading import OpenModel, device_for, trained_encoder, untrained_encoder
 from mert_plugin.errors import UserError
 from mert_plugin.evaluation.copies import Copies, Link, clip_fingerprints, find_copies, find_links, report_copies
 from mert_plugin.evaluation.features import Extraction, Job, clip_key
 from mert_plugin.evaluation.folds import Folds
-from mert_plugin.evaluation.overlap import Clip, Overlap
-from mert_plugin.evaluation.scoring import SCORING_VERSION, Result, Scorer, transposed_copies
+from mert_plugin.evaluation.overlap import Clip, Overlap, check_corpora, corpus_overlaps
+from mert_plugin.evaluation.probes import Network
+from mert_plugin.evaluation.scoring import SCORING_VERSION, Result, Scorer, mean_over_seeds, transposed_copies
 from mert_plugin.evaluation.sources import ModelSource, Source, hand_made
 from mert_plugin.evaluation.store import Sound, Store
-from mert_plugin.evaluation.table import Table
-from mert_plugin.runtime.processes import usable_cores
+from mert_plugin.evaluation.table import Table, read_tables
+from mert_plugin.runtime.processes import keep_freed_memory, usable_cores
 from mert_plugin.storage.cache import cache_folder
 from mert_plugin.storage.digests import digest, file_digest
 from mert_plugin.storage.text import read_json
+from mert_plugin.storage.urls import location
 from mert_plugin.storage.writes import write_json
 from mert_plugin.tables.faults import Faults, each
+from mert_plugin.tables.suite import Task
 
 UNTRAINED = "untrained"
 
@@ -45,16 +53,33 @@ class Outcome:
     def rows_used(self) -> int:
         return len(self.table.audio) - len(self.copies.left_out)
 
+    def averaged(self, columns: Mapping[str, Sequence[str]]) -> "Outcome":
+        """Replace the models by `columns`, each with the names of the runs that it is the mean of."""
+        models = {name: mean_over_seeds({run: self.models[run] for run in runs}) for name, runs in columns.items()}
+        in_corpus = {name: self.in_corpus[run] for name, (run, *_) in columns.items() if run in self.in_corpus}
+        return replace(self, models=models, in_corpus=in_corpus)
 
-def models_and_baselines(checkpoints: dict[str, OpenModel], device: torch.device) -> tuple[list[Source], list[Source]]:
-    """There is one untrained baseline for each architecture."""
+
+def models_and_baselines(
+    checkpoints: Mapping[str, OpenModel],
+    device: torch.device,
+    precision: str | None = None,
+    with_baselines: Mapping[str, OpenModel] | None = None,
+) -> tuple[list[Source], list[Source]]:
+    """There is one untrained baseline for each distinct network among `with_baselines`, or else among all."""
     untrained: dict[str, Source] = {}
-    for name, checkpoint in checkpoints.items():
-        if (encoder := untrained_encoder(checkpoint)) is not None:
-            source = ModelSource(f"{UNTRAINED} {name}" if untrained else UNTRAINED, encoder, device)
-            untrained.setdefault(source.key, source)
-    models: list[Source] = [ModelSource(name, trained_encoder(own), device) for name, own in checkpoints.items()]
-    return models, [*hand_made(device), *untrained.values()]
+    for name, checkpoint in (with_baselines or checkpoints).items():
+        if (encoder := untrained_encoder(checkpoint)) is not None and (key := _network(encoder)) not in untrained:
+            untrained[key] = ModelSource(f"{UNTRAINED} {name}" if untrained else UNTRAINED, encoder, device, precision)
+    models = [ModelSource(name, trained_encoder(own), device, precision) for name, own in checkpoints.items()]
+    return [*models], [*hand_made(device), *untrained.values()]
+
+
+def _network(encoder: AudioEncoder) -> str:
+    """Identify what an encoder computes. Options of training, such as its masks, do not count."""
+    family = getattr(encoder, "family", None)
+    options = [getattr(family.options, name) for name in family.weight_options] if isinstance(family, Family) else []
+    return digest(encoder.identity, type(encoder).__name__, options)
 
 
 class Evaluation:
@@ -141,7 +166,7 @@ class Evaluation:
         tick: Tick = lambda: None,
     ) -> list[Outcome]:
         sources = [*models, *baselines]
-        store = self.extract(sources, device, cache, tick)
+        self._store = store = self.extract(sources, device, cache, tick)
         self._divisions = self._divisions or each(lambda table: self.divide(table, store), self._tables)
         outcomes = []
         for table, (copies, folds) in zip(self._tables, self._divisions):
@@ -150,17 +175,31 @@ class Evaluation:
             outcomes.append(Outcome(table, copies, folds, of_models, of_baselines))
         return outcomes
 
+    def _scorer(
+        self, table: Table, folds: Folds, source: Source, store: Store, tick: Tick
+    ) -> tuple[Scorer, list[str], list[int]]:
+        """Return a task's scorer, the clips whose features it wants, and the number of samples in each."""
+        clips, files = self.clip_keys(table), self._file_digests(table)
+        for changed in (self.clip_keys(table, change) for change in self._changes):
+            clips += [changed[row] for row in folds.scored]
+        clips += [clip_key(files[row], table.span(row), semitones) for row, semitones in transposed_copies(table)]
+        counts = store.counts(source.key, table.kind.rate_hz, clips)
+        return Scorer(table, folds, counts, tick, self._changes), clips, counts
+
+    def final_probe(self, outcome: Outcome, source: Source) -> tuple[Network, np.ndarray, np.ndarray]:
+        """After `run`, fit the probe that it chose for a model. The result is that of `Scorer.final`."""
+        result, rate_hz = outcome.models[source.name], outcome.table.kind.rate_hz
+        scorer, clips, counts = self._scorer(outcome.table, outcome.folds, source, self._store, lambda: None)
+        with closing(self._store.layers(source.key, rate_hz, clips, counts)) as layers:
+            return scorer.final(next(itertools.islice(layers, result.layer, None)), result.penalty)
+
     def results(
         self, table: Table, folds: Folds, sources: Sequence[Source], store: Store, tick: Tick = lambda: None
     ) -> dict[str, Result]:
         """Probe each source, or read its result from the cache. The results are keyed by `Source.key`."""
-        kind, clips, results = table.kind, self.clip_keys(table), {}
-        for changed in (self.clip_keys(table, change) for change in self._changes):
-            clips += [changed[row] for row in folds.scored]
-        files = self._file_digests(table)
-        clips += [clip_key(files[row], table.span(row), semitones) for row, semitones in transposed_copies(table)]
-        counts = store.counts(sources[0].key, kind.rate_hz, clips)
-        scorer, resamples = Scorer(table, folds, counts, tick, self._changes), folds.resamples(kind.resamples)
+        kind, results = table.kind, {}
+        scorer, clips, counts = self._scorer(table, folds, sources[0], store, tick)
+        resamples = folds.resamples(kind.resamples)
         division = table.splits, table.folds, folds.groups.tolist(), sorted(folds.left_out)
         task = digest(SCORING_VERSION, kind.name, kind.truth, table.task.probe, clips, *division)
         for source in sources:
@@ -173,3 +212,27 @@ class Evaluation:
             write_json(file, vars(result))
             results[source.key] = result
         return results
+
+
+class Evaluated(NamedTuple):
+    outcomes: list[Outcome]
+    evaluation: Evaluation
+    models: list[Source]
+
+
+def evaluate(
+    tasks: Sequence[Task],
+    checkpoints: Mapping[str, OpenModel],
+    corpora: Sequence[str] = (),
+    changes: Sequence[str] = (),
+    precision: str | None = None,
+    with_baselines: Mapping[str, OpenModel] | None = None,
+) -> Evaluated:
+    """Score models beside the baselines, and search their corpora, or else `corpora`, for the scored rows."""
+    keep_freed_memory()
+    check_corpora(given := list(map(location, corpora)))
+    evaluation, device = Evaluation(read_tables(tasks), changes), device_for(precision)
+    models, baselines = models_and_baselines(checkpoints, device, precision, with_baselines)
+    outcomes = evaluation.run(models, baselines, device)
+    overlaps = corpus_overlaps(checkpoints, list(map(evaluation.scored_clips, outcomes)), given)
+    return Evaluated([replace(each, in_corpus=own) for each, own in zip(outcomes, overlaps)], evaluation, models)

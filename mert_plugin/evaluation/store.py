@@ -1,7 +1,7 @@
 """The cache of features, named by the content of the audio and of the source. It may be deleted at any time."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,7 +69,9 @@ class Store:
         """Return how many samples each clip has."""
         return [len(self._read(self.features(source, rate_hz, clip))) if rate_hz else 1 for clip in clips]
 
-    def layers(self, source: str, rate_hz: int, clips: Sequence[str], counts: Sequence[int]) -> Iterator[np.ndarray]:
+    def layers(
+        self, source: str, rate_hz: int, clips: Sequence[str], counts: Sequence[int]
+    ) -> Generator[np.ndarray, None, None]:
         """Yield each layer as [samples of all clips, width], through a file, since all may not fit in memory."""
         _, layers, width = self._read(self.features(source, rate_hz, clips[0])).shape
         with tempfile.TemporaryFile(dir=self.folder) as spool:

@@ -2,13 +2,17 @@
 
 import logging
 import os
+import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
 
+from mert_plugin.audio.decode import DecodeError
+from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.checkpoints.weights import weights_identity
 from mert_plugin.config.paths import path_override
@@ -24,10 +28,12 @@ from mert_plugin.evaluation.scoring import Interval, interval
 from mert_plugin.evaluation.sources import ModelSource
 from mert_plugin.evaluation.table import Table
 from mert_plugin.finetuning.dataset import clip_file, with_splits, with_stored_splits, write_dataset
-from mert_plugin.finetuning.recipe import recipe
+from mert_plugin.finetuning.recipe import Trained, recipe
 from mert_plugin.inference.export.held_out import RESULT
 from mert_plugin.inference.predict import Predictor
-from mert_plugin.launch.planning.plan import Plan, Request, make_plan
+from mert_plugin.launch.planning.plan import Plan, Request, configure, make_plan
+from mert_plugin.launch.planning.sizes import model_size
+from mert_plugin.launch.planning.summary import describe
 from mert_plugin.launch.planning.topology import Placement
 from mert_plugin.storage.digests import digest
 from mert_plugin.storage.outputs import Output, Work
@@ -37,6 +43,7 @@ from mert_plugin.storage.writes import write_json, write_text
 logger = logging.getLogger(__name__)
 
 _INPUTS, _TARGET = "model, table, target or --layers", "--target"
+_RANK, CONFIG = "--lora", "finetune.yaml"
 
 
 def unrecorded_finetuning(output: Output) -> Work | None:
@@ -48,15 +55,68 @@ def unrecorded_finetuning(output: Output) -> Work | None:
     return Work({_INPUTS: stored["inputs"], **name})
 
 
+@dataclass(frozen=True)
+class Settings:
+    source: str
+    folder: Path
+    trained: Trained
+    processes: int | None
+    user_dir: Path | None
+    overrides: Sequence[str]
+
+    def checkpoint(self) -> Checkpoint:
+        if name := subclass_name(checkpoint := read_source(self.source)):
+            raise UserError(f"{self.source} is a model of your own, {name}. Fine-tune its export, from `mert export`.")
+        return checkpoint
+
+    def plan(self, checkpoint: Checkpoint, table: Table, file: Path, for_this_machine: bool) -> Plan:
+        """Write the run's config to `file`, and return its launch plan. `table` has splits."""
+        assert table.splits is not None
+        paths = {"data": str(self.folder / "data"), "run_dir": str(self.folder), "init_from": self.source}
+        overrides = [*self.overrides, *([path_override("common.user_dir", self.user_dir)] if self.user_dir else [])]
+        request = Request(str(file), Placement(1, self.processes, 0), overrides, paths)
+        config = recipe(checkpoint, table.kind, table.splits, self.trained)
+        if (self.folder / CONFIG).is_file() and any(self.folder.rglob("checkpoint*.pt")):
+            begun = read_yaml(self.folder / CONFIG)  # a run keeps the warm-up and the precision that it began with
+            config["lr_scheduler"], config["task"]["precision"] = (
+                begun["lr_scheduler"],
+                begun["task"].get("precision", "auto"),
+            )
+        else:
+            write_text(file, yaml.safe_dump(config))
+            updates = configure(request)[1].optimization.max_update
+            config = recipe(checkpoint, table.kind, table.splits, self.trained, updates)
+        write_text(file, yaml.safe_dump(config))
+        return make_plan(request, os.environ, for_this_machine)
+
+
+def dry_run(settings: Settings, table: Table) -> str:
+    """Describe the plan, without decoding any audio or writing to the run folder."""
+    checkpoint, stored = settings.checkpoint(), with_stored_splits(table, settings.folder / "data")
+    table = stored or with_splits(table, Folds(table, table.audio))
+    with tempfile.TemporaryDirectory() as scratch:
+        plan = settings.plan(checkpoint, table, Path(scratch, CONFIG), for_this_machine=False)
+        text, size = describe(plan).replace(scratch, str(settings.folder)), model_size(plan.run)
+    assert table.splits is not None
+    rows = ", ".join(f"{table.splits.count(split):,} {split}" for split in ("train", "valid", "test"))
+    text += f"\n\nThe table's rows are {rows}, before any copies among them are left out."
+    if size:
+        trained, weight_bytes = (
+            size.parameters - size.frozen_parameters,
+            size.weight_bytes(plan.run, plan.topology.world_size),
+        )
+        text += f"\n{trained:,} of the encoder's {size.parameters:,} parameters are trained."
+        text += f" Weights, gradients and optimiser state take {weight_bytes / 1e9:.3g} GB."
+    return text
+
+
 class Finetuning:
-    def __init__(self, source: str, table: Table, layers: int, output: Output) -> None:
-        """Check the inputs, then probe the frozen model. `layers` is how many top layers train, or -1 for all."""
+    def __init__(self, settings: Settings, table: Table, output: Output) -> None:
+        """Check the inputs, then probe the frozen model."""
         if output.earlier is None and not output.is_empty():
             raise output.refusal("holds something other than a fine-tuning")
-        self._source, self._checkpoint, self._layers = source, read_source(source), layers
+        self._settings, self._checkpoint = settings, settings.checkpoint()
         self._output, self._folder = output, output.folder
-        if name := subclass_name(self._checkpoint):
-            raise UserError(f"{source} is a model of your own, {name}. Fine-tune its export, from `mert export`.")
         try:
             self._work = self._probe_frozen(table)
         finally:
@@ -64,11 +124,16 @@ class Finetuning:
 
     def _probe_frozen(self, table: Table) -> Work:
         """Score the frozen probe and return the run's inputs. No GPU tensor outlives this call."""
-        frozen, evaluation = ModelSource(self._source, encoder_of(self._checkpoint), best_device()), Evaluation([table])
-        self._framing, layers = frozen.framing, self._layers
+        frozen, evaluation = (
+            ModelSource(self._settings.source, encoder_of(self._checkpoint), best_device()),
+            Evaluation([table]),
+        )
+        self._framing, (layers, rank) = frozen.framing, self._settings.trained
         rows = (table.kind.name, table.kind.truth, table.splits, table.groups, evaluation.clip_keys(table))
-        inputs = digest(frozen.key, *rows, layers, *filter(None, [table.folds]))
-        work = Work({_INPUTS: inputs, _TARGET: table.task.name.casefold()})
+        inputs = digest(frozen.identity, *rows, layers, *filter(None, [table.folds]))
+        work = Work({_INPUTS: inputs, _TARGET: table.task.name.casefold(), _RANK: rank})
+        if earlier := self._output.earlier:
+            earlier.settings.setdefault(_RANK, 0)  # the earlier releases had no LoRA
         self._output.require_same(work)
         store, begun = evaluation.extract([frozen], best_device()), with_stored_splits(table, self._folder / "data")
         self._table = begun or with_splits(table, evaluation.divide(table, store)[1])
@@ -83,33 +148,23 @@ class Finetuning:
         self._probe = evaluation.results(self._table, self._folds, [frozen], store)[frozen.key]
         return work
 
-    def plan(self, processes: int | None, user_dir: Path | None, overrides: Sequence[str]) -> Plan:
+    def plan(self) -> Plan:
         """Write the run's config and corpus, and return its launch plan."""
         table, data, framing = self._table, self._folder / "data", self._framing
-        assert table.splits is not None
         self._output.record(self._work)
-        file = self._folder / "finetune.yaml"
-        paths = {"data": str(data), "run_dir": str(self._folder), "init_from": self._source}
-        overrides = [*overrides, *([path_override("common.user_dir", user_dir)] if user_dir else [])]
-        inputs = self._checkpoint, table.kind, table.splits.count("train"), "valid" in table.splits, self._layers
-
-        def planned(config: dict[str, Any]) -> Plan:
-            write_text(file, yaml.safe_dump(config))
-            return make_plan(Request(str(file), Placement(1, processes, 0), overrides, paths), os.environ, True)
-
-        if file.is_file() and any(self._folder.rglob("checkpoint*.pt")):  # a run keeps the warm-up that it began with
-            plan = planned(recipe(*inputs) | {"lr_scheduler": read_yaml(file)["lr_scheduler"]})
-        else:
-            plan = planned(recipe(*inputs, planned(recipe(*inputs)).run.optimization.max_update))
+        plan = self._settings.plan(self._checkpoint, table, self._folder / CONFIG, for_this_machine=True)
         write_dataset(table, data, framing.sample_rate_hz, framing.window_samples + 3 * framing.hop_samples)
         return plan
 
     def result(self) -> dict[str, Any]:
         """Score the fine-tuned model, on the same rows and bootstrap resamples as the frozen probe."""
         tuned, kind, folds = read_source(self._folder), self._table.kind, self._folds
-        predictor = Predictor(tuned)
         rows = folds.scored.tolist()
-        measured = _measured(kind, rows, [predictor(clip_file(self._folder / "data", row)) for row in rows])
+        predictions = list(Predictor(tuned).for_files(files := [clip_file(self._folder / "data", row) for row in rows]))
+        for file, error in zip(files, predictions):
+            if isinstance(error, DecodeError):
+                raise UserError(f"{file} is {error}. Delete it, and run the same command again.")
+        measured = _measured(kind, rows, predictions)
         score, resampled = (
             measured.score(np.ones(len(rows))),
             list(map(measured.score, folds.resamples(kind.resamples))),

@@ -1,7 +1,8 @@
 """The config of a fine-tuning run."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.config.options.task import CLASSIFIER, FINETUNING_TASK, SUPERVISED
@@ -21,10 +22,17 @@ def _transposition(kind: Kind) -> dict[str, Any]:
     return {"transpose_semitones": 4, "random_eq_db": 6} if kind.name == "beats" else {}
 
 
+class Trained(NamedTuple):
+    """Which weights a fine-tuning changes."""
+
+    layers: int = -1  # how many top layers; -1 is the whole encoder
+    lora_rank: int = 0
+
+
 def recipe(
-    source: Checkpoint, kind: Kind, clips: int, has_valid: bool, trained_layers: int, updates: int | None = None
+    source: Checkpoint, kind: Kind, splits: Sequence[str], trained: Trained, updates: int | None = None
 ) -> dict[str, Any]:
-    """Return the fine-tuning config for a training split of `clips` clips. A user may have chosen the `updates`."""
+    """Return the fine-tuning config for rows in these `splits`. A user may have chosen the `updates`."""
     names = family_of(source.model, source.task.sample_rate).weight_options
     # A loss at every frame learns more from each clip. The key's head has one too.
     batch_clips, least_updates = FRAME_SCHEDULE if kind.rate_hz or kind.name == "key" else CLIP_SCHEDULE
@@ -40,13 +48,14 @@ def recipe(
             "max_sample_size": round(WINDOW_SECONDS * source.task.sample_rate),
             "min_sample_size": 0,
             "pad_audio": True,
+            "precision": "fastest",
             "random_gain_db": [-18, 6],
             **_transposition(kind),
         },
         "dataset": {
             "batch_size": batch_clips,
             "num_workers": 1,
-            "disable_validation": not has_valid,
+            "disable_validation": "valid" not in splits,
             "validate_interval_updates": 250,
         },
         "model": {
@@ -55,11 +64,12 @@ def recipe(
             "attention_dropout": 0.0,
             "mixture_prob": 0.0,
             "audio_cqt_loss_m": False,
-            "trained_layers": trained_layers,
+            "trained_layers": trained.layers,
+            "lora_rank": trained.lora_rank,
         },
         "criterion": {"_name": SUPERVISED},
         "optimization": {
-            "max_update": max(least_updates, EPOCHS * math.ceil(clips / batch_clips)),
+            "max_update": max(least_updates, EPOCHS * math.ceil(splits.count("train") / batch_clips)),
             "lr": [LR_TIMES_WIDTH / source.model.encoder_embed_dim],
             "clip_norm": 1.0,
         },

@@ -16,12 +16,12 @@ from mert_plugin.music.keys import transposed_key
 from mert_plugin.storage.writes import whole_file, write_json
 
 
-def _plain(table: Table, outputs: list[str]) -> Target:
+def plain_target(table: Table, outputs: list[str]) -> Target:
     return Target(table.task.name, table.kind.name, outputs, [0.0] * len(outputs), [1.0] * len(outputs))
 
 
 def _clip_values(table: Table, training: Sequence[int]) -> tuple[Target, np.ndarray]:
-    kind, target = table.kind, _plain(table, list(table.kind.outputs))
+    kind, target = table.kind, plain_target(table, list(table.kind.outputs))
     values = np.concatenate([kind.targets(row, 1) for row in range(len(table.audio))]).astype(np.float64)
     if kind.name == "regression":
         own = values[training]
@@ -35,11 +35,15 @@ def _clip_values(table: Table, training: Sequence[int]) -> tuple[Target, np.ndar
 
 def _beats(table: Table, kind: Beats, training: Sequence[int]) -> tuple[Target, list[TimedLabels]]:
     barred = [(kind.beats[row], downbeats) for row in training if (downbeats := kind.downbeats[row]) is not None]
-    target = _plain(table, ["beat", "downbeat"] if barred else ["beat"])
+    target = plain_target(table, ["beat", "downbeat"] if barred else ["beat"])
     return dataclasses.replace(target, meters=meters_of(barred) if barred else None), [
         {"beats": beats.tolist(), "downbeats": None if downbeats is None else downbeats.tolist()}
         for beats, downbeats in zip(kind.beats, kind.downbeats)
     ]
+
+
+def segment_seconds(kind: Segments, rows: Sequence[int]) -> float:
+    return float(np.median(np.diff(np.concatenate([kind.spans[row] for row in rows]))))
 
 
 def _segments(table: Table, kind: Segments, training: Sequence[int]) -> tuple[Target, list[TimedLabels]]:
@@ -48,9 +52,9 @@ def _segments(table: Table, kind: Segments, training: Sequence[int]) -> tuple[Ta
     outputs = sorted({moved for name in kind.outputs for shift in shifts if (moved := transposed_chord(name, shift))})
     places = {name: place for place, name in enumerate(outputs)}
     target = dataclasses.replace(
-        _plain(table, outputs),
+        plain_target(table, outputs),
         semitone_up=[places.get(transposed_chord(name, 1) or "", -1) for name in outputs] if kind.are_chords else None,
-        segment_seconds=float(np.median(np.diff(np.concatenate([kind.spans[row] for row in training])))),
+        segment_seconds=segment_seconds(kind, training),
     )
     renumbered = np.array([*(places[name] for name in kind.outputs), -1])
     return target, [

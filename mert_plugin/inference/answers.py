@@ -4,8 +4,8 @@ import csv
 import itertools
 import os
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +18,14 @@ from mert_plugin.inference.annotation_files import AnnotationFolder, segments_te
 from mert_plugin.inference.embedding_folder import SAMPLES_COMPARED, audio_digest
 from mert_plugin.inference.identity import run_identities
 from mert_plugin.inference.predict import BeatPrediction, ClipPrediction, Prediction, Predictor, SegmentPrediction
+from mert_plugin.runtime.parallel import batches
 from mert_plugin.storage.digests import digest
 from mert_plugin.storage.outputs import Output, Work
 from mert_plugin.storage.writes import write_text
 from mert_plugin.tables.writing import as_cell, csv_text, named_path, path_cell
 
 _SAVE_SECONDS = 1.0
+_FILES_AT_ONCE = 128  # are digested and then decoded, while they are still in the system's cache
 _SAVE_SHARE = 0.05  # the largest share of time spent saving: a long file is saved less often
 _BEATS, _DOWNBEATS, _SEGMENTS, _PLOT = ".beats.txt", ".downbeats.txt", ".lab", ".png"
 
@@ -45,11 +47,22 @@ def _suffixes(target: Target) -> list[str]:
 
 
 class AnswerFile:
-    def __init__(self, output: Output, checkpoint: Checkpoint, files: Sequence[Path], plots: bool = False) -> None:
+    def __init__(
+        self,
+        output: Output,
+        checkpoint: Checkpoint,
+        files: Sequence[Path],
+        plots: bool = False,
+        precision: str | None = None,
+    ) -> None:
         """Keep this model's earlier predictions. Replace an earlier checkpoint's, if `files` covers all their audio."""
-        self._output, self._predictor = output, Predictor(checkpoint)
+        begun = (
+            None if output.is_empty() else (output.earlier.progress if output.earlier else {}).get("precision", "fp32")
+        )
+        self._output, self._predictor = output, Predictor(checkpoint, precision=precision or begun)
         self._suffixes, self._plots = _suffixes(self._predictor.target), plots
         self._header, self._model = ["path", *_columns(self._predictor.target)], weights_identity(checkpoint.weights)
+        self._model += f" in {self._predictor.precision}" * (self._predictor.precision != "fp32")
         self._subjects = {"another model": run_identities(checkpoint, output.folder)}
         self._is_saved, self._due = True, 0.0
         self.rows = {} if output.is_empty() else self._read()  # by their first cell
@@ -63,7 +76,9 @@ class AnswerFile:
         self._files = AnnotationFolder(output.path, {self._renamed(n): f for n, f in progress.get("files", {}).items()})
         if progress.get("model") != self._model:
             if others := self.rows.keys() - {self._name(audio) for audio in files}:
-                raise output.refusal(f"holds another checkpoint's predictions for other audio, such as {min(others)}")
+                raise output.refusal(
+                    f"holds predictions of another checkpoint or precision for other audio, such as {min(others)}"
+                )
             self.rows = {}
         # For each row, a digest of the model and the audio.
         self._seals: dict[str, str] = {self._renamed(name): seal for name, seal in progress.get("rows", {}).items()}
@@ -89,9 +104,12 @@ class AnswerFile:
         }
         found = ((path, self.rows[name]) for name, path in paths.items() if name in self.rows and path.is_file())
         for audio, row in itertools.islice(found, SAMPLES_COMPARED):
-            with suppress(DecodeError, ValueError):
-                if not isinstance(prediction := self._predictor(audio), ClipPrediction):
-                    return False
+            (prediction,) = self._predictor.for_files([audio])
+            if isinstance(prediction, DecodeError):
+                continue
+            if not isinstance(prediction, ClipPrediction):
+                return False
+            with suppress(ValueError):
                 scores = list(prediction.scores.values())
                 if np.allclose(np.array(row[-len(scores) :], float), scores, rtol=1e-2, atol=1e-9):
                     return True
@@ -105,33 +123,44 @@ class AnswerFile:
         audio = named_path(name, folder := self._output.folder)
         return self._name(folder / name[1:] if as_cell(name[1:]) == name and not os.path.lexists(audio) else audio)
 
-    def answer(self, audio: Path) -> Damage:
-        """Predict for one audio file, unless this model's prediction for its current content is already stored."""
-        name, content, damage = self._name(audio), audio_digest(audio), Damage()
-        seal = digest(self._model, content)
-        self._follow_move(name, seal)
-        is_current = name in self.rows and self._seals.get(name) == seal
-        if is_current and self._files.has(name, [*self._suffixes, *[_PLOT] * self._plots]):
-            return damage
-        try:
-            prediction = self._predictor(audio, damage)
-            if not is_current:
-                self._files.forget(name)
-            self.rows[name] = [name, *self._cells(name, audio, prediction)]
-            if self._plots:
-                from mert_plugin.inference.plots import plot  # matplotlib takes a while to import
+    def answer(self, files: Sequence[Path]) -> Iterator[tuple[Path, Damage | DecodeError]]:
+        """Predict for each file, unless this model's prediction for its current content is already stored."""
+        for some in batches(files, _FILES_AT_ONCE):
+            lacking = {}
+            for audio in some:
+                name, content = self._name(audio), audio_digest(audio)
+                self._follow_move(name, seal := digest(self._model, content))
+                if self._is_current(name, seal) and self._files.has(name, [*self._suffixes, *[_PLOT] * self._plots]):
+                    yield audio, Damage()
+                else:
+                    lacking[audio] = content
+            damages = [Damage() for _ in lacking]
+            with closing(self._predictor.for_files(list(lacking), damages)) as predictions:
+                for (audio, content), damage, prediction in zip(lacking.items(), damages, predictions):
+                    self._store(audio, content, prediction)
+                    yield audio, prediction if isinstance(prediction, DecodeError) else damage
 
-                self._files.write(name, audio, _PLOT, plot(audio, prediction))
-        except DecodeError:
+    def _is_current(self, name: str, seal: str) -> bool:
+        return name in self.rows and self._seals.get(name) == seal
+
+    def _store(self, audio: Path, content: str, prediction: Prediction | DecodeError) -> None:
+        name, seal = self._name(audio), digest(self._model, content)
+        if isinstance(prediction, DecodeError):
             if content and name in self.rows:  # the prediction for the file's earlier content
                 del self.rows[name]
                 self._files.forget(name)
                 self._is_saved = False
-            raise
+            return
+        if not self._is_current(name, seal):
+            self._files.forget(name)
+        self.rows[name] = [name, *self._cells(name, audio, prediction)]
+        if self._plots:
+            from mert_plugin.inference.plots import plot  # matplotlib takes a while to import
+
+            self._files.write(name, audio, _PLOT, plot(audio, prediction))
         self._is_saved, self._seals[name] = False, seal
         if time.monotonic() >= self._due:
             self.save()
-        return damage
 
     def _follow_move(self, name: str, seal: str) -> None:
         """If this audio had another name that is gone now, it takes over that row."""
@@ -139,7 +168,7 @@ class AnswerFile:
         if former == name or self._seals[former] != seal or former not in self.rows or not self._is_gone(former):
             return
         _, *cells = self.rows.pop(former)
-        if name in self.rows and self._seals.get(name) == seal:  # it was a second copy, with a row of its own
+        if self._is_current(name, seal):  # it was a second copy, with a row of its own
             self._files.forget(former)
         else:
             self._files.rename(former, name)
@@ -166,6 +195,7 @@ class AnswerFile:
         write_text(output.staged / output.path.name, csv_text([self._header, *self.rows.values()]))
         seals = {name: seal for name, seal in self._seals.items() if name in self.rows}
         progress = {"model": self._model, "rows": seals, "files": self._files.written}
+        progress["precision"] = self._predictor.precision
         output.publish(Work(subjects=self._subjects, progress=progress))
         end = time.monotonic()
         self._is_saved, self._due = True, end + max(_SAVE_SECONDS, (end - start) / _SAVE_SHARE)

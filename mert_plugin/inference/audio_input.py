@@ -1,24 +1,29 @@
-"""Audio that is given in Python, as a path or as an array, read in the same way as the commands read a file."""
+"""Audio that is given in Python, as a path, an array or bytes, and is read as the commands read a file."""
 
+import functools
+import io
 import numbers
 import os
+import shutil
+import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mert_plugin.audio.decode import Damage, DecodeError, decode, from_samples
+from mert_plugin.audio.decode import Damage, DecodeError, blocks_of, from_samples
 from mert_plugin.config.paths import absolute
 from mert_plugin.encoders.external.onnx_file import HIGHEST_RATE_HZ
 from mert_plugin.errors import UserError
 
 T = TypeVar("T")
 AudioPath = str | os.PathLike[str]
-AudioInput = AudioPath | np.ndarray | Tensor
+AudioInput = AudioPath | np.ndarray | Tensor | bytes | IO[bytes] | Mapping[str, Any]
 
 LOWEST_RATE_HZ = 1000
 MOST_CHANNELS = 8
@@ -28,32 +33,58 @@ class AudioError(UserError, ValueError):
     """The audio cannot be used as it was given. The message names the fix."""
 
 
+class _Track(NamedTuple):
+    name: str  # for messages
+    read: Callable[[], Iterator[np.ndarray]]
+    damage: Damage
+
+
 def read_audio(
-    audio: AudioInput, sample_rate: float | None, model_hz: int, consume: Callable[[Iterator[np.ndarray]], T]
-) -> T:
-    """Call `consume` on the audio's mono blocks at `model_hz`, and return its result."""
+    given: Sequence[AudioInput],
+    sample_rate: float | None,
+    model_hz: int,
+    consume: Callable[[list[Callable[[], Iterator[np.ndarray]]]], Generator[T | DecodeError, None, None]],
+) -> list[T]:
+    """Call `consume` on a function for each track, which yields its mono blocks at `model_hz`. Return the results."""
+    if sample_rate is not None and given and not any(isinstance(each, np.ndarray | Tensor) for each in given):
+        raise AudioError("A file or a dict has its own sample rate. Leave out sample_rate.")
+    places = [f" at index {index}" if len(given) > 1 else "" for index in range(len(given))]
+    tracks, results = [_track(each, sample_rate, model_hz, place) for each, place in zip(given, places)], []
+    with closing(consume([track.read for track in tracks])) as outcomes:
+        for track, outcome in zip(tracks, outcomes):
+            if isinstance(outcome, DecodeError):
+                raise AudioError(f"{track.name} is {outcome}.")
+            if str(track.damage):
+                warnings.warn(f"{track.name} is {track.damage}.", stacklevel=3)
+            results.append(outcome)
+    return results
+
+
+def _track(audio: Any, sample_rate: object, model_hz: int, place: str) -> _Track:
+    damage = Damage()
+    if isinstance(audio, Mapping):  # as in a data set of Hugging Face, decoded or not
+        if (key := next((key for key in ("array", "bytes", "path") if audio.get(key) is not None), None)) is None:
+            raise AudioError(f"The dict{place} needs `array` and `sampling_rate`, or `bytes`, or `path`.")
+        return _track(audio[key], audio.get("sampling_rate"), model_hz, place)
     if isinstance(audio, str | os.PathLike):
-        if sample_rate is not None:
-            raise AudioError(f"{os.fspath(audio)} is a file, which has its own sample rate. Leave out sample_rate.")
-        return _read_file(absolute(os.fspath(audio)), model_hz, consume)
-    samples = _time_first(_as_array(audio))
-    try:
-        return consume(from_samples(samples, _rate(sample_rate, model_hz), model_hz))
-    except DecodeError as error:
-        raise AudioError(f"The array is {error}.") from None
+        if not os.path.isfile(path := absolute(os.fspath(audio))):
+            problem = "is a folder. Give a list of its files" if os.path.isdir(path) else "is missing. Check the path"
+            raise AudioError(f"{path} {problem}.")
+        return _Track(str(path), functools.partial(blocks_of, path, model_hz, damage), damage)
+    if isinstance(audio, io.TextIOBase):
+        raise AudioError(f'The file{place} was opened as text. Open it with the mode "rb".')
+    if isinstance(audio, bytes | bytearray | memoryview) or hasattr(audio, "read"):
+        return _Track(f"The audio{place}", functools.partial(_decoded_bytes, audio, model_hz, damage), damage)
+    samples, rate_hz = _time_first(_as_array(audio)), _rate(sample_rate, model_hz)
+    return _Track(f"The array{place}", functools.partial(from_samples, samples, rate_hz, model_hz), damage)
 
 
-def _read_file(path: Path, model_hz: int, consume: Callable[[Iterator[np.ndarray]], T]) -> T:
-    if not os.path.isfile(path):
-        problem = "is a folder. Give its files one at a time" if os.path.isdir(path) else "is missing. Check the path"
-        raise AudioError(f"{path} {problem}.")
-    try:
-        result = decode(path, model_hz, consume, damage := Damage())
-    except DecodeError as error:
-        raise AudioError(f"{path} is {error}.") from None
-    if str(damage):
-        warnings.warn(f"{path} is {damage}.", stacklevel=4)
-    return result
+def _decoded_bytes(audio: Any, model_hz: int, damage: Damage) -> Iterator[np.ndarray]:
+    """The decoder needs a file in which it can seek."""
+    with tempfile.NamedTemporaryFile() as file:
+        shutil.copyfileobj(audio if hasattr(audio, "read") else io.BytesIO(audio), file)
+        file.flush()
+        yield from blocks_of(Path(file.name), model_hz, damage)
 
 
 def _rate(sample_rate: object, model_hz: int) -> int:
@@ -78,7 +109,7 @@ def _as_array(audio: object) -> np.ndarray:
         audio = (audio.to(torch.float32) if audio.is_floating_point() else audio).numpy(force=True)
     if not isinstance(audio, np.ndarray):
         raise AudioError(
-            f"The audio is a {type(audio).__name__}. Give one track at a time: its path, or its samples as a NumPy "
+            f"The audio is a {type(audio).__name__}. Give a track's path or bytes, or its samples as a NumPy "
             "array or a tensor, with sample_rate."
         )
     kind, size = audio.dtype.kind, audio.itemsize
@@ -105,5 +136,5 @@ def _time_first(audio: np.ndarray) -> np.ndarray:
         return audio.T
     raise AudioError(
         f"An array of shape {list(audio.shape)} is not clearly one track. Give [samples], [2, samples], or "
-        f"[samples, channels] with up to {MOST_CHANNELS} channels. Give the clips of a batch one at a time."
+        f"[samples, channels] with up to {MOST_CHANNELS} channels. Give the clips of a batch as a list."
     )

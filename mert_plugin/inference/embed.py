@@ -1,19 +1,38 @@
 """Compute a model's hidden states for audio of any length, in overlapping windows."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+import functools
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from typing import Any, TypeVar
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from mert_plugin.audio.decode import Damage, decode
+from mert_plugin.audio.decode import DecodeError
 from mert_plugin.audio.windowing import Window, Windowing
 from mert_plugin.checkpoints.weights import weights_identity
 from mert_plugin.config.windows import LONGEST_WINDOW_SECONDS, OVERLAP_SECONDS, WINDOW_SECONDS
 from mert_plugin.encoders.audio_encoder import AudioEncoder
 from mert_plugin.encoders.external import ExternalEncoder
+from mert_plugin.encoders.extractor import Extractor
 from mert_plugin.errors import UserError
+from mert_plugin.inference.tracks import Joined, Mean, Means, Piece, R, through_model
+from mert_plugin.runtime.processes import usable_cores
+
+T = TypeVar("T")
+Blocks = Iterator[np.ndarray]  # mono float32 audio at the model's sample rate
+Reduce = Callable[[Tensor], Tensor]
+
+_BATCHES_SORTED = 4  # how many batches' windows are sorted by length together
+
+
+def every_frame(states: Tensor) -> Tensor:
+    return states
+
+
+def summed(states: Tensor) -> Tensor:
+    return states.sum(dim=1)
 
 
 class Embedder:
@@ -23,14 +42,24 @@ class Embedder:
         layers: Sequence[int] | None = None,
         window_seconds: float = WINDOW_SECONDS,
         overlap_seconds: float = OVERLAP_SECONDS,
+        reduce: Reduce = every_frame,
+        pool_seconds: float | None = None,
     ) -> None:
-        """Layer 0 is the Transformer's input; negative layers count from the last."""
+        """Layer 0 is the first layer's input, and negative layers count from the last.
+
+        `reduce` says what to keep of a window's states [layers, frames, width], and runs on the model's device.
+        """
         depth, framing = model.depth, model.framing
         self.model, self.layers = model, list(range(depth + 1) if layers is None else layers)
         if any(not -depth - 1 <= layer <= depth for layer in self.layers):
             raise UserError(f"This model has layers 0 to {depth}. Choose --layers among them.")
         if not 0 <= overlap_seconds <= window_seconds - 0.1 or window_seconds > LONGEST_WINDOW_SECONDS:
             raise UserError(f"--window must be longer than --overlap, and at most {LONGEST_WINDOW_SECONDS} seconds.")
+        if pool_seconds is not None and (reduce is summed or not model.gives_frames):
+            raise UserError("--pool-seconds needs frames, which neither --pool nor a model of whole clips leaves.")
+        if pool_seconds is not None and not 1 <= pool_seconds * framing.rate_hz < math.inf:
+            raise UserError(f"--pool-seconds must be at least this model's frame, {1 / framing.rate_hz:.3g} seconds.")
+        self.reduce, self._pooled_frames = reduce, pool_seconds and pool_seconds * framing.rate_hz
         per_second = framing.rate_hz if model.gives_frames else model.sample_rate
         frames = max(1, round(window_seconds * per_second))
         margin = min(int(overlap_seconds * per_second / 2), (frames - 1) // 2)
@@ -50,22 +79,48 @@ class Embedder:
             "--overlap": self.windowing.margin,
         }
 
-    def states(self, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-        """Yield consecutive pieces [layers, frames, width], each taken from the middle of one window."""
-        return map(self._encoded, self.windowing.cut(blocks))
+    @functools.cached_property
+    def _extractor(self) -> Extractor:
+        return Extractor(self.model, self.layers)
 
-    @torch.no_grad()
-    def _encoded(self, window: Window) -> np.ndarray:
-        states = self.model(torch.from_numpy(window.samples)).layers
-        return torch.stack([states[layer][0, window.kept] for layer in self.layers]).float().cpu().numpy()
+    @property
+    def wanted_samples(self) -> int:
+        """How much audio to give `pieces` at once. Whole frames take so much memory that it is then one batch."""
+        return self._extractor.batch_samples * (1 if self.reduce is every_frame else _BATCHES_SORTED)
 
-    def mean(self, blocks: Iterator[np.ndarray]) -> np.ndarray:
-        """Return the hidden states averaged over time, [layers, width]."""
-        total, frames = np.zeros((len(self.layers), self.model.width)), 0
-        for piece in self.states(blocks):
-            total, frames = total + piece.sum(axis=1, dtype=np.float64), frames + piece.shape[1]
-        return (total / frames).astype(np.float32)
+    def pieces(self, windows: Sequence[Window]) -> list[Piece]:
+        def piece(index: int, states: Tensor) -> Piece:
+            kept = states[:, windows[index].kept]
+            if self.model.precision == "fp16" and not kept.isfinite().all():
+                raise UserError("This model's states overflow in fp16. Use the precision bf16 or fp32.")
+            return Piece(self.reduce(kept).cpu().numpy(), kept.shape[1])
 
-    def pooled(self, audio: Path, damage: Damage | None = None) -> np.ndarray:
-        """Return a file's hidden states averaged over time, [layers, width]."""
-        return decode(audio, self.model.sample_rate, self.mean, damage)
+        return self._extractor.encode([window.samples for window in windows], piece)
+
+    def each(
+        self, tracks: Sequence[Callable[[], Blocks]], new_result: Callable[[int], R], finish: Callable[[R], T]
+    ) -> Generator[T | DecodeError, None, None]:
+        """Yield each track's finished result, or its error, in order. A track is a function that starts reading it."""
+        waiting, due, cut = dict[int, T | DecodeError](), 0, self.windowing.cut
+        arguments = self.windowing, lambda: self, new_result, usable_cores()
+        with closing(through_model(len(tracks), lambda index: cut(tracks[index]()), *arguments)) as results:
+            for index, result in results:
+                waiting[index] = result if isinstance(result, DecodeError) else finish(result)
+                while due in waiting:
+                    yield waiting.pop(due)
+                    due += 1
+
+    def arrays(self, tracks: Sequence[Callable[[], Blocks]]) -> Generator[np.ndarray | DecodeError, None, None]:
+        """Yield what `mert embed` writes for each track, in float32."""
+        return self.each(tracks, self._new_result, lambda result: result.array().astype(np.float32, copy=False))
+
+    def array(self, blocks: Blocks) -> np.ndarray:
+        (result,) = self.arrays([lambda: blocks])
+        if isinstance(result, DecodeError):
+            raise result
+        return result
+
+    def _new_result(self, index: int) -> Mean | Means | Joined:
+        if self._pooled_frames:
+            return Means(self._pooled_frames)
+        return Mean() if self.reduce is summed else Joined()

@@ -6,7 +6,7 @@ import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, cast, overload
 
 import numpy as np
 import torch
@@ -17,10 +17,10 @@ from mert_plugin.checkpoints.format import TARGET, Checkpoint
 from mert_plugin.config.windows import OVERLAP_SECONDS, WINDOW_SECONDS
 from mert_plugin.encoders.audio_encoder import Audio, AudioEncoder
 from mert_plugin.encoders.backbone import States
-from mert_plugin.encoders.loading import open_model, trained_encoder
+from mert_plugin.encoders.loading import open_model, placed, trained_encoder
 from mert_plugin.errors import UserError
 from mert_plugin.inference.audio_input import AudioError, AudioInput, AudioPath, read_audio
-from mert_plugin.inference.embed import Embedder
+from mert_plugin.inference.embed import Embedder, every_frame, summed
 from mert_plugin.inference.predict import Prediction, Predictor
 
 
@@ -29,23 +29,34 @@ class Model(AudioEncoder):
 
     _fine_tuning: Checkpoint | None = None  # a fine-tuned model's checkpoint, with only the weights of its head
 
+    @overload
     def embed(
+        self, audio: list[Any] | tuple[Any, ...], sample_rate: int | None = None, **options: Any
+    ) -> list[np.ndarray]: ...
+
+    @overload
+    def embed(self, audio: AudioInput, sample_rate: int | None = None, **options: Any) -> np.ndarray: ...
+
+    def embed(  # type: ignore[misc]
         self,
-        audio: AudioInput,
+        audio: AudioInput | list[Any] | tuple[Any, ...],
         sample_rate: int | None = None,
         *,
         layers: int | Sequence[int] | None = None,
         pool: bool = False,
+        pool_seconds: float | None = None,
         window: float = WINDOW_SECONDS,
         overlap: float = OVERLAP_SECONDS,
-    ) -> np.ndarray:
-        """Return what `mert embed` writes for one track: float32 [layers, frames, width].
+    ) -> np.ndarray | list[np.ndarray]:
+        """Return what `mert embed` writes for a track: float32 [layers, frames, width]. A list of tracks gives a list.
 
         Args:
-            audio: A path, or samples: [samples], [2, samples] or [samples, channels], as floats or integer PCM.
-            sample_rate: The rate of the samples in Hz. A file has its own.
+            audio: A path, a file's bytes, an open file, a Hugging Face audio dict, or samples: [samples],
+                [2, samples] or [samples, channels], as floats or integer PCM. The tracks of a list share batches.
+            sample_rate: The rate of the samples in Hz. A file and a dict have their own.
             layers: The layers to return, by default all. 0 is the first layer's input, and -1 the model's output.
             pool: Whether to take the mean over time, which gives [layers, width].
+            pool_seconds: Take the mean of each stretch of this length, which gives [layers, stretches, width].
             window: The length, in seconds, of the windows in which long audio is encoded.
             overlap: The overlap between windows, in seconds.
         """
@@ -53,11 +64,13 @@ class Model(AudioEncoder):
         if chosen == []:
             raise UserError("layers is empty. Name at least one layer, or leave it out to get all of them.")
         try:
-            embedder = Embedder(self, chosen, window, overlap)
+            embedder = Embedder(self, chosen, window, overlap, summed if pool else every_frame, pool_seconds)
         except UserError as error:  # it names the command's flags
-            raise UserError(str(error).replace("--", "")) from None
+            raise UserError(str(error).replace("pool-", "pool_").replace("--", "")) from None
+        tracks = audio if isinstance(audio, list | tuple) else [audio]
         with _in_eval_mode(self):
-            return read_audio(audio, sample_rate, self.sample_rate, functools.partial(_embedded, embedder, pool))
+            arrays = read_audio(tracks, sample_rate, self.sample_rate, embedder.arrays)
+        return arrays if tracks is audio else arrays[0]
 
     def predict(self, audio: AudioInput, sample_rate: int | None = None) -> Prediction:
         """Return what `mert predict` writes for one track, which is given as to `embed`.
@@ -67,11 +80,11 @@ class Model(AudioEncoder):
         """
         if self._fine_tuning is None:
             raise UserError(
-                "This model has no fine-tuned head. Load the --out folder of `mert finetune`, or the folder of its "
-                "export and not the model.onnx in it. For a model's features, call `embed`."
+                "This model has no fine-tuned head. Load the --out folder of `mert finetune` or `mert probe`, or the "
+                "folder of its export and not the model.onnx in it. For a model's features, call `embed`."
             )
         with _in_eval_mode(self):
-            return read_audio(audio, sample_rate, self.sample_rate, Predictor(self._fine_tuning, self).predict)
+            return read_audio([audio], sample_rate, self.sample_rate, Predictor(self._fine_tuning, self).each)[0]
 
     def forward(
         self,
@@ -88,9 +101,10 @@ class Model(AudioEncoder):
             return super().forward(cast(Audio, waveform), lengths)
         if len(paths) < len(given) or lengths is not None:
             raise AudioError("Files cannot be combined with arrays or with `lengths`. Give only paths, or only arrays.")
-        embedded = functools.partial(_embedded, Embedder(_EveryState(self)), False)
         with _in_eval_mode(self):
-            tracks = [torch.from_numpy(read_audio(path, None, self.sample_rate, embedded)) for path in paths]
+            tracks = list(
+                map(torch.from_numpy, read_audio(paths, None, self.sample_rate, Embedder(_EveryState(self)).arrays))
+            )
         batch = pad_sequence([track.transpose(0, 1) for track in tracks], batch_first=True).to(self._first_tensor())
         *hidden_states, output = (layer.contiguous() for layer in batch.unbind(2))
         return States(tuple(hidden_states), output, torch.tensor([track.shape[1] for track in tracks]))
@@ -109,15 +123,11 @@ class _EveryState(AudioEncoder):
     def __init__(self, model: AudioEncoder) -> None:
         super().__init__()
         self.model, self.framing, self.gives_frames = model, model.framing, model.gives_frames
-        self.width, self.depth = model.width, model.depth + 1
+        self.width, self.depth, self.precision = model.width, model.depth + 1, model.precision
 
     def states(self, waveform: Tensor, lengths: Tensor | None = None) -> States:
         states = self.model.states(waveform, lengths)
         return states._replace(hidden_states=(*states.hidden_states, states.last_hidden_state))
-
-
-def _embedded(embedder: Embedder, pool: bool, blocks: Iterator[np.ndarray]) -> np.ndarray:
-    return embedder.mean(blocks) if pool else np.concatenate(list(embedder.states(blocks)), axis=1)
 
 
 @contextmanager
@@ -142,7 +152,7 @@ def _unpickled(encoder_class: type) -> Model:
     return object.__new__(_model_class(encoder_class))
 
 
-def load_model(source: str | os.PathLike[str]) -> Model:
+def load_model(source: str | os.PathLike[str], device: torch.device | str, precision: str | None) -> Model:
     opened = open_model(os.fspath(source))
     encoder = trained_encoder(opened)
     if not isinstance(encoder, Model):  # a user's loader may return the same object twice
@@ -154,4 +164,4 @@ def load_model(source: str | os.PathLike[str]) -> Model:
         in_encoder = model.state_dict().keys()
         head = {name: tensor.clone() for name, tensor in opened.weights.items() if name not in in_encoder}
         model._fine_tuning = dataclasses.replace(opened, weights=head, criterion={}, run_state={}, attachments={})
-    return model
+    return placed(model, precision, device)

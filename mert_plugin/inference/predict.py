@@ -1,21 +1,25 @@
 """A fine-tuned model's predictions for tracks of any length."""
 
-from collections.abc import Iterator
+import functools
+import itertools
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from scipy import ndimage
+from torch import Tensor
 
-from mert_plugin.audio.decode import Damage, decode
+from mert_plugin.audio.decode import Damage, DecodeError, blocks_of
 from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.encoders.audio_encoder import AudioEncoder
-from mert_plugin.encoders.loading import best_device, encoder_of
+from mert_plugin.encoders.loading import encoder_of, placed
 from mert_plugin.errors import UserError
-from mert_plugin.inference.embed import Embedder
+from mert_plugin.inference.embed import Blocks, Embedder, every_frame
 from mert_plugin.inference.silence import PeakMeter
-from mert_plugin.models.heads.tasks import BeatHead, TimedHead, head_of
+from mert_plugin.inference.tracks import Mean, Piece
+from mert_plugin.models.heads.tasks import TaskHead, TimedHead, head_of
 from mert_plugin.music.beats import METERS, find_downbeats, tempo_bpm, track_beats
 from mert_plugin.music.chords import NO_CHORD
 from mert_plugin.music.segments import Segment, as_segments, smoothed
@@ -49,49 +53,87 @@ class SegmentPrediction:
 Prediction = ClipPrediction | BeatPrediction | SegmentPrediction
 
 
-class Predictor:
-    def __init__(self, checkpoint: Checkpoint, encoder: AudioEncoder | None = None) -> None:
-        """`encoder` is the checkpoint's own, if it has been built already."""
-        if (head := head_of(checkpoint)) is None:
-            raise UserError(f"{checkpoint.source} is not fine-tuned. Give the --out folder of `mert finetune`.")
-        self._head, self.target = head, head.target
-        self._embedder = Embedder(encoder_of(checkpoint).to(best_device()) if encoder is None else encoder)
-        self.sample_rate = checkpoint.task.sample_rate
+def _moments(states: Tensor) -> Tensor:
+    exact = states.double() if states.is_cpu or states.is_cuda else states
+    return torch.stack([exact.sum(dim=1), exact.square().sum(dim=1)])
 
-    def __call__(self, audio: Path, damage: Damage | None = None) -> Prediction:
-        return decode(audio, self.sample_rate, self.predict, damage)
+
+class _Track:
+    """What is kept of a track while it is encoded."""
+
+    def __init__(self, head: TaskHead, rate_hz: int) -> None:
+        self._head, self.meter, self.moments = head, PeakMeter(rate_hz), Mean()
+        self.mixed: list[Tensor] = []
 
     @torch.no_grad()
-    def predict(self, blocks: Iterator[np.ndarray]) -> Prediction:
-        """Predict for a track, given as mono float32 blocks at the model's sample rate."""
+    def add(self, piece: Piece) -> None:
+        if isinstance(self._head, TimedHead):
+            self.mixed.append(self._head.mixed(torch.from_numpy(piece.values)[:, None].unbind()))
+        else:
+            self.moments.add(piece)
+
+
+class Predictor:
+    def __init__(
+        self, checkpoint: Checkpoint, encoder: AudioEncoder | None = None, precision: str | None = None
+    ) -> None:
+        """`encoder` is the checkpoint's own, if it has been built already. It then keeps its device and precision."""
+        if (head := head_of(checkpoint)) is None:
+            raise UserError(
+                f"{checkpoint.source} is not fine-tuned. Give the --out folder of `mert finetune` or `mert probe`."
+            )
+        self._head, self.target = head, head.target
+        encoder = placed(encoder_of(checkpoint), precision) if encoder is None else encoder
+        reduce = every_frame if isinstance(head, TimedHead) else _moments
+        self._embedder = Embedder(encoder, range(head.depth + 1), reduce=reduce)
+        self.sample_rate, self.precision = checkpoint.task.sample_rate, encoder.precision
+
+    def for_files(
+        self, files: Sequence[Path], damages: Sequence[Damage] | None = None
+    ) -> Generator[Prediction | DecodeError, None, None]:
+        pairs = zip(files, damages or itertools.repeat(None))
+        return self.each([functools.partial(blocks_of, file, self.sample_rate, damage) for file, damage in pairs])
+
+    def each(self, tracks: Sequence[Callable[[], Blocks]]) -> Generator[Prediction | DecodeError, None, None]:
+        """Yield each track's prediction, or its error, in order."""
+        started: dict[int, _Track] = {}
+
+        def measured(index: int) -> Blocks:
+            started[index] = _Track(self._head, self.sample_rate)
+            return started[index].meter.through(tracks[index]())
+
+        sources = [functools.partial(measured, index) for index in range(len(tracks))]
+        return self._embedder.each(sources, started.pop, self._prediction)
+
+    @torch.no_grad()
+    def _prediction(self, track: _Track) -> Prediction:
         if not isinstance(head := self._head, TimedHead):
-            return self._for_clip(blocks)
-        meter = PeakMeter(self.sample_rate)
-        pieces = (torch.from_numpy(piece)[:, None].unbind() for piece in self._embedder.states(meter.through(blocks)))
-        mixed = torch.cat([head.mixed(layers) for layers in pieces], dim=1)
-        probabilities, seconds = head.probabilities(head.logits(mixed))[0].numpy(), meter.samples / self.sample_rate
+            return self._for_clip(track)
+        meter, logits = track.meter, head.logits(torch.cat(track.mixed, dim=1))
+        probabilities, seconds = head.probabilities(logits)[0].numpy(), meter.samples / self.sample_rate
         times = head.grid.seconds(np.arange(len(probabilities)))
         is_silent = meter.is_silent(times)  # few training songs have silence, so the head's answers there are arbitrary
-        if isinstance(head, BeatHead):
+        if self.target.kind == "beats":
             return _beats(probabilities * ~is_silent[:, None], head, seconds)
         if NO_CHORD in self.target.outputs and self.target.semitone_up is not None:
             probabilities[is_silent] = [name == NO_CHORD for name in self.target.outputs]
         path = smoothed(probabilities, self.target.segment_seconds * head.rate_hz)
         return SegmentPrediction(as_segments(path, self.target.outputs, times, seconds))
 
-    def _for_clip(self, blocks: Iterator[np.ndarray]) -> ClipPrediction:
-        """Predict from the hidden states averaged over the whole track, which is exact because the head is linear."""
-        meter, outputs = PeakMeter(self.sample_rate), self.target.outputs
-        means = torch.from_numpy(self._embedder.mean(meter.through(blocks)))
-        if self.target.kind == "key" and meter.is_all_silent:
+    def _for_clip(self, track: _Track) -> ClipPrediction:
+        """A head reads only the mean and the deviation over time. Two frames that have both stand in for the track."""
+        outputs, (means, squares) = self.target.outputs, torch.from_numpy(track.moments.array())
+        if self.target.kind == "key" and track.meter.is_all_silent:
             return ClipPrediction([], dict.fromkeys(outputs, 1 / len(outputs)))
-        scores = dict(zip(outputs, self._head.answers(means[:, None, None].unbind())[0].tolist()))
+        deviations = (squares - means.square()).clamp(min=0).sqrt()
+        frames = torch.stack([means - deviations, means + deviations], dim=1).float()
+        scores = dict(zip(outputs, self._head.answers(frames[:, None].unbind())[0].tolist()))
         if self.target.kind == "tags":
             return ClipPrediction([name for name, score in scores.items() if score > 0.5], scores)
         return ClipPrediction([] if self.target.kind == "regression" else [max(scores, key=scores.__getitem__)], scores)
 
 
-def _beats(probabilities: np.ndarray, head: BeatHead, seconds: float) -> BeatPrediction:
+def _beats(probabilities: np.ndarray, head: TimedHead, seconds: float) -> BeatPrediction:
     places = track_beats(probabilities[:, 0], head.rate_hz)
     beats, downbeats = head.grid.seconds(places).clip(0, seconds), None
     if probabilities.shape[1] > 1:

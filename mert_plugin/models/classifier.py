@@ -10,6 +10,7 @@ from mert_plugin.checkpoints.stored_names import rename_for_model
 from mert_plugin.config.options.model import ModelOptions
 from mert_plugin.config.options.task import CLASSIFIER
 from mert_plugin.data.batches import Batch
+from mert_plugin.encoders.low_rank import train_low_rank
 from mert_plugin.models.heads import Encoded
 from mert_plugin.models.schema import MertModelConfig
 from mert_plugin.models.with_heads import ModelWithHeads, Terms
@@ -23,6 +24,7 @@ class Classifier(ModelWithHeads, BaseFairseqModel):
         super().__init__(ModelOptions.of(cfg), task.options, {}, task.target)
         self.corruption = dataclasses.replace(self.corruption, masks=False)
         self.mask_emb.requires_grad_(False)
+        train_low_rank(self)
 
     @classmethod
     def build_model(cls, cfg: Any, task: Any) -> "Classifier":

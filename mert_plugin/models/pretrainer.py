@@ -11,6 +11,7 @@ from mert_plugin.config.options.model import ModelOptions
 from mert_plugin.config.options.task import TaskOptions
 from mert_plugin.data.batches import Batch
 from mert_plugin.dsp.framing import within
+from mert_plugin.errors import UserError
 from mert_plugin.models.heads import Encoded
 from mert_plugin.models.with_heads import ModelWithHeads, Terms
 
@@ -18,6 +19,8 @@ from mert_plugin.models.with_heads import ModelWithHeads, Terms
 class Pretrainer(ModelWithHeads):
     def __init__(self, options: ModelOptions, task: TaskOptions, file_label_sets: Mapping[str, LabelSet]) -> None:
         super().__init__(options, task, file_label_sets)
+        if options.lora_rank:
+            raise UserError("model.lora_rank is only for `mert finetune`. To train less, set model.trained_layers.")
         if options.frozen_projection:
             self.post_extract_proj.requires_grad_(False)
         if options.feature_grad_mult == 0:

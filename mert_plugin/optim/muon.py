@@ -72,6 +72,10 @@ class MuonWithAdam(GatedOptimizer):
         if self.divisor is None or self.halted is None:
             yield
             return
+        if self.halted.is_cpu and not self.halted:  # a CPU can look without waiting
+            torch._foreach_div_([local(each.grad) for each in self._matrices if each.grad is not None], self.divisor)
+            yield
+            return
         is_halted, before = self.halted > 0, []
         for matrix in self._matrices:
             if matrix.grad is not None:

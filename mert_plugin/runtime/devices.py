@@ -14,6 +14,7 @@ from typing import NamedTuple
 from mert_plugin.errors import UserError
 from mert_plugin.runtime.status import reported_exit
 
+PRECISIONS = ("fp32", "bf16", "fp16", "int8")  # in which a trained model can multiply
 _ASK = """
 import json, torch
 cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() * torch.cuda.is_available()))

@@ -2,9 +2,12 @@
 
 import itertools
 import os
+import queue
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -75,6 +78,46 @@ def in_threads(work: Callable[[T], R], items: Iterable[T], threads: int, ahead: 
             yield result
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def interleaved(sources: Sequence[Iterable[T]], ahead: int) -> Generator[T, None, None]:
+    """Run each source in a thread, at most `ahead` items ahead, and yield one item of each in turn.
+
+    The order does not depend on timing, so the same command always makes the same batches.
+    """
+    stopped = threading.Event()
+
+    def fill(source: Iterable[T], waiting: "queue.Queue[T | BaseException]") -> None:
+        try:
+            for item in source:
+                waiting.put(item)
+                if stopped.is_set():
+                    return
+            waiting.put(StopIteration())
+        except BaseException as error:
+            waiting.put(error)
+
+    queues: list[queue.Queue[T | BaseException]] = [queue.Queue(max(2, ahead)) for _ in sources]
+    threads = [threading.Thread(target=fill, args=pair, daemon=True) for pair in zip(sources, queues)]
+    for thread in threads:
+        thread.start()
+    try:
+        turns = deque(queues)
+        while turns:
+            if not isinstance(item := turns[0].get(), BaseException):
+                turns.rotate(-1)
+                yield item
+            elif isinstance(item, StopIteration):
+                turns.popleft()
+            else:
+                raise item
+    finally:
+        stopped.set()
+        for waiting, thread in zip(queues, threads):
+            with suppress(queue.Empty):
+                while True:
+                    waiting.get_nowait()
+            thread.join()
 
 
 def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -4,9 +4,11 @@ import csv
 import io
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes
+
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "²": "$^2$", "±": r"$\pm$"}
 
 
 def csv_text(rows: Iterable[Iterable[str]]) -> str:
@@ -39,3 +41,16 @@ def named_path(cell: str, folder: Path) -> Path:
     """The reverse of `path_cell`."""
     is_url = cell.startswith("file:")
     return folder / (os.fsdecode(unquote_to_bytes(cell.removeprefix("file:"))) if is_url else cell)
+
+
+def latex_text(rows: Sequence[Sequence[str]], left_columns: int = 2) -> str:
+    """Write a header and rows as a `tabular`."""
+
+    def escaped(cell: str) -> str:
+        return re.sub(r"[\\~^²±&%$#_{}]", lambda match: _LATEX.get(match[0], f"\\{match[0]}"), cell)
+
+    head, *body = (" & ".join(map(escaped, row)) + r" \\" for row in rows)
+    columns = "l" * left_columns + "r" * (len(rows[0]) - left_columns)
+    return "\n".join(
+        [rf"\begin{{tabular}}{{{columns}}}", r"\hline", head, r"\hline", *body, r"\hline", "\\end{tabular}\n"]
+    )

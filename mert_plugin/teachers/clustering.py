@@ -3,6 +3,7 @@
 import logging
 import zipfile
 from abc import abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from mert_plugin.data.corpus.provenance import identity_of_arrays
 from mert_plugin.dsp.cqt import OCTAVES, ConstantQ
 from mert_plugin.dsp.fitting import Examples
 from mert_plugin.dsp.mel import MEL_BINS, LogMel
+from mert_plugin.dsp.products import plain_linear
 from mert_plugin.errors import UserError
 from mert_plugin.storage.writes import whole_file
 from mert_plugin.teachers import register_teacher
@@ -45,7 +47,24 @@ def _centroids(frames: Tensor, count: int) -> Tensor:
 
 def _nearest(frames: Tensor, centroids: Tensor) -> Tensor:
     bias, parts = centroids.square().sum(dim=1) / -2, frames.split(2048 if frames.is_cpu else 32768)
-    return torch.cat([F.linear(part, centroids, bias).max(dim=1).indices for part in parts])
+    return torch.cat([plain_linear(part, centroids, bias).max(dim=1).indices for part in parts])
+
+
+def residual_centroids(frames: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    """Fit k-means to `frames` [frames, values], and each further codebook to what the earlier ones left over."""
+    codebooks = []
+    for size in sizes:
+        codebooks.append(centroids := _centroids(frames, size))
+        frames = frames - centroids[_nearest(frames, centroids)]
+    return codebooks
+
+
+def residual_codes(frames: Tensor, codebooks: Sequence[Tensor]) -> list[Tensor]:
+    codes = []
+    for centroids in codebooks:
+        codes.append(_nearest(frames, centroids))
+        frames = frames - centroids[codes[-1]]
+    return codes
 
 
 class FittedTeacher(Teacher):
@@ -146,18 +165,10 @@ class ResidualTeacher(FittedTeacher):
     """Residual vector quantisation: each codebook quantises what the earlier ones left over."""
 
     def _fit(self, frames: dict[str, Tensor]) -> dict[str, Tensor]:
-        residual, fitted = frames[self.FEATURE], {}
-        for name, count in self.codebooks.items():
-            fitted[name] = centroids = _centroids(residual, count)
-            residual = residual - centroids[_nearest(residual, centroids)]
-        return fitted
+        return dict(zip(self.codebooks, residual_centroids(frames[self.FEATURE], list(self.codebooks.values()))))
 
     def _codes(self, frames: dict[str, Tensor]) -> list[Tensor]:
-        residual, codes = frames[self.FEATURE], []
-        for name in self.codebooks:
-            codes.append(_nearest(residual, self.get_buffer(name)))
-            residual = residual - self.get_buffer(name)[codes[-1]]
-        return codes
+        return residual_codes(frames[self.FEATURE], list(map(self.get_buffer, self.codebooks)))
 
 
 @register_teacher("melrvq")

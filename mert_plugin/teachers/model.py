@@ -11,6 +11,7 @@ from mert_plugin.checkpoints.format import Checkpoint, checkpoint_state, read_ch
 from mert_plugin.checkpoints.teacher_files import EXTERNAL_MODEL
 from mert_plugin.config.windows import WINDOW_SECONDS
 from mert_plugin.encoders.audio_encoder import AudioEncoder
+from mert_plugin.encoders.extractor import Extractor
 from mert_plugin.encoders.loading import encoder_of, load_encoder, open_model, trained_encoder
 from mert_plugin.errors import UserError
 from mert_plugin.storage.text import read_json
@@ -18,6 +19,11 @@ from mert_plugin.storage.writes import whole_file, write_json
 from mert_plugin.teachers import register_teacher
 from mert_plugin.teachers.base import Setup
 from mert_plugin.teachers.clustering import ResidualTeacher
+
+
+def clustered_layer(depth: int) -> int:
+    """The layer that is clustered unless the user chooses one."""
+    return round(2 * depth / 3)
 
 
 @register_teacher("model")
@@ -67,7 +73,7 @@ class ModelTeacher(ResidualTeacher):
         if not encoder.gives_frames:
             raise UserError(f"{source} gives one vector for a clip, but labels need frames. Choose another model.")
         depth, identity = encoder.depth, encoder.identity
-        layer = round(2 * depth / 3) if self.setup.layer is None else self.setup.layer
+        layer = clustered_layer(depth) if self.setup.layer is None else self.setup.layer
         if not -depth - 1 <= layer <= depth:
             raise UserError(f"{source} has layers 0 to {depth}. Choose --teacher-layer among them.")
         layer %= depth + 1
@@ -99,12 +105,13 @@ class ModelTeacher(ResidualTeacher):
     def _features(self, waveforms: Tensor) -> dict[str, Tensor]:
         """Return the encoder's states, taking the nearest encoder frame for each label."""
         framing, hop, pieces = self._encoder.framing, self.setup.hop_samples, []
+        extractor = Extractor(self._encoder, [self._layer])
         count = -(-waveforms.shape[1] // (WINDOW_SECONDS * self.setup.sample_rate_hz))
         label_step = hop * framing.sample_rate_hz / self.setup.sample_rate_hz  # in the encoder's samples
         for piece in waveforms.split(hop * -(-self.setup.label_count(waveforms.shape[1]) // count), dim=1):
             audio = self._resampled(piece)
             padded = torch.nn.functional.pad(audio, (0, max(0, framing.window_samples - audio.shape[1])))
-            states = self._encoder(padded).layers[self._layer]
+            states = torch.cat(extractor.encode(padded.unbind(), lambda _, own: own))
             times = label_step * torch.arange(self.setup.label_count(piece.shape[1]), device=states.device)
             nearest = ((times - framing.first_middle) / framing.hop_samples).round().long()
             pieces.append(states[:, nearest.clamp(0, states.shape[1] - 1)])

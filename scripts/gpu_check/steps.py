@@ -189,15 +189,28 @@ def _chords(work: Path) -> Path:
 
 @step("use", 200)
 def embed(check: Check) -> None:
-    """Embed clips of several lengths in batches, and compare with a CPU."""
+    """Embed clips of several lengths in batches, in each precision, and compare with a CPU."""
     model, clips = _model(check), sorted(_chords(check.work).parent.glob("?.flac"))
-    _on_gpu(check, "embed", model, *clips, "--out", check.work / "on_gpu")
     check.run(*_MERT, "embed", model, *clips, "--out", check.work / "on_cpu", on_cpu=True)
-    pairs = [(np.load(check.work / "on_gpu" / file.name), np.load(file)) for file in check.work.glob("on_cpu/*.npy")]
-    require(len(pairs) == len(clips), f"It wrote {len(pairs)} of {len(clips)} files.")
-    error = np.max([np.linalg.norm(ours - exact) / np.linalg.norm(exact) for ours, exact in pairs])
-    require(error < 0.02, f"The embeddings are {error:.1%} from those of a CPU.")
-    check.findings.append(f"The embeddings are within {error:.1e} of those of a CPU.")
+    for name, most in {"fp32": 0.02, "fp16": 0.02, "default": 0.05}.items():
+        options = ["--dtype=float16"] if name == "default" else [f"--precision={name}"]
+        _on_gpu(check, "embed", model, *clips, "--out", out := check.work / f"on_gpu_{name}", *options)
+        pairs = [(np.load(out / file.name), np.load(file)) for file in check.work.glob("on_cpu/*.npy")]
+        require(len(pairs) == len(clips), f"It wrote {len(pairs)} of {len(clips)} files.")
+        error = np.max([np.linalg.norm(ours - exact) / np.linalg.norm(exact) for ours, exact in pairs])
+        require(error < most, f"In the precision {name}, the embeddings are {error:.1%} from those of a CPU.")
+        check.findings.append(f"In the precision {name}, the embeddings are within {error:.1e} of those of a CPU.")
+
+
+@step("use", 120)
+def tokenize(check: Check) -> None:
+    """Fit a tokenizer on the GPU, and compare its first codes with those that it gives on a CPU."""
+    words = "tokenize", _model(check), *sorted(_chords(check.work).parent.glob("?.flac")), "--out"
+    _on_gpu(check, *words, out := check.work / "tokens", "--codebooks=2", "--size=16")
+    check.run(*_MERT, *words, check.work / "cpu_tokens", "--tokenizer", out, on_cpu=True)
+    same = np.mean([np.mean(np.load(out / f.name)[0] == np.load(f)[0]) for f in check.work.glob("cpu_tokens/*.npy")])
+    require(same > 0.8, f"Only {same:.0%} of the codes are those of a CPU.")
+    check.findings.append(f"{same:.1%} of the first codebook's codes are those of a CPU.")
 
 
 @step("use", 240)
@@ -223,6 +236,11 @@ def _finetune(check: Check, table: Path, target: str, *options: str) -> None:
 @step("use", 240)
 def finetune(check: Check) -> None:
     _finetune(check, _chords(check.work), "root")
+
+
+@step("use", 240)
+def finetune_with_lora(check: Check) -> None:
+    _finetune(check, _chords(check.work), "root", "--lora=8")
 
 
 step("presets", 200, speed_fast_95M=("MERT_fast_95M",))(_speed)

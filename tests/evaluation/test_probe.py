@@ -137,7 +137,7 @@ def test_padded_batches_give_each_clip_its_own_features(finished_run, notes, tmp
 
 
 def test_a_long_track_keeps_its_times_and_needs_no_more_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(features, "WAITING_BATCHES", 1)
+    monkeypatch.setitem(features.WAITING_SECONDS, "cpu", 20)
     source, peaks = hand_made(CPU)[0], []
     for seconds in (61, 301):
         audio = tone(seconds) * (np.arange(seconds * 24000) // 4800 % 7 == 3)
@@ -148,7 +148,7 @@ def test_a_long_track_keeps_its_times_and_needs_no_more_memory(tmp_path, monkeyp
         tracemalloc.stop()
         loudness = read(source, 5, 0)[0].max(axis=1)
         assert np.array_equal(loudness > 5, np.arange(5 * seconds) % 7 == 3)
-        whole = source([torch.from_numpy(soundfile.read(tmp_path / f"{seconds}.wav", dtype="float32")[0])])[0][0, :, 0]
+        whole = source.extractor.model(soundfile.read(tmp_path / f"{seconds}.wav", dtype="float32")[0]).layers[0][0]
         assert_close(read(source, 0, 0)[0, 0], torch.cat([whole.mean(dim=0), whole.std(dim=0)]), 1e-3)
     assert peaks[1] < 1.3 * peaks[0]
 

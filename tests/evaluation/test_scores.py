@@ -86,7 +86,12 @@ def test_beats_and_segments_by_hand(tmp_path):
 def test_the_linear_probe_is_scikit_learns_ridge(rows):
     rng = np.random.default_rng(0)
     fit, other, targets = 5 + rng.normal(size=(rows, 20)), 5 + rng.normal(size=(7, 20)), rng.normal(size=(rows, 3))
-    for ridge, outputs in zip(probes.RIDGES, probes.linear(fit, targets, other, "numbers"), strict=True):
+    fit[: rows // 3] += 3 * rng.normal(size=20)
+    parts = [
+        probes.Part(fit[own].astype(np.float32), targets[own]) for own in np.split(np.arange(rows), [1, rows // 3])
+    ]
+    found = probes.outputs(probes.linear(parts, "numbers"), probes.Part(other.astype(np.float32), None))
+    for ridge, outputs in zip(probes.RIDGES, found, strict=True):
         expected = make_pipeline(StandardScaler(), Ridge(ridge * rows)).fit(fit, targets).predict(other)
         np.testing.assert_allclose(outputs, expected, atol=1e-4)
 

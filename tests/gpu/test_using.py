@@ -112,10 +112,11 @@ def test_evaluation_gives_the_scores_of_a_cpu(fast_run, notes, tmp_path, monkeyp
 
 
 def mlp_answers():
-    from mert_plugin.evaluation.probes import mlp
+    from mert_plugin.evaluation.probes import Part, mlp, outputs
 
     x = np.random.default_rng(0).normal(size=(64, 4)).astype(np.float32)
-    *_, answers = mlp(x, np.eye(2)[(x[:, 0] > 0).astype(int)], x, "choice")
+    part = Part(x.copy(), np.eye(2)[(x[:, 0] > 0).astype(int)])
+    *_, answers = outputs(mlp([part], "choice"), part)
     return np.mean(answers.argmax(axis=1) == (x[:, 0] > 0)), emulator.gpu.launches
 
 
@@ -138,3 +139,62 @@ def test_a_fine_tunings_parent_leaves_the_gpu_to_its_workers(finished_run, notes
         memory_at_the_launch, finished_run.folder, notes, "--target=root", "--out", tmp_path
     )
     assert reserved == 0 < peak
+
+
+def in_the_products(*arguments):
+    """The types of a command's matrix products in the encoder's layers."""
+    emulator.gpu.kernels = []
+    command(*arguments)
+    return {kernel.dtype for kernel in emulator.gpu.kernels if kernel.flops and "joined_linear" in kernel.caller}
+
+
+@pytest.mark.parametrize(
+    ("options", "types"),
+    [([], {torch.bfloat16}), (["--precision=fp16"], {torch.float16}), (["--precision=int8"], set())],
+    ids=["default", "fp16", "int8 on the CPU"],
+)
+def test_embedding_multiplies_in_half_precision_and_stays_close_to_a_cpu(fast_run, notes, tmp_path, options, types):
+    words = "embed", fast_run.folder, notes.parent, "--pool-seconds=0.5", "--dtype=float16", "--out"
+    assert on_emulated_gpu(in_the_products, *words, tmp_path / "gpu", *options) == types
+    command(*words, tmp_path / "cpu")
+    assert_close(*(np.load(tmp_path / name / "0.npy").astype(np.float32) for name in ("gpu", "cpu")), 0.05)
+
+
+def test_a_folder_that_a_cpu_began_goes_on_in_fp32(fast_run, notes, tmp_path):
+    command("embed", fast_run.folder, notes.parent / "0.flac", "--out", tmp_path)
+    assert on_emulated_gpu(in_the_products, "embed", fast_run.folder, notes.parent, "--out", tmp_path) == {
+        torch.float32
+    }
+
+
+def test_tokens_are_those_of_a_cpu(fast_run, notes, tmp_path):
+    words = "tokenize", fast_run.folder, notes.parent, "--out"
+    assert on_emulated_gpu(command, *words, tmp_path / "gpu", "--codebooks=2", "--size=8")[1] > 0
+    command(*words, tmp_path / "cpu", "--tokenizer", tmp_path / "gpu")
+    on_gpu, on_cpu = ([np.load(file)[0] for file in sorted((tmp_path / n).glob("*.npy"))] for n in ("gpu", "cpu"))
+    assert np.mean(np.concatenate(on_gpu) == np.concatenate(on_cpu)) > 0.95
+
+
+def test_a_probe_is_saved_and_predicts_on_it(fast_run, notes, tmp_path):
+    on_emulated_gpu(command, "probe", fast_run.folder, notes, "--target=root", "--json", "--out", tmp_path / "probe")
+    words = "predict", tmp_path / "probe", notes.parent, "--out"
+    assert on_emulated_gpu(in_the_products, *words, tmp_path / "gpu.csv") == {torch.bfloat16}
+    command(*words, tmp_path / "cpu.csv")
+    on_gpu, on_cpu = (np.loadtxt(tmp_path / f"{n}.csv", str, delimiter=",", usecols=1) for n in ("gpu", "cpu"))
+    assert np.mean(on_gpu == on_cpu) > 0.8
+
+
+def test_lora_trains_on_it(fast_run, notes, tmp_path):
+    words = (
+        "finetune",
+        fast_run.folder,
+        notes,
+        "--target=root",
+        "--lora=2",
+        "optimization.max_update=2",
+        "--out",
+        tmp_path,
+    )
+    result = subprocess.run(["mert", *words], env=os.environ | ENVIRON, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "in bf16 on 1 × cuda" in result.stdout + result.stderr

@@ -32,16 +32,17 @@ def test_windows_join_without_gap_or_overlap(finished_run, tmp_path, window, ove
     """Audio that holds its own place goes through a model that returns the first sample of each frame."""
     model, longest = mert_plugin.load(finished_run.folder), []
 
-    def places(waveform):
-        longest.append(len(waveform))
-        states = waveform.unfold(0, 400, 320)[None, :, :16]
-        return States((states,) * 4, states, None)
+    def places(waveform, lengths, depth):
+        longest.append(waveform.shape[1])
+        states = waveform.unfold(1, 400, 320)[..., :16]
+        samples = torch.full((len(waveform),), waveform.shape[1]) if lengths is None else lengths
+        return States((states,) * 4, states, model.framing.frames(samples))
 
-    model.forward = places
+    model.lower_states = places
     for samples in (400, 24_080, 24_081, 24_400, *np.random.default_rng(0).integers(400, 150_000, 12)):
         soundfile.write(tmp_path / "a.wav", np.arange(samples, dtype=np.float32) / 2**18, 24000, subtype="FLOAT")
-        pieces = decode(tmp_path / "a.wav", 24000, Embedder(model, [0], window, overlap).states)
-        assert (2**18 * np.concatenate(list(pieces), axis=1)[0, :, 0]).tolist() == list(range(0, samples - 399, 320))
+        pieces = decode(tmp_path / "a.wav", 24000, Embedder(model, [0], window, overlap).array)
+        assert (2**18 * pieces[0, :, 0]).tolist() == list(range(0, samples - 399, 320))
     assert max(longest) <= 24000 * window + 400
 
 

@@ -107,7 +107,7 @@ def test_any_array_is_embedded_or_refused_with_a_message(model, shape, dtype):
         (32767 * tone(1), 24000, "dividing by 32768"),
         (np.full(9000, np.nan), 24000, "NaN"),
         (tone(0.01), 24000, "too short"),
-        ([tone(1), tone(1)], 24000, "one track at a time"),
+        (tone(1).tolist(), 24000, "samples as a NumPy array"),
         ("missing.flac", None, r"missing\.flac is missing"),
         (__file__, None, r"test_model\.py is unreadable"),
         ("a.flac", 44100, "Leave out sample_rate"),

@@ -1,14 +1,19 @@
 """`mert bench`."""
 
+from __future__ import annotations
+
 import argparse
 import json
 import statistics
+from typing import TYPE_CHECKING
 
-from mert_plugin.bench.run import Timing, time_run
 from mert_plugin.cli.table import table
 from mert_plugin.config.options.fields import checked
 from mert_plugin.launch.planning.timings import remember
 from mert_plugin.storage.urls import location
+
+if TYPE_CHECKING:
+    from mert_plugin.bench.run import Timing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +52,8 @@ def figures(timing: Timing) -> dict[str, object]:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from mert_plugin.bench.run import time_run
+
     seconds, data = checked("--seconds", float(arguments.seconds), float, 0, 3600), arguments.data
     timing = time_run(arguments.preset, arguments.overrides, seconds, data and location(data), arguments.nproc_per_node)
     result = figures(timing)

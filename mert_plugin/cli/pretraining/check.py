@@ -8,7 +8,6 @@ from mert_plugin.config.options.task import TaskOptions
 from mert_plugin.config.paths import absolute, encode_path
 from mert_plugin.config.presets import find_preset, load_preset
 from mert_plugin.errors import EXIT_FAILED
-from mert_plugin.prepare.check import check_corpus
 from mert_plugin.storage.urls import location
 
 _MOST_SHOWN = 50
@@ -39,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from mert_plugin.prepare.check import check_corpus
+
     options = TaskOptions.of(
         {
             "data": encode_path(location(arguments.data)),

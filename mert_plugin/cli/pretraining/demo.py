@@ -6,17 +6,12 @@ import shlex
 import sys
 from pathlib import Path
 
-from mert_plugin.audio.synthesis import write_chord_test, write_music
 from mert_plugin.cli.pretraining.prepare import describe, fitting_overrides
 from mert_plugin.cli.table import table
-from mert_plugin.cli.using.evaluate import evaluate
 from mert_plugin.config.paths import absolute
-from mert_plugin.evaluation.run import UNTRAINED
 from mert_plugin.launch.launcher import launch
 from mert_plugin.launch.planning.plan import Request, make_plan
 from mert_plugin.launch.planning.topology import Placement
-from mert_plugin.prepare.corpus import build_corpus
-from mert_plugin.prepare.settings import Settings
 from mert_plugin.runtime.parallel import Share
 from mert_plugin.storage.digests import digest
 from mert_plugin.tables.suite import Task
@@ -30,8 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _show_learning(run_dir: Path) -> None:
+    from mert_plugin.audio.synthesis import write_chord_test
+    from mert_plugin.encoders.loading import open_model
+    from mert_plugin.evaluation.run import UNTRAINED, evaluate
+
     task = Task("root", write_chord_test(absolute("data/demo_chords")), ("root",), "class")
-    (outcome,) = evaluate([task], [str(absolute(run_dir))])
+    (outcome,) = evaluate([task], {str(run_dir): open_model(absolute(run_dir))}).outcomes
     (model,), baselines = outcome.models.values(), outcome.baselines
     scores = {"Your model": model, "The same model, untrained": baselines[UNTRAINED], "Log-mel": baselines["logmel"]}
     print(f"\nLinear probe accuracy on the chord root, in {len(outcome.table.audio)} new pieces:")
@@ -39,6 +38,10 @@ def _show_learning(run_dir: Path) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from mert_plugin.audio.synthesis import write_music
+    from mert_plugin.prepare.corpus import build_corpus
+    from mert_plugin.prepare.settings import Settings
+
     if arguments.music is None:
         name, music = "demo", absolute("data/demo_music")
         print(f"Synthesising music in {music}.", flush=True)

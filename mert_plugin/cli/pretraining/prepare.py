@@ -1,9 +1,11 @@
 """`mert prepare`."""
 
+from __future__ import annotations
+
 import argparse
 import shlex
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,15 +16,14 @@ from mert_plugin.config.paths import absolute
 from mert_plugin.data.corpus.layout import labels_override
 from mert_plugin.data.record.header import Cutting
 from mert_plugin.data.record.tracks import CODEC_SUFFIXES
-from mert_plugin.dsp.statistics import perplexity
 from mert_plugin.errors import UserError, listed
-from mert_plugin.prepare.corpus import Adopt, build_corpus
-from mert_plugin.prepare.planning.reconcile import Names
-from mert_plugin.prepare.publishing.summary import REPORT, Shape, Summary
-from mert_plugin.prepare.settings import Settings
 from mert_plugin.runtime.parallel import Share
 from mert_plugin.storage.urls import Location, location
 from mert_plugin.teachers import CORPUS_TEACHERS, TeacherModel, is_known, teacher_class
+
+if TYPE_CHECKING:
+    from mert_plugin.prepare.corpus import Adopt
+    from mert_plugin.prepare.publishing.summary import Shape, Summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,6 +79,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from mert_plugin.prepare.corpus import build_corpus
+    from mert_plugin.prepare.settings import Settings
+
     *sources, data = map(location, arguments.folders)
     cutting = arguments.segment, arguments.min_seconds
     settings = Settings(*cutting, arguments.shards, arguments.prune, arguments.codec, group_by=arguments.group_by)
@@ -133,6 +137,9 @@ def _suite_clips(suites: list[str]) -> list[Any]:
 
 
 def describe(summary: Summary, data: Location) -> str:
+    from mert_plugin.prepare.planning.reconcile import Names
+    from mert_plugin.prepare.publishing.summary import REPORT
+
     changes, others = summary.changes, summary.others
     lines = [
         f"{summary.tracks} tracks gave {summary.segments} segments, "
@@ -166,6 +173,8 @@ def describe(summary: Summary, data: Location) -> str:
 
 
 def _describe_usage(counts: dict[str, list[int]]) -> str:
+    from mert_plugin.dsp.statistics import perplexity
+
     rows = [
         (
             name,

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing
 
+from mert_plugin.cli.flags import add_model, add_precision
 from mert_plugin.config.options.fields import checked
 from mert_plugin.config.options.literals import parse_numbers
 from mert_plugin.config.paths import absolute
@@ -21,16 +22,18 @@ from mert_plugin.runtime.processes import keep_freed_memory
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "checkpoint",
-        metavar="MODEL",
-        help="a checkpoint, a run folder, a Hugging Face folder or hub name, or an .onnx file",
-    )
+    add_model(parser)
     add("audio", nargs="+", metavar="AUDIO", help="files or folders")
     add("--out", required=True, metavar="DIR", help="folder for one .npy per audio file: [layers, frames, width]")
     layers = "the layers to write; 0 is the Transformer's input, -1 its output (default: all)"
     add("--layers", default="all", metavar="A,B", help=layers)
-    add("--pool", action="store_true", help="take the mean over time: [layers, width]")
+    pooling = parser.add_mutually_exclusive_group().add_argument
+    pooling("--pool", action="store_true", help="take the mean over time: [layers, width]")
+    pooling(
+        "--pool-seconds", type=float, metavar="S", help="take the mean of every S seconds: [layers, windows, width]"
+    )
+    add("--dtype", choices=("float32", "float16"), default="float32", help="of the files (default: %(default)s)")
+    add_precision(parser)
     add(
         "--window",
         type=float,
@@ -47,16 +50,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _reported(update: Update, outcomes: Iterator[Outcome], share: Share) -> Iterator[Outcome]:
+def _reported(update: Update, outcomes: Iterator[Outcome], share: Share, doing: str) -> Iterator[Outcome]:
     """Show the progress, and name each damaged or unreadable file."""
     if (first := next(outcomes, None)) is None:
         return
     from tqdm import tqdm
 
     every = itertools.chain([first], outcomes)
-    for each in tqdm(
-        every, "Embedding", len(update.outdated), unit="file", mininterval=1, disable=share.local_rank > 0
-    ):
+    for each in tqdm(every, doing, len(update.outdated), unit="file", mininterval=1, disable=share.local_rank > 0):
         if each.error:
             tqdm.write(f"error: {each.audio} is {each.error}. It was left out.", file=sys.stderr)
         elif each.damage:
@@ -65,17 +66,23 @@ def _reported(update: Update, outcomes: Iterator[Outcome], share: Share) -> Iter
 
 
 def run(arguments: argparse.Namespace) -> int:
-    inputs, layers, share = [absolute(path) for path in arguments.audio], None, Share.of()
-    names = output_names(inputs)
+    layers, share = None, Share.of()
     if arguments.layers != "all":
         layers = [checked("--layers", n, int) for n in parse_numbers("--layers", f"[{arguments.layers},]")]
     request = Request(
-        arguments.checkpoint, layers, arguments.pool, arguments.window, arguments.overlap, share.local_rank
+        *(arguments.checkpoint, layers, arguments.pool, arguments.window, arguments.overlap, share.local_rank),
+        *(arguments.precision, arguments.dtype, arguments.pool_seconds),
     )
+    return update_folder(arguments, request, share, "Embedding")
+
+
+def update_folder(arguments: argparse.Namespace, request: Request, share: Share, doing: str) -> int:
+    """Bring `--out` up to date with the audio, and return the exit status."""
+    names = output_names(inputs := [absolute(path) for path in arguments.audio])
     keep_freed_memory()
     update, computed, failed = Update(absolute(arguments.out), request, names, share), 0, 0
     with closing(update.run(inputs)) as outcomes:
-        for outcome in _reported(update, outcomes, share):
+        for outcome in _reported(update, outcomes, share, doing):
             computed, failed = computed + outcome.is_computed, failed + bool(outcome.error)
     done, rank = update.files - failed, f"Rank {share.rank} of {share.ranks}: " * (share.ranks > 1)
     print(

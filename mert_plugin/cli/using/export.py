@@ -2,14 +2,8 @@
 
 import argparse
 
-from mert_plugin.checkpoints.format import TARGET
-from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.config.paths import absolute
-from mert_plugin.encoders import family_of
 from mert_plugin.errors import UserError
-from mert_plugin.inference.export.job import export
-from mert_plugin.inference.export.onnx_graph import ONNX_FILE
-from mert_plugin.inference.export.remote_code import is_built_in
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from mert_plugin.checkpoints.format import TARGET
+    from mert_plugin.checkpoints.sources import read_source
+    from mert_plugin.encoders import family_of
+    from mert_plugin.inference.export.job import export
+    from mert_plugin.inference.export.onnx_graph import ONNX_FILE
+    from mert_plugin.inference.export.remote_code import is_built_in
+
     checkpoint = read_source(arguments.checkpoint)
     if arguments.ema and not checkpoint.run_state.get("average"):
         raise UserError(f"{checkpoint.source} holds no averaged weights. Leave out --ema, or train with ema.store_ema.")

@@ -8,12 +8,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+from mert_plugin.cli.flags import add_annotation, add_encoding
 from mert_plugin.cli.table import table
+from mert_plugin.config.options.fields import checked
 from mert_plugin.config.paths import absolute
 from mert_plugin.errors import UserError
-from mert_plugin.evaluation.reports.report import NO_INTERVALS, with_interval
-from mert_plugin.evaluation.table import read_table
-from mert_plugin.finetuning.job import Finetuning, unrecorded_finetuning
 from mert_plugin.launch.launcher import launch
 from mert_plugin.storage.outputs import claimed
 from mert_plugin.tables.suite import KINDS, Task
@@ -43,20 +42,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--group", metavar="COLUMN", help="rows with the same value in this column stay in one split (default: `group`)"
     )
-    add(
-        "--encoding", metavar="NAME", help="the table's encoding if it is not Unicode, such as cp1250, shift_jis or gbk"
-    )
-    add(
-        "--annotation",
-        metavar="NAME",
-        help="which column of the annotation files to read, or which annotation of JAMS files",
-    )
+    add_encoding(parser)
+    add_annotation(parser)
     add(
         "--layers",
         default="all",
         metavar="N|all",
         help="how many top layers to train; 0 trains only the head (default: all)",
     )
+    add("--lora", type=int, metavar="RANK", help="train only a change of this rank to those layers, which saves memory")
+    add("--dry-run", action="store_true", help="print the plan, with its memory, and change nothing")
     add("--out", required=True, metavar="DIR", help="the run folder; the same command continues it")
     add("--nproc-per-node", type=int, metavar="N", help="processes, one for each GPU (default: 1)")
     add("--json", action="store_true", help="print the result as JSON, and the log on stderr")
@@ -86,6 +81,16 @@ def run(arguments: argparse.Namespace) -> int:
         raise UserError(f"--layers {arguments.layers} must be all, or a number of layers from 0.")
     if arguments.checkpoint.lower().endswith((".csv", ".tsv")):
         raise UserError(f"{arguments.checkpoint} is a table. Give the model first, then the table.")
+    if arguments.lora is not None and checked("--lora", arguments.lora, int, 1, 1024) and arguments.layers == "0":
+        raise UserError("--layers 0 trains no layer, so --lora would change none. Leave out one of them.")
+    if arguments.dry_run and arguments.json:
+        raise UserError("--json prints the result of a fine-tuning, which a dry run does not have. Leave it out.")
+
+    from mert_plugin.evaluation.reports.report import NO_INTERVALS, with_interval
+    from mert_plugin.evaluation.table import read_table
+    from mert_plugin.finetuning.job import Finetuning, Settings, dry_run, unrecorded_finetuning
+    from mert_plugin.finetuning.recipe import Trained
+
     name = targets[0] if len(targets) == 1 else arguments.kind
     task = Task(
         name,
@@ -96,11 +101,20 @@ def run(arguments: argparse.Namespace) -> int:
         encoding=arguments.encoding,
         annotation=arguments.annotation,
     )
-    layers, user_dir = int(arguments.layers.replace("all", "-1")), arguments.user_dir and absolute(arguments.user_dir)
-    with claimed(absolute(arguments.out), "finetune", unrecorded_finetuning) as output:
-        job = Finetuning(arguments.checkpoint, read_table(task), layers, output)
+    settings = Settings(
+        *(arguments.checkpoint, absolute(arguments.out)),
+        Trained(int(arguments.layers.replace("all", "-1")), arguments.lora or 0),
+        arguments.nproc_per_node,
+        arguments.user_dir and absolute(arguments.user_dir),
+        arguments.overrides,
+    )
+    if arguments.dry_run:
+        print(dry_run(settings, read_table(task)))
+        return 0
+    with claimed(settings.folder, "finetune", unrecorded_finetuning) as output:
+        job = Finetuning(settings, read_table(task), output)
         with _output_on_stderr() if arguments.json else nullcontext():
-            if status := launch(job.plan(arguments.nproc_per_node, user_dir, arguments.overrides)):
+            if status := launch(job.plan()):
                 return status
         result = job.result()
     if arguments.json:

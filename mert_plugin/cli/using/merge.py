@@ -3,12 +3,9 @@
 import argparse
 import math
 
-from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.config.options.literals import parse_numbers
 from mert_plugin.config.paths import absolute
 from mert_plugin.errors import UserError
-from mert_plugin.inference.export.job import export
-from mert_plugin.inference.export.merging import merged
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from mert_plugin.checkpoints.sources import read_source
+    from mert_plugin.inference.export.job import export
+    from mert_plugin.inference.export.merging import merged
+
     count, out = len(arguments.models), absolute(arguments.out)
     weights = parse_numbers("--weights", f"[{','.join(arguments.weights)}]") if arguments.weights else [1] * count
     if count < 2 or len(weights) != count or not all(0 < weight < math.inf for weight in weights):

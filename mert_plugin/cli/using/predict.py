@@ -3,20 +3,14 @@
 import argparse
 import sys
 
-from tqdm import tqdm
-
-from mert_plugin.audio.decode import DecodeError
-from mert_plugin.checkpoints.sources import read_source
+from mert_plugin.cli.flags import add_precision
 from mert_plugin.config.paths import absolute
 from mert_plugin.errors import EXIT_FAILED
-from mert_plugin.inference.answers import AnswerFile
-from mert_plugin.inference.embedding_folder import output_names
-from mert_plugin.storage.outputs import claimed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="DIR", help="the --out folder of `mert finetune`, or its export")
+    add("model", metavar="DIR", help="the --out folder of `mert finetune` or `mert probe`, or its export")
     add("audio", nargs="+", metavar="AUDIO", help="files or folders")
     add(
         "--out",
@@ -26,21 +20,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "FILE_files beside it",
     )
     add("--plot", action="store_true", help="also draw each prediction over its spectrogram, as a PNG in FILE_files")
+    add_precision(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from tqdm import tqdm
+
+    from mert_plugin.audio.decode import DecodeError
+    from mert_plugin.checkpoints.sources import read_source
+    from mert_plugin.inference.answers import AnswerFile
+    from mert_plugin.inference.embedding_folder import output_names
+    from mert_plugin.runtime.processes import keep_freed_memory
+    from mert_plugin.storage.outputs import claimed
+
+    keep_freed_memory()
     out, files = absolute(arguments.out), list(output_names([absolute(path) for path in arguments.audio]))
     checkpoint, failed = read_source(arguments.model), 0
     with claimed(out, "predict", is_file=True) as output:
-        answers = AnswerFile(output, checkpoint, files, arguments.plot)
+        answers = AnswerFile(output, checkpoint, files, arguments.plot, arguments.precision)
         try:
-            for audio in tqdm(files, "Predicting", unit="file", delay=2, mininterval=1):
-                try:
-                    if damage := str(answers.answer(audio)):
-                        tqdm.write(f"warning: {audio} is {damage}.", file=sys.stderr)
-                except DecodeError as error:
+            for audio, fault in tqdm(
+                answers.answer(files), "Predicting", len(files), unit="file", delay=2, mininterval=1
+            ):
+                if isinstance(fault, DecodeError):
                     failed += 1
-                    tqdm.write(f"error: {audio} is {error}. It was left out.", file=sys.stderr)
+                    tqdm.write(f"error: {audio} is {fault}. It was left out.", file=sys.stderr)
+                elif str(fault):
+                    tqdm.write(f"warning: {audio} is {fault}.", file=sys.stderr)
         except KeyboardInterrupt:
             print(
                 f"\nStopped. The predictions so far are in {arguments.out}. The same command continues.",

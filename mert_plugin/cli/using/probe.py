@@ -3,26 +3,25 @@
 import argparse
 import json
 import re
+import shlex
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from mert_plugin.cli.flags import add_annotation, add_model
 from mert_plugin.cli.table import table
-from mert_plugin.cli.using.evaluate import add_shared_arguments, evaluate
+from mert_plugin.cli.using.evaluate import add_shared_arguments
 from mert_plugin.config.paths import absolute
 from mert_plugin.errors import UserError
-from mert_plugin.evaluation.reports import report
-from mert_plugin.evaluation.run import UNTRAINED, Outcome
 from mert_plugin.tables.suite import KINDS, PROBES, Task
+
+if TYPE_CHECKING:
+    from mert_plugin.evaluation.run import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "checkpoint",
-        metavar="MODEL",
-        help="a checkpoint, a run folder, a Hugging Face folder or hub name, or an .onnx file",
-    )
+    add_model(parser)
     add("labels", metavar="LABELS.csv", help="a `path` column, the target, and optionally `split` or `group`")
     add("--target", required=True, metavar="COLUMN", help="the column to predict")
     add(
@@ -35,15 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the file for the plot of scores by layer (default: probe_COLUMN.png; none with --json)",
     )
-    add(
-        "--annotation",
-        metavar="NAME",
-        help="which column of the annotation files to read, or which annotation of JAMS files",
-    )
+    add("--out", metavar="DIR", help="also save the encoder with its fitted probe, as a model for `mert predict`")
+    add_annotation(parser)
     add_shared_arguments(parser)
 
 
-def _figures(outcome: Outcome) -> dict[str, Any]:
+def _figures(outcome: "Outcome") -> dict[str, Any]:
+    from mert_plugin.evaluation.reports import report
+    from mert_plugin.evaluation.run import UNTRAINED
+
     ((model_name, model),), kind, folds = outcome.models.items(), outcome.table.kind, outcome.folds
     figures = {
         "target": outcome.table.task.name,
@@ -83,7 +82,17 @@ def run(arguments: argparse.Namespace) -> None:
         encoding=arguments.encoding,
         annotation=arguments.annotation,
     )
-    (outcome,) = evaluate([task], [arguments.checkpoint], arguments.corpus)
+
+    from mert_plugin.encoders.loading import open_model
+    from mert_plugin.evaluation.reports import report
+    from mert_plugin.evaluation.run import UNTRAINED, evaluate
+    from mert_plugin.finetuning.saved_probe import require_saveable, with_probe
+    from mert_plugin.inference.export.job import export
+
+    model = open_model(arguments.checkpoint)
+    encoder = require_saveable(model) if arguments.out else None
+    found = evaluate([task], {arguments.checkpoint: model}, arguments.corpus, precision=arguments.precision)
+    (outcome,) = found.outcomes
     result, picture = _figures(outcome), arguments.plot
     if arguments.json:
         print(json.dumps(result, indent=1))
@@ -108,3 +117,10 @@ def run(arguments: argparse.Namespace) -> None:
             print(note)
     if picture:
         report.plot([outcome], picture)
+    if encoder:
+        export(
+            with_probe(encoder, outcome, *found.evaluation.final_probe(outcome, found.models[0])),
+            absolute(arguments.out),
+        )
+        if not arguments.json:
+            print(f"\nTo predict:\n  {shlex.join(['mert', 'predict', arguments.out, 'AUDIO', '--out', 'answers.csv'])}")

@@ -189,6 +189,14 @@ class ModelOptions(Options):
     trained_layers: int = option(
         -1, "train only the heads and this many of the top layers; -1 trains the whole model", least=-1
     )
+    lora_rank: int = option(
+        0,
+        "in fine-tuning, train only a change of this rank to each linear layer of the trained layers (LoRA); 0 trains "
+        "the weights themselves",
+        least=0,
+        most=1024,
+        in_repr=False,
+    )
     checkpoint_activations: bool = option(
         False, "save memory by recomputing each layer's activations in the backward pass"
     )

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mert_plugin.encoders.layers.precision import full_precision
+
 KALDI_WINDOW_SAMPLES, KALDI_HOP_SAMPLES, _KALDI_FFT_SAMPLES = 400, 160, 512
 _PREEMPHASIS, _LOWEST_HZ, _MEL_CORNER_HZ = 0.97, 20, 700
 
@@ -18,7 +20,8 @@ class _MelFilters:
     def __call__(self, spectrum: Tensor) -> Tensor:
         """Turn a complex spectrum [..., frequencies] into mel power [..., bins]."""
         self._filters = self._filters.to(spectrum.device)
-        return spectrum.abs().square() @ self._filters
+        with full_precision(spectrum):
+            return spectrum.abs().square() @ self._filters
 
 
 class WhisperSpectrum:

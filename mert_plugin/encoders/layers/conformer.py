@@ -10,6 +10,7 @@ from mert_plugin.encoders.layers.dropout import Dropout, attention
 from mert_plugin.encoders.layers.precision import full_precision
 from mert_plugin.encoders.layers.rotary import rotated, rotation_tables
 from mert_plugin.encoders.layers.stack import Stack, normal_linear
+from mert_plugin.encoders.layers.weights import joined_linear, of_weights
 
 
 def linear(inputs: int, outputs: int, scale: float = 1.0, bias: bool = False) -> nn.Linear:
@@ -28,7 +29,9 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = self.dropout(F.silu(self.linear1(x)))
-        return F.linear(hidden, 0.5 * self.linear2.weight.to(hidden.dtype))
+        if type(self.linear2) is not nn.Linear:
+            return 0.5 * self.linear2(hidden)
+        return F.linear(hidden, of_weights(lambda weight: 0.5 * weight.to(hidden.dtype), self.linear2.weight))
 
 
 class RotaryAttention(nn.Module):
@@ -40,10 +43,9 @@ class RotaryAttention(nn.Module):
         self.o_proj = linear(width, width, 0.25)
 
     def forward(self, x: Tensor, present: Tensor | None, cos: Tensor, sin: Tensor) -> Tensor:
-        qkv = F.linear(x, torch.cat([part.weight for part in (self.q_proj, self.k_proj, self.v_proj)]))
+        qkv = joined_linear(x, (self.q_proj, self.k_proj, self.v_proj))
         q, k, v = (part.transpose(1, 2) for part in rotated(qkv.unflatten(-1, (3, self.heads, -1)), cos, sin))
-        with full_precision(x):
-            attended = attention(q, k, v, self.dropout if self.training else 0.0, present)
+        attended = attention(q, k, v, self.dropout if self.training else 0.0, present)
         return self.o_proj(attended.transpose(1, 2).flatten(2))
 
 

@@ -14,10 +14,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from mert_plugin.encoders.layers.recompute import recomputed
 
 _LEVELS = 2**16
+_MOST_UNFUSED_FRAMES = 1024  # the scores take memory in proportion to the square
 
 
 def _draws_its_own(x: Tensor, p: float) -> bool:
     return p > 0 and x.is_cpu and not torch.compiler.is_compiling()
+
+
+def _multiplies_itself(q: Tensor, dropout: float) -> bool:
+    is_mixed = q.is_cpu and q.dtype == torch.bfloat16 and torch.is_autocast_enabled("cpu")
+    return is_mixed and not dropout and q.shape[2] <= _MOST_UNFUSED_FRAMES
 
 
 def _kept(x: Tensor, p: float) -> Tensor:
@@ -46,14 +52,16 @@ def attention_kernels() -> AbstractContextManager[Any]:
 def attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, present: Tensor | None = None) -> Tensor:
     """Attend over the frames marked in `present` [batch, frames]; q, k and v are [batch, heads, frames, head width].
 
-    torch's fused CPU attention has no dropout, so that case is computed here.
+    torch's fused CPU attention has no dropout, and in bf16 it is half as fast as two products. Those cases run here.
     """
     if not q.shape[0]:  # LayerDrop has left no clip, and the fused kernels refuse an empty batch
         return q + k + v
     keys = None if present is None else present[:, None, None]
-    if not _draws_its_own(q, dropout):
+    if not _draws_its_own(q, dropout) and not _multiplies_itself(q, dropout):
         with attention_kernels():
             return F.scaled_dot_product_attention(q, k, v, attn_mask=keys, dropout_p=dropout)
     scores = (q * q.shape[-1] ** -0.5) @ k.mT
     weights = torch.softmax(scores if keys is None else scores.masked_fill(~keys, -torch.inf), dim=-1)
+    if not dropout:
+        return weights @ v
     return recomputed(lambda w, kept, v: (w * kept) @ v, weights, _kept(weights, dropout), v) / (1 - dropout)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mert_plugin.encoders.layers.precision import at_least_single, full_precision
+from mert_plugin.encoders.layers.weights import of_weights
 
 
 def grouped_correlation(x: Tensor, weight: Tensor) -> Tensor:
@@ -24,10 +25,17 @@ def grouped_correlation(x: Tensor, weight: Tensor) -> Tensor:
     padded = F.pad(x.mT, (kernel // 2, count * hop + kernel - 1 - frames - kernel // 2))
     blocks = torch.fft.rfft(padded.unfold(2, size, hop))  # [batch, width, blocks, frequencies]
     blocks = blocks.permute(3, 0, 2, 1).reshape(-1, batch * count, groups, inputs).transpose(1, 2)
-    filters = torch.fft.rfft(weight, size).permute(2, 0, 1).reshape(-1, groups, inputs, inputs)
-    mixed = blocks.contiguous() @ filters.contiguous().mH  # [frequencies, groups, batch × blocks, outputs]
+    filters = of_weights(lambda own: torch.fft.rfft(own, size).permute(2, 0, 1).contiguous(), weight)
+    mixed = (
+        blocks.contiguous() @ filters.view(-1, groups, inputs, inputs).mH
+    )  # [frequencies, groups, batch × blocks, outputs]
     outputs = torch.fft.irfft(mixed.permute(2, 1, 3, 0), size)[..., :hop]
     return outputs.reshape(batch, count, width, hop).mT.reshape(batch, -1, width)[:, :frames]
+
+
+def _normed(length: Tensor, direction: Tensor) -> Tensor:
+    direction = at_least_single(direction)
+    return direction * (length * direction.square().sum(dim=(0, 1), keepdim=True).rsqrt())
 
 
 class PositionalConv(nn.Module):
@@ -42,6 +50,5 @@ class PositionalConv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         with full_precision(x):
-            direction = at_least_single(self.weight_v)
-            weight = direction * (self.weight_g * direction.square().sum(dim=(0, 1), keepdim=True).rsqrt())
+            weight = of_weights(_normed, self.weight_g, self.weight_v)
             return F.gelu(grouped_correlation(at_least_single(x), weight) + self.bias).to(x.dtype)

@@ -48,9 +48,9 @@ class _Rotation(torch.autograd.Function):
 
 def rotated(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
     """Split [batch, frames, 3, heads, head width] into rotated queries, rotated keys and values."""
+    if qkv.is_cpu:  # whose kernels are slow on mixed types
+        cos, sin = cos.to(qkv.dtype), sin.to(qkv.dtype)
     if qkv.is_cuda and not torch.compiler.is_compiling():
         return tuple(_Rotation.apply(qkv, cos, sin))
     q, k, v = qkv.unbind(2)
-    q, k = turned(q, cos, sin), turned(k, cos, sin)
-    dtype = cos.dtype if qkv.is_cpu else qkv.dtype  # a CPU's attention is slower in bf16
-    return tuple(part.to(dtype) for part in (q, k, v))
+    return turned(q, cos, sin).to(v.dtype), turned(k, cos, sin).to(v.dtype), v

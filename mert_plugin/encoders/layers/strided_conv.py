@@ -13,8 +13,8 @@ def strided_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) ->
     """Convolve `x` [batch, time, inputs] with a `Conv1d` weight [outputs, inputs, kernel]."""
     if torch.compiler.is_exporting():
         return F.conv1d(x.mT, weight, bias, stride).mT.contiguous()
-    # the matmuls run clip by clip, which is slow for many narrow clips
-    if x.is_cpu and (len(x) <= 8 or x.shape[2] > 32):
+    # The matmuls gain only in the backward pass. They run clip by clip, which is slow for many narrow clips.
+    if x.is_cpu and torch.is_grad_enabled() and weight.requires_grad and (len(x) <= 8 or x.shape[2] > 32):
         dtype = autocast_dtype(x)
         y = _Products.apply(x.to(dtype), weight.to(dtype).permute(2, 1, 0).contiguous(), stride)
         return y if bias is None else y + bias.to(dtype)

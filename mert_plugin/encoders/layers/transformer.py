@@ -10,6 +10,7 @@ from mert_plugin.encoders.layers.dropout import Dropout, attention
 from mert_plugin.encoders.layers.positional import PositionalConv
 from mert_plugin.encoders.layers.recompute import recomputed
 from mert_plugin.encoders.layers.stack import Stack, normal_linear
+from mert_plugin.encoders.layers.weights import joined_linear
 
 
 def _linear(inputs: int, outputs: int, scale: float = 1.0) -> nn.Linear:
@@ -27,8 +28,7 @@ class SelfAttention(nn.Module):
         self.out_proj = _linear(width, width, init_scale)
 
     def forward(self, x: Tensor, present: Tensor | None = None) -> Tensor:
-        parts = (self.q_proj, self.k_proj, self.v_proj)
-        qkv = F.linear(x, torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts]))
+        qkv = joined_linear(x, (self.q_proj, self.k_proj, self.v_proj))
         q, k, v = (part.transpose(1, 2) for part in qkv.unflatten(-1, (3, self.heads, -1)).unbind(2))
         attended = attention(q, k, v, self.dropout if self.training else 0.0, present)
         return self.out_proj(attended.transpose(1, 2).flatten(2))

@@ -1,8 +1,10 @@
 """Runs side by side: the options that differ, and the last scores, with mean and spread over seeds."""
 
 import logging
+import os
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ import numpy as np
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from mert_plugin.config.paths import decode_path
+from mert_plugin.config.paths import absolute, decode_path
 from mert_plugin.errors import UserError, listed
 from mert_plugin.evaluation.reports.comparability import label_differences, loss_differences
 from mert_plugin.storage.text import open_text
@@ -50,15 +52,41 @@ def _last_scalars(folder: Path) -> tuple[int, dict[str, float]]:
     return max((each.step for each in last.values()), default=0), {tag: each.value for tag, each in last.items()}
 
 
-def read_run(folder: Path) -> Run:
-    """Read a run's config, and its last scores from its TensorBoard files."""
+def _config(folder: Path) -> tuple[dict[str, Any], Path]:
+    """Return a run's options by their dotted names, and the folder that it logged to."""
     try:
         with open_text(folder / "config.yaml") as file:
             sections = {name: values for name, values in yaml.safe_load(file).items() if isinstance(values, dict)}
         logs = decode_path(sections["common"]["tensorboard_logdir"] or "")
     except (yaml.YAMLError, AttributeError, KeyError):
         raise UserError(f"{folder / 'config.yaml'} is not the one that a run wrote. Restore it.") from None
-    options = {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
+    return {f"{section}.{name}": value for section, own in sections.items() for name, value in own.items()}, logs
+
+
+def _differing(configs: Sequence[dict[str, Any]]) -> list[str]:
+    keys = sorted({key for config in configs for key in config} - set(_NOT_SHOWN))
+    return [key for key in keys if len({str(config.get(key)) for config in configs}) > 1]
+
+
+def model_columns(models: Sequence[str]) -> dict[str, list[str]]:
+    """Name the columns of a report, each with its models. A sweep gives a column for each setting, with its seeds."""
+    columns: dict[str, list[str]] = {}
+    for model in dict.fromkeys(models):
+        is_model = any((absolute(model) / name).exists() for name in ("config.yaml", "config.json", "checkpoints"))
+        if is_model or not (files := sorted(absolute(model).glob("*/config.yaml"))):
+            columns[model] = [model]
+            continue
+        differing = _differing(configs := [_config(file.parent)[0] for file in files])
+        for file, config in zip(files, configs):
+            setting = ", ".join(f"{key}={config.get(key)}" for key in differing)
+            name = f"{model}: {setting}" if setting and len(models) > 1 else setting or model
+            columns.setdefault(name, []).append(os.path.join(model, file.parent.name))
+    return columns
+
+
+def read_run(folder: Path) -> Run:
+    """Read a run's config, and its last scores from its TensorBoard files."""
+    options, logs = _config(folder)
     logs = folder / "tensorboard" if (folder / "tensorboard").is_dir() or not logs.name else logs  # it may have moved
     steps = []
     scores: dict[str, float] = {}
@@ -109,8 +137,7 @@ def compare(runs: list[Run]) -> list[dict[str, Any]]:
 
     Each group has only the scores that are comparable across all `runs`.
     """
-    keys = sorted({key for run in runs for key in run.options} - set(_NOT_SHOWN))
-    differing = [key for key in keys if len({str(run.options.get(key)) for run in runs}) > 1]
+    differing = _differing([run.options for run in runs])
     names, groups = _comparable_scores(runs), defaultdict(list)
     for run in runs:
         progress = "finished" if run.finished else (run.updates, tuple(run.scores))

@@ -17,11 +17,10 @@ from mert_plugin.evaluation.run import Outcome
 from mert_plugin.evaluation.scoring import Result, interval
 from mert_plugin.storage.writes import whole_file, write_json, write_text
 from mert_plugin.tables.suite import MEAN
-from mert_plugin.tables.writing import csv_text
+from mert_plugin.tables.writing import csv_text, latex_text
 
 RESULTS, PLOT = "results.json", "layers.png"
 NO_INTERVALS = f"without intervals, which take {LEAST_RESAMPLED_GROUPS} scored groups"
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "²": "$^2$"}
 
 
 def with_interval(figures: Mapping[str, Any], key: str, written: Callable[[float], str]) -> str:
@@ -39,6 +38,7 @@ def _result(result: Result) -> dict[str, Any]:
         "layer": result.layer,
         "layers": result.layers,
         **({"robustness": result.robustness} if result.robustness else {}),
+        **({"seeds": result.seeds} if result.seeds else {}),
     }
 
 
@@ -118,12 +118,19 @@ def score_rows(outcomes: Sequence[Outcome]) -> list[list[str]]:
     return _score_rows(as_json(outcomes)["tasks"])
 
 
+def _spread(figures: Mapping[str, Any]) -> str:
+    return f" ± {100 * np.std(list(figures['seeds'].values()), ddof=1):.1f}" if "seeds" in figures else ""
+
+
 def _score_rows(tasks: Mapping[str, Any]) -> list[list[str]]:
     results = [[*t["models"].values(), *t["baselines"].values()] for t in tasks.values()]
     first = next(iter(tasks.values()))
-    rows = [["Task", "Score", *first["models"], *first["baselines"]]]
+    models = (
+        f"{name} ({len(own['seeds'])} seeds)" if "seeds" in own else name for name, own in first["models"].items()
+    )
+    rows = [["Task", "Score", *models, *first["baselines"]]]
     for (name, task), row in zip(tasks.items(), results):
-        cells = [with_interval(each, "score", lambda value: f"{100 * value:.1f}") for each in row]
+        cells = [with_interval(each, "score", lambda value: f"{100 * value:.1f}") + _spread(each) for each in row]
         rows.append([name, task["metric"], *cells])
     means = [f"{100 * fmean(each['score'] for each in column):.1f}" for column in zip(*results)]
     return rows + [[MEAN, "", *means]] * (len(tasks) > 1)
@@ -168,17 +175,6 @@ def _markdown(rows: list[list[str]]) -> str:
     return "".join(f"| {line} |\n" for line in (lines[0], " | ".join(["---"] * len(rows[0])), *lines[1:]))
 
 
-def _latex(rows: list[list[str]]) -> str:
-    def escaped(cell: str) -> str:
-        return re.sub(r"[\\~^²&%$#_{}]", lambda match: _LATEX.get(match[0], f"\\{match[0]}"), cell)
-
-    head, *body = (" & ".join(map(escaped, row)) + r" \\" for row in rows)
-    columns = "ll" + "r" * (len(rows[0]) - 2)
-    return "\n".join(
-        [rf"\begin{{tabular}}{{{columns}}}", r"\hline", head, r"\hline", *body, r"\hline", "\\end{tabular}\n"]
-    )
-
-
 def _predictions(outcome: Outcome) -> str:
     table, results = outcome.table, [*outcome.models.values(), *outcome.baselines.values()]
     rows = [["path", "truth", *outcome.models, *outcome.baselines]] + [
@@ -221,7 +217,7 @@ def tables(results: Mapping[str, Any]) -> dict[str, str]:
     tasks = results["tasks"]
     parts = [rows for rows in (_score_rows(tasks), _robustness_rows(tasks)) if rows]
     notes = [f"{_markdown_text(note)}\n" for note in _corpus_notes(tasks)]
-    return {"table.md": "\n".join([*map(_markdown, parts), *notes]), "table.tex": "\n".join(map(_latex, parts))}
+    return {"table.md": "\n".join([*map(_markdown, parts), *notes]), "table.tex": "\n".join(map(latex_text, parts))}
 
 
 def predictions_file(task: str) -> str:

@@ -1,75 +1,101 @@
-"""Turn audio files into embeddings: decode ahead, run the model in batches, and collect each track's result."""
+"""Turn audio files into the .npy files of a folder, and identify each file while it is read."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mert_plugin.audio.windowing import Windowing
+import numpy as np
+
+from mert_plugin.audio.decode import Damage, DecodeError, decode
+from mert_plugin.audio.fingerprint import Fingerprinter
+from mert_plugin.audio.windowing import Window, Windowing
 from mert_plugin.errors import UserError
-from mert_plugin.inference.collection.reading import Step, Track, read_ahead
+from mert_plugin.inference.collection.journal import audio_stamp
 from mert_plugin.inference.collection.request import Request
-from mert_plugin.inference.collection.results import FrameResult, PooledResult, agree, open_result, rounding_tolerance
-from mert_plugin.inference.embedding_folder import SAMPLES_COMPARED
+from mert_plugin.inference.collection.results import (
+    FrameResult,
+    agree,
+    as_stored,
+    codes_agree,
+    open_result,
+    rounding_tolerance,
+)
+from mert_plugin.inference.embedding_folder import SAMPLES_COMPARED, audio_digest
+from mert_plugin.inference.tracks import Mean, Means, through_model
 from mert_plugin.storage.outputs import Work
 
 if TYPE_CHECKING:
-    from mert_plugin.inference.collection.batching import Batcher
+    from mert_plugin.inference.embed import Embedder
 
-_MOST_THREADS = 16
-_MOST_STEPS = 1024  # how many windows and finished tracks may wait for one call of the model
+
+@dataclass
+class Track:
+    """An audio file, and what reading it has found out."""
+
+    audio: Path
+    name: Path  # of its .npy file, unless other audio has that name
+    stamp: str = ""
+    digest: str = ""
+    is_known: bool = False  # the folder has an embedding of the same bytes, so the file was not decoded
+    fingerprint: bytes = b""
+    damage: Damage = field(default_factory=Damage)
+    error: str = ""
 
 
 class Computation:
     def __init__(self, request: Request, work: Work, staged: Path, threads: int) -> None:
-        self._request, self._work, self._staged = request, work, staged
-        self._threads = min(threads, _MOST_THREADS)
+        self._request, self._work, self._staged, self._threads = request, work, staged, threads
         self.result = staged / "result.npy"
 
     @cached_property
-    def _batcher(self) -> "Batcher":
-        from mert_plugin.inference.collection.batching import Batcher
-
+    def _embedder(self) -> "Embedder":
         if self._request.settings != self._work.settings:
             raise UserError(f"{self._request.model} changed while this command ran. Give a checkpoint that stays.")
-        return Batcher(self._request.embedder, self._request.pool)
-
-    def _chunks(self, steps: Iterable[Step]) -> Iterator[list[Step]]:
-        chunk, samples = [], 0
-        for step in steps:
-            chunk.append(step)
-            samples += len(step[1].samples) if step[1] else 0
-            if not samples or samples >= self._batcher.wanted_samples or len(chunk) == _MOST_STEPS:
-                yield chunk
-                chunk, samples = [], 0
-        yield chunk
+        return self._request.embedder
 
     def tracks(self, files: Sequence[tuple[Path, Path]], is_known: Callable[[str], bool]) -> Iterator[Track]:
         """Yield each (audio, name) as a finished track. Unless it is known or has an error, it is in `result` then."""
-        windowing = Windowing(**self._work.progress["windowing"])
-        unfinished: dict[Track, PooledResult | FrameResult] = {}
-        with closing(read_ahead(files, windowing, is_known, self._threads)) as steps:
-            for chunk in self._chunks(steps):
-                windows = [window for _, window in chunk if window]
-                pieces = iter(self._batcher.encode(windows) if windows else ())
-                for track, window in chunk:
-                    if track not in unfinished:
-                        is_framed = window and not self._request.pool
-                        unfinished[track] = FrameResult(self._staged) if is_framed else PooledResult()
-                    if window:
-                        unfinished[track].add(next(pieces))
-                        continue
-                    with closing(unfinished.pop(track)) as result:
-                        if not (track.is_known or track.error):
-                            with open(self.result, "wb") as file:
-                                result.write(file)
-                    yield track
+        request, windowing = self._request, Windowing(**self._work.progress["windowing"])
+        started: dict[int, Track] = {}
+
+        def windows(index: int) -> Iterator[Window]:
+            started[index] = track = Track(*files[index])
+            track.stamp, track.digest = audio_stamp(track.audio), audio_digest(track.audio)
+            track.is_known = is_known(track.digest)
+            if not track.is_known:
+                printer = Fingerprinter(windowing.sample_rate_hz)
+                read = printer.through if request.is_searched else iter
+                yield from windowing.cut(decode(track.audio, windowing.sample_rate_hz, read, track.damage))
+                track.fingerprint = printer.finish().to_bytes() if request.is_searched else b""
+
+        def new_result(index: int) -> FrameResult | Mean | Means:
+            if request.pool_seconds:
+                return Means(request.pool_seconds * windowing.sample_rate_hz / windowing.hop_samples)
+            return Mean() if request.pool else FrameResult(self._staged, request.dtype)
+
+        results = through_model(len(files), windows, windowing, lambda: self._embedder, new_result, self._threads)
+        with closing(results):
+            for index, result in results:
+                track = started.pop(index)
+                if isinstance(result, DecodeError):
+                    track.error = str(result)
+                elif not track.is_known:
+                    with open(self.result, "wb") as file:
+                        if isinstance(result, FrameResult):
+                            result.write(file)
+                        else:
+                            np.save(file, as_stored(result.array(), request.dtype))
+                yield track
 
     def matches(self, stored: Path) -> bool:
         """Tell whether `result` is the same as a stored file, apart from rounding."""
-        tolerance = rounding_tolerance(self._request.embedder.model.device.type)
+        if self._request.dtype == "int16":
+            return codes_agree(stored, self.result)
+        tolerance = rounding_tolerance(self._embedder.model.device.type, self._embedder.model.precision)
         return agree(open_result(stored), open_result(self.result), tolerance)
 
     def reproduces(self, files: Iterable[tuple[Path, Path]]) -> bool:

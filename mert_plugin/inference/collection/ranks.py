@@ -32,7 +32,7 @@ def running_ranks(folder: Path) -> list[Path]:
 
 def _unrecorded(output: Output) -> Work | None:
     """Recognise a folder of the second release. It has only the journal, so its settings are unknown."""
-    return Work() if (output.folder / SOURCES).is_file() else None
+    return Work() if (output.folder / SOURCES).is_file() and not output.other_commands() else None
 
 
 class Claim:
@@ -62,7 +62,7 @@ class Claim:
 
 
 @contextmanager
-def claimed_share(folder: Path, share: Share, job: str) -> Iterator[Claim]:
+def claimed_share(folder: Path, command: str, share: Share, job: str) -> Iterator[Claim]:
     """Wait until only other ranks of `job` are writing to the folder, and then claim it."""
     own = folder / _RANKS / f"{job}-{share.rank}.lock"
 
@@ -71,11 +71,11 @@ def claimed_share(folder: Path, share: Share, job: str) -> Iterator[Claim]:
 
     while True:
         for lock in in_the_way():
-            logger.warning("Another `mert embed` is writing to %s. Waiting for it.", folder)
+            logger.warning("Another `mert %s` is writing to %s. Waiting for it.", command, folder)
             with locked(lock):
                 pass
         with ExitStack() as rank_lock, ExitStack() as folder_lock:
-            output = folder_lock.enter_context(claimed(folder, "embed", _unrecorded, wait=True))
+            output = folder_lock.enter_context(claimed(folder, command, _unrecorded, wait=True))
             if not in_the_way():
                 yield Claim(output, own, folder_lock, rank_lock)
                 return

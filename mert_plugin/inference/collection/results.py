@@ -1,59 +1,50 @@
 """Write a track's .npy file from the pieces that the model gives, and read it again."""
 
 import tempfile
+import weakref
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
+
+from mert_plugin.errors import UserError
+from mert_plugin.inference.tracks import Piece
 
 _FRAMES_READ = 4096
 
 
-class Piece(NamedTuple):
-    """The states of one window."""
-
-    values: np.ndarray  # [layers, frames, width], or their sum over the frames, [layers, width]
-    frames: int
-
-
-class PooledResult:
-    def __init__(self) -> None:
-        self._total, self._frames = np.zeros(()), 0
-
-    def add(self, piece: Piece) -> None:
-        self._total, self._frames = self._total + piece.values.astype(np.float64), self._frames + piece.frames
-
-    def write(self, file: IO[bytes]) -> None:
-        np.save(file, (self._total / self._frames).astype("<f4"))
-
-    def close(self) -> None:
-        pass
-
-
 class FrameResult:
-    """The number of frames is known only at the end, so the pieces wait in a temporary file in `folder`."""
+    """Pieces [rows, frames, ...]. The number of frames is known only at the end, so they wait in a file in `folder`."""
 
-    def __init__(self, folder: Path) -> None:
-        self._spool = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self._frames: list[int] = []
+    def __init__(self, folder: Path, dtype: str) -> None:
+        self._folder, self._dtype = folder, dtype
+        self._sizes: list[int] = []  # of one row of each piece, in bytes
 
     def add(self, piece: Piece) -> None:
-        self._layers, _, self._width = piece.values.shape
-        self._frames.append(piece.frames)
-        self._spool.write(piece.values.astype("<f4", copy=False).tobytes())
+        if not self._sizes:
+            self._spool, self._shape = tempfile.TemporaryFile(dir=self._folder), list(piece.values.shape)  # noqa: SIM115
+            weakref.finalize(self, self._spool.close)
+        else:
+            self._shape[1] += piece.frames
+        values = as_stored(piece.values, self._dtype)
+        self._sizes.append(values[0].nbytes)
+        self._spool.write(values.data)
 
     def write(self, file: IO[bytes]) -> None:
-        shape = (self._layers, sum(self._frames), self._width)
-        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
-        for layer in range(self._layers):
+        header = {"descr": np.dtype(self._dtype).str, "fortran_order": False, "shape": tuple(self._shape)}
+        np.lib.format.write_array_header_1_0(file, header)
+        for row in range(self._shape[0]):
             start = 0
-            for size in (4 * frames * self._width for frames in self._frames):
-                self._spool.seek(start + layer * size)
+            for size in self._sizes:
+                self._spool.seek(start + row * size)
                 file.write(self._spool.read(size))
-                start += self._layers * size
+                start += self._shape[0] * size
 
-    def close(self) -> None:
-        self._spool.close()
+
+def as_stored(values: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "float16" and max(values.max(), -values.min()) > np.finfo(np.float16).max:
+        raise UserError("This model's states are too large for float16. Use --dtype float32, with another --out.")
+    return np.ascontiguousarray(values, dtype)
 
 
 def is_whole(path: str | Path) -> bool:
@@ -71,7 +62,9 @@ def open_result(path: str | Path) -> np.ndarray | None:
         values = np.load(path, mmap_mode="r")
     except (OSError, ValueError, EOFError):
         return None
-    is_embedding = isinstance(values, np.ndarray) and values.ndim in (2, 3) and values.size and values.dtype == "<f4"
+    is_embedding = (
+        isinstance(values, np.ndarray) and values.ndim in (2, 3) and values.size and values.dtype in ("<f4", "<f2")
+    )
     return values if is_embedding else None
 
 
@@ -80,12 +73,12 @@ def mean_over_time(layer: np.ndarray) -> np.ndarray:
     return np.asarray(layer if layer.ndim == 1 else layer.mean(axis=0, dtype=np.float64), np.float32)
 
 
-def rounding_tolerance(device_type: str) -> float:
+def rounding_tolerance(device_type: str, precision: str = "fp32") -> float:
     """Return how far two computations of one result may differ.
 
     A GPU may convolve in TF32, and earlier releases took the mel front end's FFT in float32.
     """
-    return 1e-2 if device_type == "cuda" else 1e-3
+    return 1e-1 if precision != "fp32" else 1e-2 if device_type == "cuda" else 1e-3
 
 
 def agree(old: np.ndarray | None, new: np.ndarray | None, tolerance: float) -> bool:
@@ -98,3 +91,11 @@ def agree(old: np.ndarray | None, new: np.ndarray | None, tolerance: float) -> b
         if not all(np.abs(then[part] - now[part]).max() <= limit for part in parts):
             return False
     return True
+
+
+def codes_agree(old: Path, new: Path) -> bool:
+    """Tell whether two files of codes are the same, but for the few frames that rounding gives another first code."""
+    if not is_whole(old):
+        return False
+    then, now = np.load(old), np.load(new)
+    return then.shape == now.shape and then.dtype == now.dtype and bool(np.mean(then[0] == now[0]) > 0.8)

@@ -12,7 +12,7 @@ from mert_plugin.errors import UserError
 from mert_plugin.inference.collection.folder import Audio, EmbeddingFolder
 from mert_plugin.inference.collection.journal import Journal, has_content
 from mert_plugin.inference.collection.ranks import Claim, claimed_share, running_ranks
-from mert_plugin.inference.collection.request import Request
+from mert_plugin.inference.collection.request import Request, with_later_settings
 from mert_plugin.runtime.parallel import Share
 from mert_plugin.storage.digests import digest
 from mert_plugin.storage.outputs import Output, Work
@@ -46,15 +46,15 @@ class Update:
         """Do this rank's share. `inputs`, the paths that the user gave, tell one job's ranks from another job's."""
         share, earlier = self._share, None
         with suppress(UserError):
-            earlier = Output(self._path, "embed", is_file=False).read_record()
-        self._request.work(self._path, earlier)  # if the model is needed, ranks load it before they take turns
+            earlier = with_later_settings(Output(self._path, self._request.command, is_file=False).read_record())
+        self._request.begin(self._path, earlier)  # if the model is needed, ranks load it before they take turns
         job = digest(self._request.identity, [str(path) for path in inputs], share.ranks)
-        with claimed_share(self._path, share, job) as claim:
+        with claimed_share(self._path, self._request.command, share, job) as claim:
             yield from self._run(claim)
             if share.ranks == 1 and self._journal.has_changed:
                 claim.remove_files_of_killed_ranks()
                 self._journal.compact()
-        if self._journal.has_changed and not running_ranks(self._path):
+        if self._request.is_searched and self._journal.has_changed and not running_ranks(self._path):
             from mert_plugin.inference.collection.search.index import Index, NoEmbeddings
 
             with suppress(NoEmbeddings):
@@ -67,6 +67,8 @@ class Update:
 
     def _run(self, claim: Claim) -> Iterator[Outcome]:
         output = claim.output
+        output.earlier = with_later_settings(output.earlier)
+        self._request.prepare(output, list(self._names))
         work = self._request.work(self._path, output.earlier)
         is_new = not (output.earlier and output.earlier.settings == work.settings) and self._check_settings(claim, work)
         if self._share.ranks > 1:

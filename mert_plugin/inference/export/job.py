@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.checkpoints.format import PROBE, Checkpoint
 from mert_plugin.checkpoints.huggingface import Layout, as_hubert, as_own, write_heads
 from mert_plugin.encoders import family_of
 from mert_plugin.encoders.audio_encoder import AudioEncoder
@@ -79,7 +79,7 @@ def export(checkpoint: Checkpoint, folder: Path, with_heads: bool = False, with_
             )
         if score := None if head is None else held_out_score(checkpoint):
             score.write(staged)
-        elif head is not None:
+        elif head is not None and PROBE not in checkpoint.task_state:
             logger.warning(
                 "No held-out score was found for these weights, so the model card has none. To add it, run the same "
                 "`mert finetune` command again, and export that run's last checkpoint."

@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from mert_plugin import __version__
-from mert_plugin.checkpoints.format import Checkpoint, lineage_of
+from mert_plugin.checkpoints.format import PROBE, Checkpoint, lineage_of
 from mert_plugin.config.windows import WINDOW_SECONDS
 from mert_plugin.data.corpus.targets import Target
 from mert_plugin.encoders import family_of
@@ -72,7 +72,19 @@ def _text(checkpoint: Checkpoint, with_heads: bool, with_onnx: bool, score: Held
     if (head := head_of(checkpoint)) is not None:
         title, use, heads = "Fine-tuned MERT model", "audio-classification", "`heads.pt` has its fine-tuned head."
         summary, trained = "It is fine-tuned from a self-supervised encoder of music audio", f"{trained} of fine-tuning"
-        predictions, lacking = _predictions(head.target, score), "the training music, its labels' source and a licence"
+        scored = "No held-out score was recorded for these weights."
+        if probe := checkpoint.task_state.get(PROBE):
+            title, heads, scored = "Probe on a MERT encoder", "`heads.pt` has the probe.", f"Its {probe['score']}."
+            summary, trained = (
+                f"It reads layer {probe['layer']} of a frozen, self-supervised encoder of music audio",
+                "",
+            )
+        elif score:
+            scored = (
+                f"Its {score.metric} on {score.rows:,} held-out rows is {score.fine_tuned}.\n"
+                f"On the same rows, a probe on the frozen encoder has {score.frozen_probe}."
+            )
+        predictions, lacking = _predictions(head.target, scored), "the training music, its labels' source and a licence"
         if isinstance(head, ClassifierHead) and library == "transformers":
             remark = "It loads as a stock `HubertForSequenceClassification`." if family.is_hubert else remark
             function = {"tags": "sigmoid", "regression": "none"}.get(head.target.kind, "softmax")
@@ -130,15 +142,9 @@ def _training(checkpoint: Checkpoint) -> str:
     return text
 
 
-def _predictions(target: Target, score: HeldOut | None) -> str:
+def _predictions(target: Target, scored: str) -> str:
     """Describe what a fine-tuned model predicts, how well it does so, and how to run it."""
     answer, outputs = _KINDS[target.kind]
-    scored = "No held-out score was recorded for these weights."
-    if score:
-        scored = (
-            f"Its {score.metric} on {score.rows:,} held-out rows is {score.fine_tuned}.\n"
-            f"On the same rows, a probe on the frozen encoder has {score.frozen_probe}."
-        )
     return f"""This model predicts the target {_literal(target.name)}: {answer}.
 
 Its {outputs}, in order: {", ".join(map(_literal, target.outputs))}.

@@ -111,7 +111,8 @@ def costs(plan: Plan, gpu: str | None) -> Costs:
     if memory is None and size and crop:
         precision = run.precision_on(None if gpu is None else 8)
         memory = round(size.memory_bytes(run, run.dataset.limits.clips(crop), precision, world_size))
-    each = parameters and parameters * (4 + 8 * (not run.checkpoint.no_save_optimizer_state) + 4 * run.ema.store_ema)
+    moments = size.parameters - size.frozen_parameters if size and not run.checkpoint.no_save_optimizer_state else 0
+    each = parameters and parameters * (4 + 4 * run.ema.store_ema) + 8 * moments
     files = _checkpoint_files(plan, None if run.task.train_hours and not timing else updates)  # an estimate is no bound
     return Costs(
         updates=updates,

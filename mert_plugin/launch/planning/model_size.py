@@ -15,10 +15,12 @@ import torch
 
 from mert_plugin.checkpoints.sources import read_outline
 from mert_plugin.config.label_sets import LabelSet
+from mert_plugin.config.options.task import CLASSIFIER
 from mert_plugin.config.run import RunConfig
 from mert_plugin.data.batches import Batch, Mask, UpdateChoices
 from mert_plugin.encoders import family_of
 from mert_plugin.encoders.backbone import Backbone
+from mert_plugin.encoders.low_rank import train_low_rank
 from mert_plugin.errors import UserError
 from mert_plugin.models.pretrainer import Pretrainer
 from mert_plugin.runtime.user_code import import_user_dir
@@ -29,19 +31,27 @@ from mert_plugin.training.lifecycle.transfer import require_shared_layers
 def measure(run: RunConfig, label_rows: dict[str, int], crop_samples: int) -> dict[str, Any]:
     """The fields of `ModelSize`. Empty for another model class."""
     family_of(run.model, run.task.sample_rate).check(run.users_keys)
-    if run.config["model"]["_name"] != "mert":
+    if (name := run.config["model"]["_name"]) not in ("mert", CLASSIFIER):
         return {}
-    sets = {name: LabelSet(name, run.task.label_rate, ("",) * rows) for name, rows in label_rows.items()}
+    sets = {label: LabelSet(label, run.task.label_rate, ("",) * rows) for label, rows in label_rows.items()}
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
-        model = Pretrainer(run.model, run.task, sets)
-    samples = max(crop_samples, model.corruption.shortest_samples)
-    mask = Mask.of(model.corruption.mask(np.random.default_rng(0), 1, model.framing.frames(samples)))
-    flops = model.flops(Batch.of(torch.empty(1, samples, device="meta"), mask=mask), UpdateChoices())
+        if name == CLASSIFIER:  # without its head, which is small
+            (model := Backbone(run.model, run.task.sample_rate)).freeze_lower_layers()
+            train_low_rank(model)
+        else:
+            model = Pretrainer(run.model, run.task, sets)
+    family, samples = model.family, crop_samples
+    flops = 6.0 * family.products(samples, model.framing.frames(samples), family.layers)
+    if isinstance(model, Pretrainer):
+        samples = max(crop_samples, model.corruption.shortest_samples)
+        mask = Mask.of(model.corruption.mask(np.random.default_rng(0), 1, model.framing.frames(samples)))
+        flops = model.flops(Batch.of(torch.empty(1, samples, device="meta"), mask=mask), UpdateChoices())
     return {
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "frozen_parameters": sum(each.numel() for each in model.parameters() if not each.requires_grad),
         "flops_per_audio_second": flops * run.task.sample_rate / samples,
-        "fp32_clip_bytes": model.family.activation_bytes(samples, 4),
-        "half_clip_bytes": model.family.activation_bytes(samples, 2),
+        "fp32_clip_bytes": family.activation_bytes(samples, 4),
+        "half_clip_bytes": family.activation_bytes(samples, 2),
     }
 
 

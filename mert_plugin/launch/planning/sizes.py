@@ -33,13 +33,20 @@ class ModelSize:
     flops_per_audio_second: float  # of training
     fp32_clip_bytes: int  # the activations of one crop
     half_clip_bytes: int  # the same under mixed precision
+    frozen_parameters: int = 0  # among `parameters`
+
+    def weight_bytes(self, run: RunConfig, world_size: int) -> float:
+        """The weights of one process, with their gradients and their optimiser state."""
+        away = 1 - 1 / world_size
+        frozen = 4 - 4 * away * (run.task.strategy == "fsdp")
+        trained = 16 - {"ddp": 0, "zero": 8, "fsdp": 16}[run.task.strategy] * away
+        return frozen * self.frozen_parameters + trained * (self.parameters - self.frozen_parameters)
 
     def memory_bytes(self, run: RunConfig, clips: int, precision: str, world_size: int) -> float:
         """An estimate for one process, in a pass of so many `clips`."""
-        sharded = {"ddp": 0, "zero": 8, "fsdp": 16}[run.task.strategy] * (1 - 1 / world_size)
-        parameter_bytes = 16 - sharded + 2 * (precision != "fp32") + 4 * run.ema.store_ema
+        copies = (2 * (precision != "fp32") + 4 * run.ema.store_ema) * self.parameters
         clip_bytes = self.fp32_clip_bytes if precision == "fp32" else self.half_clip_bytes
-        return _PROCESS_BYTES + parameter_bytes * self.parameters + _ALLOCATOR_OVERHEAD * clips * clip_bytes
+        return _PROCESS_BYTES + self.weight_bytes(run, world_size) + copies + _ALLOCATOR_OVERHEAD * clips * clip_bytes
 
 
 def model_size(run: RunConfig, corpus: AnyLayout | None = None) -> ModelSize | None:

@@ -38,7 +38,7 @@ def test_embed_resamples_to_the_models_rate(stock, tones, tmp_path, capsys):
 def test_windows_of_a_model_with_centred_frames_join_on_its_grid(tmp_path, overlap):
     expected, clip = save_onnx(tmp_path / "model.onnx", window=2, hop=160, pad=1), noise(20_050)
     embedder = Embedder(mert_plugin.load(tmp_path / "model.onnx"), None, 0.5, overlap)
-    frames = np.concatenate(list(embedder.states(iter([clip.numpy()]))), axis=1)
+    frames = embedder.array(iter([clip.numpy()]))
     same = slice(None) if overlap else np.arange(125) % 50 > 0  # without overlap, a window's first frame sees silence
     assert frames.shape == (1, 125, 6)
     assert_close(frames[:, same], expected(clip[None])[:, :125][:, same])
@@ -46,9 +46,9 @@ def test_windows_of_a_model_with_centred_frames_join_on_its_grid(tmp_path, overl
 
 def test_a_clip_model_gives_one_vector_for_each_whole_window(tmp_path):
     expected, clip = save_onnx(tmp_path / "model.onnx", pooled=True), noise(30_000)
-    vectors = Embedder(mert_plugin.load(tmp_path / "model.onnx"), None, 1, 0.25).states(iter([clip.numpy()]))
+    vectors = Embedder(mert_plugin.load(tmp_path / "model.onnx"), None, 1, 0.25).array(iter([clip.numpy()]))
     windows = torch.stack([clip[start : start + 16_000] for start in (0, 12_000, 14_000)])
-    assert_close(np.concatenate(list(vectors)), expected(windows))
+    assert_close(vectors[0], expected(windows).flatten(0, 1))
 
 
 def test_embeddings_of_other_weights_at_the_same_path_are_not_mixed_in(tones, tmp_path, capsys):

@@ -9,12 +9,12 @@ import soundfile
 import torch
 
 import mert_plugin
-from mert_plugin.audio.decode import decode
-from mert_plugin.audio.windowing import Window
-from mert_plugin.inference.collection.batching import Batcher
-from mert_plugin.inference.collection.reading import interleaved
+from mert_plugin.audio.decode import blocks_of
+from mert_plugin.encoders.extractor import Extractor
 from mert_plugin.inference.embed import Embedder
+from mert_plugin.runtime.parallel import interleaved
 from tests.helpers import ROOT, assert_close, mert
+from tests.inference.fine_tuned import saved_fine_tuned
 
 
 @pytest.mark.parametrize("pool", [False, True])
@@ -24,35 +24,45 @@ def test_a_file_gets_the_same_result_in_a_batch_as_alone(capsys, pieces, model, 
     Path("clips").mkdir()
     for number, seconds in enumerate([0.2, 0.93, 0.97, 1, 2.5, 2.55, 3.7]):
         soundfile.write(f"clips/{number}.wav", samples[number * 9000 :][: int(seconds * rate_hz)], rate_hz)
-    options = ["--window=1", "--overlap=0.4", "--layers=-1,1", *["--pool"] * pool]
+    options = ["--window=1", "--overlap=0.4", "--layers=-1,1", "--precision=fp32", *["--pool"] * pool]
     assert mert(capsys, "embed", model, "clips", "--out=out", *options)[0] == 0
-    embedder = Embedder(mert_plugin.load(model), [-1, 1], 1, 0.4)
+    windowing = Embedder(model := mert_plugin.load(model), None, 1, 0.4).windowing
     for clip in Path("clips").iterdir():
-        alone = np.concatenate(decode(clip, embedder.model.sample_rate, lambda b: list(embedder.states(b))), axis=1)
+        windows = windowing.cut(blocks_of(clip, model.sample_rate))
+        alone = torch.cat([torch.cat(model(each.samples).layers)[[-1, 1], each.kept] for each in windows], dim=1)
         tolerance = 1e-2 if torch.cuda.is_available() else 1e-5
         assert_close(np.load(f"out/{clip.stem}.npy"), alone.mean(axis=1) if pool else alone, tolerance)
 
 
-def test_the_windows_of_several_files_share_a_batch(embed, monkeypatch):
-    sizes, pieces = [], Batcher._pieces
-    monkeypatch.setattr(Batcher, "_pieces", lambda self, windows: sizes.append(len(windows)) or pieces(self, windows))
+@pytest.fixture
+def batch_sizes(monkeypatch):
+    sizes, states = [], Extractor._states
+    monkeypatch.setattr(Extractor, "_states", lambda self, clips: sizes.append(len(clips)) or states(self, clips))
+    return sizes
+
+
+def test_the_windows_of_several_files_share_a_batch(embed, batch_sizes):
     embed("--pool")
-    assert sizes == [3]
+    assert batch_sizes == [3]
+
+
+def test_they_do_so_in_python_and_in_predict_too(batch_sizes, capsys):
+    mert_plugin.load("model").embed(files := sorted(Path("music").iterdir()), pool=True)
+    assert mert(capsys, "predict", saved_fine_tuned(Path("tuned.pt"), "class"), *files, "--out=answers.csv")[0] == 0
+    assert batch_sizes == [3, 3]
 
 
 def test_a_batch_that_does_not_fit_the_gpu_is_split():
-    model = mert_plugin.load("model")
-    windows = [Window(np.random.default_rng(n).standard_normal(8000, np.float32), slice(None)) for n in range(7)]
-    expected, forward = Batcher(Embedder(model), pool=True).encode(windows), model.forward
+    model, clips = mert_plugin.load("model"), np.random.default_rng(0).standard_normal((7, 8000), np.float32)
+    expected, lower_states = Extractor(model).encode(clips, lambda _, states: states), model.lower_states
 
-    def small(clips):
-        if len(clips) > 2:
+    def small(batch, *others):
+        if len(batch) > 2:
             raise torch.OutOfMemoryError
-        return forward(clips)
+        return lower_states(batch, *others)
 
-    model.forward = small
-    for found, wanted in zip(Batcher(Embedder(model), pool=True).encode(windows), expected, strict=True):
-        assert_close(found.values, wanted.values)
+    model.lower_states = small
+    assert_close(torch.stack(Extractor(model).encode(clips, lambda _, states: states)), torch.stack(expected))
 
 
 def test_endless_audio_is_read_only_a_little_ahead():

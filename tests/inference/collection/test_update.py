@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from mert_plugin.inference.collection import reading
-from mert_plugin.inference.collection.batching import Batcher
+from mert_plugin.encoders.extractor import Extractor
+from mert_plugin.inference.collection import computing
 from mert_plugin.inference.collection.folder import EmbeddingFolder
 from mert_plugin.inference.collection.journal import Journal
 from mert_plugin.inference.collection.search.index import Index
@@ -38,8 +38,8 @@ def assert_as_if_fresh(embed, *options):
 def test_an_unchanged_file_is_not_read_again(embed, monkeypatch, pieces):
     embed("--pool")
     shutil.copy(pieces[3], "music/new.flac")
-    read, digest = [], reading.audio_digest
-    monkeypatch.setattr(reading, "audio_digest", lambda path: read.append(path.name) or digest(path))
+    read, digest = [], computing.audio_digest
+    monkeypatch.setattr(computing, "audio_digest", lambda path: read.append(path.name) or digest(path))
     assert "1 computed, 3 reused" in embed("--pool")
     assert read == ["new.flac"]
 
@@ -195,7 +195,7 @@ def test_a_task_of_a_slurm_array_leaves_files_only_to_tasks_that_it_has_seen(emb
 
 def pause_as_rank(rank):
     os.environ.update(RANK=str(rank), WORLD_SIZE="2")
-    pause(Batcher, "encode")
+    pause(Extractor, "encode")
 
 
 def test_ranks_work_together_and_another_command_waits_for_them(pieces):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from mert_plugin.audio.decode import Damage, DecodeError
+from mert_plugin.audio.decode import Damage, DecodeError, blocks_of
 from mert_plugin.errors import UserError
 from mert_plugin.inference.collection.search.index import Index
 from mert_plugin.inference.collection.search.presence import Presence
@@ -34,7 +34,7 @@ def _vector(index: Index, query: Path, embedder: Callable[[], "Embedder"]) -> np
     if (row := index.row_of(audio_digest(query))) is not None:
         return np.asarray(index.vectors[row])
     try:
-        vector = embedder().pooled(query, damage := Damage())[0]
+        vector = (own := embedder()).array(blocks_of(query, own.model.sample_rate, damage := Damage()))[0]
     except DecodeError as error:
         raise UserError(f"{query} is {error}. Give an audio file as the query.") from None
     if str(damage):

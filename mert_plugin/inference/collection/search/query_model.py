@@ -6,15 +6,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from mert_plugin.audio.decode import DecodeError
+from mert_plugin.audio.decode import DecodeError, blocks_of
 from mert_plugin.encoders.audio_encoder import AudioEncoder
-from mert_plugin.encoders.loading import best_device, load_encoder
+from mert_plugin.encoders.loading import load_encoder, placed
 from mert_plugin.errors import UserError
 from mert_plugin.inference.collection.journal import has_content
 from mert_plugin.inference.collection.request import MODEL
 from mert_plugin.inference.collection.results import agree, rounding_tolerance
 from mert_plugin.inference.collection.search.index import Index
-from mert_plugin.inference.embed import Embedder
+from mert_plugin.inference.embed import Embedder, summed
 from mert_plugin.inference.embedding_folder import SAMPLES_COMPARED
 
 _FIX = "Give that model as --model."
@@ -34,7 +34,7 @@ def _recorded_places(index: Index) -> list[str]:
 
 
 def _as_recorded(index: Index, model: AudioEncoder) -> Embedder | None:
-    settings, embedder = index.work.settings, Embedder(model)
+    settings, embedder = index.work.settings, Embedder(model, reduce=summed)
     if embedder.settings[MODEL] != settings[MODEL] or index.layer is None:
         return None
     embedder.layers = [index.layer]
@@ -47,9 +47,11 @@ def _as_reproduced(index: Index, model: AudioEncoder) -> Embedder | None:
     found = ((row, track) for row, track in enumerate(index) if has_content(track.audio, track.audio_digest))
     for row, track in itertools.islice(found, SAMPLES_COMPARED):
         with suppress(DecodeError):
-            for layer, vector in enumerate(Embedder(model).pooled(Path(track.audio))):
+            for layer, vector in enumerate(
+                Embedder(model, reduce=summed).array(blocks_of(Path(track.audio), model.sample_rate))
+            ):
                 if agree(index.vectors[row][None], vector[None], rounding_tolerance(model.device.type)):
-                    return Embedder(model, [layer])
+                    return Embedder(model, [layer], reduce=summed)
     return None
 
 
@@ -57,7 +59,7 @@ def query_embedder(index: Index, given: str | None) -> Embedder:
     """Return an embedder for the layer that the index holds. `given` is the user's --model."""
     places = [given] if given else _recorded_places(index)
     for place in places:
-        model = load_encoder(place).to(best_device())
+        model = placed(load_encoder(place), "fp32")
         if embedder := (_as_recorded if index.work.settings else _as_reproduced)(index, model):
             return embedder
     if not index.work.settings:

@@ -2,13 +2,14 @@
 
 import torch
 
-from mert_plugin.checkpoints.format import TARGET, Checkpoint
+from mert_plugin.checkpoints.format import PROBE, TARGET, Checkpoint
 from mert_plugin.data.corpus.targets import Target
 from mert_plugin.encoders import family_of
 from mert_plugin.models.heads.base import HeadSetup
 from mert_plugin.models.heads.tasks.base import TaskHead
 from mert_plugin.models.heads.tasks.classifier import ClassifierHead
 from mert_plugin.models.heads.tasks.key import KeyClassifierHead
+from mert_plugin.models.heads.tasks.probe import probe_head
 from mert_plugin.models.heads.tasks.timed import BeatHead, SegmentHead, TimedHead
 
 __all__ = ["BeatHead", "ClassifierHead", "KeyClassifierHead", "SegmentHead", "TaskHead", "TimedHead", "head_of"]
@@ -20,10 +21,15 @@ def head_of(checkpoint: Checkpoint) -> TaskHead | None:
         return None
     family = family_of(checkpoint.model, checkpoint.task.sample_rate)
     setup = HeadSetup(checkpoint.model, checkpoint.task, family, target=Target(**stored))
-    kind = next(kind for kind in (ClassifierHead, KeyClassifierHead, BeatHead, SegmentHead) if kind.is_enabled(setup))
-    if kind.prefix() + "layer_weights" not in checkpoint.weights:
-        return None
     with torch.random.fork_rng(devices=[]):
-        head: TaskHead = kind(setup)
-    head.load_state_dict({name: checkpoint.weights[kind.prefix() + name] for name in head.state_dict()})
+        head: TaskHead
+        if shape := checkpoint.task_state.get(PROBE):
+            head = probe_head(setup, shape)
+        else:
+            head = next(k for k in (ClassifierHead, KeyClassifierHead, BeatHead, SegmentHead) if k.is_enabled(setup))(
+                setup
+            )
+    if not shape and head.prefix() + "layer_weights" not in checkpoint.weights:
+        return None
+    head.load_state_dict({name: checkpoint.weights[head.prefix() + name] for name in head.state_dict()})
     return head.requires_grad_(False).eval()

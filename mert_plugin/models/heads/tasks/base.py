@@ -21,7 +21,7 @@ class TaskHead(Head):
     def __init__(self, setup: HeadSetup) -> None:
         super().__init__(setup)
         assert setup.target is not None
-        self.target = setup.target
+        self.target, self.depth = setup.target, setup.family.layers  # the last layer that it reads
         self.layer_weights = nn.Parameter(torch.zeros(setup.family.layers + 1))
 
     @classmethod
