@@ -26,9 +26,11 @@ from mert_plugin.encoders.external.registry import load_registered
 from mert_plugin.encoders.precision import default_precision
 from mert_plugin.errors import UserError, listed
 from mert_plugin.runtime.devices import PRECISIONS
-from mert_plugin.runtime.processes import cpu_has_bf16
+from mert_plugin.runtime.processes import cpu_has
 
 logger = logging.getLogger(__name__)
+
+_CPU_FLAGS = {"bf16": "bf16", "fp16": "_fp16", "int8": "avx512_vnni"}  # that torch's fast kernels need
 
 Encoder = TypeVar("Encoder", bound=AudioEncoder)
 OpenModel = Checkpoint | ExternalEncoder  # ours, from which an encoder can be built, or another's, ready to run
@@ -152,8 +154,8 @@ def placed(model: Encoder, precision: str | None = None, device: torch.device | 
     device = torch.device(device or device_for(precision))
     if precision == "int8" and device.type != "cpu":
         raise UserError("int8 runs only on a CPU. On a GPU, use bf16 or fp16.")
-    if device.type == "cpu" and (precision == "fp16" or (precision == "bf16" and not cpu_has_bf16())):
-        logger.warning("On this CPU, fp32 is likely to be faster than %s.", precision)
+    if device.type == "cpu" and precision in _CPU_FLAGS and not cpu_has(_CPU_FLAGS[precision]):
+        logger.warning("This CPU has no instructions for %s, so fp32 would be much faster.", precision)
     model.precision = precision or default_precision(device)
     return model.to(device)
 

@@ -23,21 +23,17 @@ def default_precision(device: torch.device) -> str:
     return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
 
 
-def _quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Return int8 values and a scale for each row. So no frame's rounding depends on another frame."""
-    scales = rows.abs().amax(dim=-1, keepdim=True).clamp(min=1e-12) / 126  # 127 could round up in bf16
+def _quantised(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return int8 values, and a scale in `dtype` for each row. So no frame's rounding depends on another frame."""
+    scales = (rows.abs().amax(dim=-1, keepdim=True).clamp(min=1e-12) / 126).to(dtype)  # 127 could round up in bf16
     return (rows / scales).round_().to(torch.int8), scales
 
 
-def _packed(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    values, scales = _quantised(weight.float())
-    return torch.ops.onednn.qlinear_prepack(values, None), scales.flatten(), torch.zeros(len(weight), dtype=torch.long)
-
-
-def _int8_linear(x: Tensor, packed: tuple[Tensor, Tensor, Tensor], bias: Tensor | None) -> Tensor:
-    values, scales = _quantised(x)
-    y = torch.ops.onednn.qlinear_pointwise(values, 1.0, 0, *packed, None, 1.0, 0, x.dtype, "none", [], "")
-    return y.mul_(scales) if bias is None else torch.addcmul(bias.to(x.dtype), y, scales, out=y)
+def _int8_linear(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None) -> Tensor:
+    values, scales = _quantised(x.reshape(-1, x.shape[-1]).contiguous(), x.dtype)
+    y = torch._int_mm(values, weight.T).to(x.dtype).mul_(weight_scales.T)
+    y = y.mul_(scales) if bias is None else torch.addcmul(bias.to(x.dtype), y, scales, out=y)
+    return y.view(*x.shape[:-1], -1)
 
 
 class Products(TorchFunctionMode):
@@ -72,7 +68,8 @@ class Products(TorchFunctionMode):
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         dtype = autocast_dtype(weight)
         if self._is_int8 and weight.shape[1] >= _LEAST_QUANTISED:
-            return _int8_linear(x.to(dtype), self._once("int8", _packed, weight), bias)
+            values, scales = self._once(("int8", dtype), lambda exact: _quantised(exact, dtype), weight)
+            return _int8_linear(x.to(dtype), values, scales, bias)
         return plain_linear(x, self._once(dtype, lambda exact: exact.detach().to(dtype), weight), bias)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

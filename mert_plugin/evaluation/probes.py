@@ -15,6 +15,7 @@ from mert_plugin.encoders.loading import best_device
 RIDGES = (10.0, 1.0, 1e-1, 1e-2, 1e-3, 1e-4)  # penalties added to the mean squared error, on standardised features
 EPOCHS = (2, 5, 12, 30)  # stopping early is the MLP's penalty
 MLP_WIDTH, MLP_DROPOUT, MLP_RATE, MLP_BATCH = 512, 0.2, 1e-3, 64
+_LEAST_SINGLE_RIDGE = 1e-2  # from here up, float32 solves well enough to choose a penalty
 _CHUNK = 4096  # samples whose products are summed in float32
 
 
@@ -25,22 +26,23 @@ class Part:
         """`inputs` is float32 [samples, features], and is centred in place."""
         self.mean = inputs.mean(axis=0, dtype=np.float64).astype(np.float32)
         self.centred, self.targets = np.subtract(inputs, self.mean, out=inputs), targets
+        self._sums: dict[str, np.ndarray] = {}
 
-    @functools.cached_property
     def squares(self) -> np.ndarray:
-        return np.asarray(sum(np.einsum("ij,ij->j", x, x).astype(np.float64) for x, _ in self._chunks()))
+        return self._sum("squares", lambda x, _: np.einsum("ij,ij->j", x, x))
 
-    @functools.cached_property
     def gram(self) -> np.ndarray:
-        return np.asarray(sum((x.T @ x).astype(np.float64) for x, _ in self._chunks()))
+        return self._sum("gram", lambda x, _: x.T @ x)
 
-    @functools.cached_property
     def moments(self) -> np.ndarray:
-        mean = self.targets.mean(axis=0, dtype=np.float64)
-        return np.asarray(sum((x.T @ (y - mean).astype(np.float32)).astype(np.float64) for x, y in self._chunks()))
+        return self._sum("moments", lambda x, y: x.T @ (y - self.targets.mean(axis=0, dtype=float)).astype(np.float32))
 
-    def _chunks(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [(self.centred[at : at + _CHUNK], self.targets[at : at + _CHUNK]) for at in range(0, len(self), _CHUNK)]
+    def _sum(self, name: str, term: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+        if name not in self._sums:
+            chunks = (slice(start, start + _CHUNK) for start in range(0, len(self), _CHUNK))
+            terms = (term(self.centred[chunk], self.targets[chunk]) for chunk in chunks)
+            self._sums[name] = functools.reduce(lambda total, each: np.add(total, each, dtype=np.float64), terms)
+        return self._sums[name]
 
     def __len__(self) -> int:
         return len(self.centred)
@@ -71,13 +73,23 @@ def _statistics(parts: Sequence[Part]) -> tuple[np.ndarray, np.ndarray, np.ndarr
     """Return each part's size, the features' mean, and the factors that standardise them. Constant ones get 0."""
     sizes, means = np.array(list(map(len, parts))), np.array([part.mean for part in parts], np.float64)
     mean = sizes @ means / sizes.sum()
-    deviation = np.sqrt((sum(part.squares for part in parts) + sizes @ np.square(means - mean)) / sizes.sum())
+    deviation = np.sqrt((sum(part.squares() for part in parts) + sizes @ np.square(means - mean)) / sizes.sum())
     return sizes, mean, 1 / np.where(deviation > 1e-5 * deviation.max(), deviation, np.inf)
 
 
 def _standardised(parts: Sequence[Part], mean: np.ndarray, factors: np.ndarray) -> np.ndarray:
     shifted = np.concatenate([part.centred + (part.mean - mean).astype(np.float32) for part in parts])
     return np.multiply(shifted, factors.astype(np.float32), out=shifted)
+
+
+def _solved(matrix: np.ndarray, ridge: float, right: np.ndarray, dtype: type) -> np.ndarray:
+    penalised: np.ndarray = matrix.T.astype(dtype)
+    penalised[np.diag_indices(len(matrix))] += ridge
+    try:
+        factor = linalg.cho_factor(penalised, overwrite_a=True, check_finite=False)
+    except linalg.LinAlgError:  # the rounding of the sums has outweighed the ridge
+        return np.asarray(np.linalg.lstsq(matrix + ridge * np.eye(len(matrix)), right, rcond=1e-7)[0])
+    return np.asarray(linalg.cho_solve(factor, right.astype(dtype), check_finite=False))
 
 
 def linear(parts: Sequence[Part], loss: str, penalty: int | None = None) -> list[Network]:
@@ -92,16 +104,15 @@ def linear(parts: Sequence[Part], loss: str, penalty: int | None = None) -> list
         shifts = np.array([part.mean for part in parts]) - mean
         matrix, right = (shifts.T * sizes) @ shifts, (shifts.T * sizes) @ (target_means - bias)
         for part in parts:
-            matrix += part.gram
-            right += part.moments
+            matrix += part.gram()
+            right += part.moments()
         matrix *= factors
         matrix *= factors[:, None]
         right *= factors[:, None]
     networks = []
     for ridge in RIDGES if penalty is None else [RIDGES[penalty]]:
-        (penalised := matrix.T.copy(order="F"))[np.diag_indices(len(matrix))] += ridge * sizes.sum()
-        factor = linalg.cho_factor(penalised, lower=True, overwrite_a=True, check_finite=False)
-        solution = linalg.cho_solve(factor, right, check_finite=False)
+        dtype = np.float32 if penalty is None and ridge >= _LEAST_SINGLE_RIDGE else np.float64
+        solution = _solved(matrix, ridge * sizes.sum(), right, dtype)
         weight = solution if samples is None else samples.T @ solution
         networks.append(Network(mean, [(factors[:, None] * weight, bias)]))
     return networks

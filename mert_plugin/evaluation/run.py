@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 
 from mert_plugin.encoders import Family
 from mert_plugin.encoders.audio_encoder import AudioEncoder
@@ -207,8 +206,7 @@ class Evaluation:
             with suppress(UserError, TypeError):
                 results[source.key] = Result(**read_json(file))
                 continue
-            with threadpool_limits(1 if sum(counts) < 5000 else None, "blas"):  # on small matrices threads contend
-                result = scorer.result(store.layers(source.key, kind.rate_hz, clips, counts), resamples)
+            result = scorer.result(store.layers(source.key, kind.rate_hz, clips, counts), resamples)
             write_json(file, vars(result))
             results[source.key] = result
         return results

@@ -1,22 +1,28 @@
 """Fit probes to one source's features and score them on one task. The scored rows influence no choice."""
 
+import functools
+import itertools
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from mert_plugin.errors import UserError
 from mert_plugin.evaluation import probes
 from mert_plugin.evaluation.folds import Fold, Folds
 from mert_plugin.evaluation.kinds import Classes, Metrics
 from mert_plugin.evaluation.table import Table
+from mert_plugin.runtime.parallel import in_threads
+from mert_plugin.runtime.processes import usable_cores
 from mert_plugin.tables.faults import each
 
 SCORING_VERSION = 3  # raise it when features are probed or scored differently
 MOST_FITTED = 100_000  # samples; a larger training set is thinned at random
 
+_MOST_BYTES = 2 << 30  # for all the layers that are probed at once
 _AVERAGED = ("score", "extras", "layers", "resampled", "robustness")
 
 Interval = tuple[float, float] | tuple[None, None]
@@ -70,9 +76,23 @@ def transposed_copies(table: Table) -> list[tuple[int, int]]:
 
 
 class _Division(NamedTuple):
-    samples: list[np.ndarray]  # of each part
-    fitted: int  # how many parts, from the first, a probe is fitted to
-    held_out: list[int]  # the part that each inner fold scores; it is fitted to the others
+    """The samples of one outer fold, in groups. Each group is a list of parts, which are known by their numbers."""
+
+    groups: list[list[int]]
+    fitted: int  # how many groups, from the first, a probe is fitted to
+    held_out: list[int]  # the group that each inner fold scores; it is fitted to the others
+
+    def parts(self, made: Mapping[int, probes.Part], without: int = -1) -> list[probes.Part]:
+        places = [place for place in range(self.fitted) if place != without] or [without]
+        return [made[number] for place in places for number in self.groups[place]]
+
+
+class _Choice(NamedTuple):
+    """The best penalty for one layer in one outer fold."""
+
+    selection_score: float
+    penalty: int
+    outputs: dict[int, np.ndarray]  # by clip
 
 
 class Scorer:
@@ -115,26 +135,55 @@ class Scorer:
         inputs = layer.take(near, axis=0).reshape(len(samples), -1).astype(np.float32, copy=False)
         return probes.Part(inputs, self._targets[samples])
 
-    def _divided(self, fit: np.ndarray, inner: list[Fold]) -> _Division:
-        """Divide the samples of the rows `fit` so that each inner fold is fitted to some of the parts."""
+    def _groups(self, fit: np.ndarray, inner: list[Fold]) -> tuple[list[np.ndarray], int, list[int]]:
+        """Group the samples of the rows `fit` by their inner fold. The result is as in `_Division`."""
         samples = self._labelled_samples(fit)
         if len(inner) == 1 and np.array_equal(inner[0][0], fit):  # the table has its own validation rows
-            return _Division([samples, self._labelled_samples(inner[0][1])], 1, [1])
+            return [samples, self._labelled_samples(inner[0][1])], 1, [1]
         rows = np.concatenate([np.arange(self._first_copy), self._copied_rows])
         rows = rows[np.searchsorted(self._ends, samples, side="right") - 1]
         held_out = [own for _, scored in inner if len(own := samples[np.isin(rows, scored)])]
         rest = [own] if len(own := np.setdiff1d(samples, np.concatenate(held_out))) else []
-        return _Division([*held_out, *rest], len(held_out) + len(rest), list(range(len(held_out))))
+        return [*held_out, *rest], len(held_out) + len(rest), list(range(len(held_out)))
 
-    def _held_out(self, parts: list[probes.Part], division: _Division) -> tuple[np.ndarray, list[np.ndarray]]:
+    def _divided(
+        self, folds: Iterable[tuple[np.ndarray, list[Fold]]], width: int
+    ) -> tuple[list[np.ndarray], list[_Division]]:
+        """Return the samples of each part, and a division for each outer fold's rows and inner folds.
+
+        Samples that lie together in every fold form a part that all folds share, unless such parts are so small that
+        adding up their sums would cost more than computing each fold's own.
+        """
+        grouped, kinds = [self._groups(*fold) for fold in folds], np.zeros(len(self._targets), int)
+        for groups, _, _ in grouped:
+            kinds *= len(groups) + 1
+            for place, samples in enumerate(groups, start=1):
+                kinds[samples] += place
+            kinds = np.unique(kinds, return_inverse=True)[1]
+        if (kinds.max() + 1) * width * (2 * self._kind.context + 1) <= min(len(kinds), MOST_FITTED):
+            shared = [np.flatnonzero(kinds == kind) for kind in range(kinds.max() + 1)]
+            return shared, [
+                _Division([np.unique(kinds[g]).tolist() for g in groups], n, held) for groups, n, held in grouped
+            ]
+        numbers = itertools.count()
+        divisions = [_Division([[next(numbers)] for _ in groups], n, held) for groups, n, held in grouped]
+        return [samples for groups, _, _ in grouped for samples in groups], divisions
+
+    def _made(
+        self, layer: np.ndarray, parts: list[np.ndarray], division: _Division, earlier: Mapping[int, probes.Part]
+    ) -> dict[int, probes.Part]:
+        numbers = itertools.chain.from_iterable(division.groups)
+        return {number: earlier.get(number) or self._part(layer, parts[number]) for number in numbers}
+
+    def _held_out(self, made: Mapping[int, probes.Part], division: _Division) -> tuple[np.ndarray, list[np.ndarray]]:
         """Cross-validate on the inner folds. Return their targets, and the outputs under each penalty."""
-        outputs = []
+        outputs, targets = [], []
         for held in division.held_out:
             self._tick()
-            others = [part for place, part in enumerate(parts[: division.fitted]) if place != held]
-            outputs.append(probes.outputs(self._probe(others or parts, self._kind.loss), parts[held]))
-        targets = np.concatenate([parts[held].targets for held in division.held_out])
-        return targets, [np.concatenate(each) for each in zip(*outputs)]
+            networks = self._probe(division.parts(made, without=held), self._kind.loss)
+            outputs += [probes.outputs(networks, made[number]) for number in division.groups[held]]
+            targets += [made[number].targets for number in division.groups[held]]
+        return np.concatenate(targets), [np.concatenate(each) for each in zip(*outputs)]
 
     def _predict(self, layer: np.ndarray, network: probes.Network, rows: np.ndarray) -> dict[int, np.ndarray]:
         """Return a probe's outputs for a fold's test rows, clean and changed."""
@@ -150,9 +199,28 @@ class Scorer:
         """
         outer = self._folds.outer
         fit, inner = (outer[0][0], self._folds.inner[0]) if len(outer) == 1 else (self._folds.scored, outer)
-        division = self._divided(fit, inner)
-        targets, outputs = self._held_out(parts := [self._part(layer, own) for own in division.samples], division)
-        return self._probe(parts[: division.fitted], self._kind.loss, penalty)[0], targets, outputs[penalty]
+        parts, (division,) = self._divided([(fit, inner)], layer.shape[1])
+        targets, outputs = self._held_out(made := self._made(layer, parts, division, {}), division)
+        return self._probe(division.parts(made), self._kind.loss, penalty)[0], targets, outputs[penalty]
+
+    def _of_layer(self, parts: list[np.ndarray], divisions: list[_Division], layer: np.ndarray) -> list[_Choice]:
+        """Return each outer fold's choice."""
+        choices, made = [], dict[int, probes.Part]()
+        is_shared = len(parts) != sum(len(group) for division in divisions for group in division.groups)
+        for (_, rows), division in zip(self._folds.outer, divisions):
+            made = made if is_shared else {}
+            made |= self._made(layer, parts, division, made)
+            targets, held_out = self._held_out(made, division)
+            by_penalty = np.nan_to_num([self._kind.selection_score(targets, each) for each in held_out])
+            (network,) = self._probe(division.parts(made), self._kind.loss, penalty := int(by_penalty.argmax()))
+            choices.append(_Choice(by_penalty.max(), penalty, self._predict(layer, network, rows)))
+        return choices
+
+    def _threads(self, width: int) -> int:
+        """How many layers to probe at once. The MLP draws from torch's one generator, so it takes them in turn."""
+        features = width * (2 * self._kind.context + 1)
+        layer_bytes = features * (8 * min(len(self._targets), 2 * MOST_FITTED) + 64 * features)
+        return max(1, min(usable_cores(), _MOST_BYTES // layer_bytes)) if self._probe is probes.linear else 1
 
     def _measure(self, outputs: Mapping[int, np.ndarray], clips: np.ndarray) -> Metrics:
         return self._kind.measure(self._folds.scored.tolist(), [outputs[clip] for clip in clips])
@@ -160,24 +228,25 @@ class Scorer:
     def result(self, layers: Iterable[np.ndarray], resamples: Sequence[np.ndarray]) -> Result:
         """Choose a layer and a penalty for each fold, and score them. Each of `layers` is [samples, width]."""
         folds, ones, scores = self._folds, np.ones(len(self._folds.scored)), []
-        best: list[tuple[float, int, int, dict[int, np.ndarray]]] = [(-np.inf, 0, 0, {})] * len(folds.outer)
-        divisions = [self._divided(fit, inner) for (fit, _), inner in zip(folds.outer, folds.inner)]
-        for number, layer in enumerate(layers):
-            outputs: dict[int, np.ndarray] = {}
-            for place, ((_, rows), division) in enumerate(zip(folds.outer, divisions)):
-                targets, held_out = self._held_out(parts := [self._part(layer, s) for s in division.samples], division)
-                by_penalty = np.nan_to_num([self._kind.selection_score(targets, each) for each in held_out])
-                (network,) = self._probe(parts[: division.fitted], self._kind.loss, penalty := int(by_penalty.argmax()))
-                outputs |= (own := self._predict(layer, network, rows))
-                if by_penalty.max() > best[place][0]:
-                    best[place] = by_penalty.max(), number, penalty, own
-            scores.append(self._measure(outputs, folds.scored).score(ones))
-        outputs = {clip: values for *_, own in best for clip, values in own.items()}
+        width = (first := next(layers := iter(layers))).shape[1]
+        parts, divisions = self._divided(zip((fit for fit, _ in folds.outer), folds.inner), width)
+        best, threads = [(0, _Choice(-np.inf, 0, {}))] * len(folds.outer), self._threads(width)
+        each_layer = functools.partial(self._of_layer, parts, divisions), itertools.chain([first], layers)
+        is_small = len(self._targets) < 5000  # on small matrices, the threads of BLAS contend
+        with threadpool_limits(1 if is_small else max(1, usable_cores() // threads), "blas"):
+            results = in_threads(*each_layer, threads, ahead=2) if threads > 1 else map(*each_layer)
+            for number, choices in enumerate(results):
+                outputs = {clip: values for choice in choices for clip, values in choice.outputs.items()}
+                scores.append(self._measure(outputs, folds.scored).score(ones))
+                best = [
+                    max(old, (number, new), key=lambda pair: pair[1].selection_score) for old, new in zip(best, choices)
+                ]
+        outputs = {clip: values for _, choice in best for clip, values in choice.outputs.items()}
         clean = self._measure(outputs, folds.scored)
         if not np.isfinite(score := clean.score(ones)):
             raise UserError(f"The scored rows of {self._path} all have the same target. Add rows that differ.")
-        chosen = statistics.mode(number for _, number, _, _ in best)
-        penalty = statistics.mode(penalty for _, number, penalty, _ in best if number == chosen)
+        chosen = statistics.mode(number for number, _ in best)
+        penalty = statistics.mode(choice.penalty for number, choice in best if number == chosen)
         resampled = list(map(clean.score, resamples))
         result = Result(score, clean.extras, scores, chosen, clean.predictions, resampled, penalty=penalty)
         for change, clips in self._changed_clips.items():

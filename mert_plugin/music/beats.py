@@ -32,7 +32,7 @@ def _best_steps(rewards: np.ndarray, rate_hz: float) -> np.ndarray:
     shortest, longest, places = periods[0], periods[-1], np.arange(len(periods))
     # Beats lie between steps, so even a steady tempo has intervals that differ by one step.
     differences = (np.abs(periods[:, None] - periods) - 0.9).clip(0)
-    changes = (_TEMPO_CHANGE_COST * 2 * differences / (periods[:, None] + periods)).astype(np.float32)
+    changes = _TEMPO_CHANGE_COST * 2 * differences / (periods[:, None] + periods)
     octaves = np.abs(np.log2(periods * _USUAL_BPM / (60 * rate_hz))).clip(max=1.1)  # so that the slowest can still win
     unusual = _UNUSUAL_TEMPO_COST * octaves**2 / rate_hz  # for each step
     # The path begins before the track and ends after it, where there is no evidence.
@@ -41,9 +41,10 @@ def _best_steps(rewards: np.ndarray, rate_hz: float) -> np.ndarray:
     totals[:longest] = np.arange(longest, 0, -1)[:, None] * unusual
     for first in range(longest, len(padded), shortest):  # no beat of a block can follow another of the same block
         steps = np.arange(first, min(first + shortest, len(padded)))
-        options = totals[steps[:, None] - periods] - changes
-        choices[steps] = options.argmax(axis=2)
-        totals[steps] = options.max(axis=2) + padded[steps, None] - periods * unusual
+        options = totals.take(steps[:, None] - periods, axis=0)
+        options -= changes
+        choices[steps] = best = options.argmax(axis=2)
+        totals[steps] = options[steps[:, None] - first, places, best] + padded[steps, None] - periods * unusual
     ends = totals[-longest:] + np.arange(longest)[:, None] * unusual
     offset, place = np.unravel_index(
         np.where(np.arange(longest)[:, None] < periods, ends, -np.inf).argmax(), ends.shape

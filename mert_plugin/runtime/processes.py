@@ -45,5 +45,9 @@ def keep_freed_memory() -> None:
 
 
 def cpu_has_bf16() -> bool:
+    return cpu_has("bf16")  # avx512_bf16, amx_bf16, or Arm's bf16
+
+
+def cpu_has(flag: str) -> bool:
     info = Path("/proc/cpuinfo")
-    return info.exists() and "bf16" in info.read_text()  # avx512_bf16, amx_bf16, or Arm's bf16
+    return info.exists() and flag in info.read_text()

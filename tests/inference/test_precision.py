@@ -39,7 +39,7 @@ def test_int8_multiplies_integers_and_rounds_each_clip_by_itself(tmp_path):
     model = mert_plugin.load(saved(tmp_path / "model.pt", preset=FAST, **WIDE), precision="int8")
     with torch.profiler.profile() as profile:
         quiet, _ = model.embed([0.01 * MUSIC, MUSIC], 24000)
-    assert "onednn::qlinear_pointwise" in {event.name for event in profile.events()}
+    assert "aten::_int_mm" in {event.name for event in profile.events()}
     assert least_cosine(quiet, model.embed(0.01 * MUSIC, 24000)) > 0.999
 
 

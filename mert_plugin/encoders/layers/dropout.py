@@ -61,7 +61,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, present: Tensor |
         with attention_kernels():
             return F.scaled_dot_product_attention(q, k, v, attn_mask=keys, dropout_p=dropout)
     scores = (q * q.shape[-1] ** -0.5) @ k.mT
-    weights = torch.softmax(scores if keys is None else scores.masked_fill(~keys, -torch.inf), dim=-1)
+    weights = torch.softmax(
+        scores if keys is None else scores.add_(torch.where(keys, 0, -torch.inf).to(scores.dtype)), dim=-1
+    )
     if not dropout:
         return weights @ v
     return recomputed(lambda w, kept, v: (w * kept) @ v, weights, _kept(weights, dropout), v) / (1 - dropout)
