@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 import torch
+import yaml
 
 import mert_plugin
 from benchmarks.release import ROOT, checked_out
@@ -102,8 +103,14 @@ def precision(desk: Desk, given: argparse.Namespace) -> None:
 
 
 def evaluate(desk: Desk, given: argparse.Namespace) -> None:
+    """Every row is kept, since commits differ in what they take for a copy, and other rows would give other folds."""
+    suite = yaml.safe_load((given.data / "suite.yaml").read_text())
+    for task in suite["tasks"].values():
+        task |= {"table": str(given.data / task["table"]), "keep_copies": True}
+    (file := desk.folder / "suite.yaml").write_text(yaml.safe_dump(suite))
+
     def scored(*options: str, code: Path = ROOT) -> tuple[float, dict[str, float]]:
-        taken = desk.mert("evaluate", given.data / "suite.yaml", given.model, "--json", *options, code=code)
+        taken = desk.mert("evaluate", file, given.model, "--json", *options, code=code)
         tasks = json.loads(desk.printed)["tasks"].items()
         return taken, {
             f"{name}, {source}": 100 * result["score"]

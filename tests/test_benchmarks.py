@@ -49,6 +49,10 @@ TOYS = {
     "search": ([EXPORT, "--tracks=20", "--seconds=1"], "model loaded"),
     "similarity": ([EXPORT, "--synthetic=3"], "0 groups with different pieces"),
     "update": (["MERT_95M", *TINY, "--rounds=1", "--seconds=0", "--peers", "baseline", "transformers"], "× as fast"),
+    "using": (
+        [ROOT / "tests/format_1/export", "CORPUS", "precision", "--clips=2", "--seconds=1"],
+        "int8: the least cosine",
+    ),
     "worker": (["CORPUS", "--commit=HEAD", "--preset", FAST, "--batches=1", "--rounds=1"], "bare decoding"),
 }
 

@@ -91,17 +91,19 @@ class Computation:
                             np.save(file, as_stored(result.array(), request.dtype))
                 yield track
 
-    def matches(self, stored: Path) -> bool:
-        """Tell whether `result` is the same as a stored file, apart from rounding."""
+    def matches(self, stored: Path, precision: str | None = None) -> bool:
+        """Tell whether `result` is the same as a stored file, apart from the rounding of `precision` or the model's."""
         if self._request.dtype == "int16":
             return codes_agree(stored, self.result)
-        tolerance = rounding_tolerance(self._embedder.model.device.type, self._embedder.model.precision)
+        tolerance = rounding_tolerance(self._embedder.model.device.type, precision or self._embedder.model.precision)
         return agree(open_result(stored), open_result(self.result), tolerance)
 
     def reproduces(self, files: Iterable[tuple[Path, Path]]) -> bool:
         """Tell whether the model reproduces one of the first few (audio, .npy file) pairs."""
         for pair in itertools.islice(files, SAMPLES_COMPARED):
             (track,) = self.tracks([pair], lambda digest: False)
-            if not track.error and self.matches(track.name):
+            if not track.error and self.matches(
+                track.name, "fp32"
+            ):  # the only precision of the releases without a record
                 return True
         return False

@@ -69,7 +69,7 @@ class Request:
         if self.precision is None and next(folder.rglob("*.npy"), None):
             self.precision = (earlier.settings if earlier else {}).get(PRECISION, "fp32")
         if not self._is_recorded(earlier):
-            assert self.embedder
+            _ = self.embedder
 
     def prepare(self, output: Output, files: Sequence[Path]) -> None:
         """Do what only one rank may do, before any result is computed."""

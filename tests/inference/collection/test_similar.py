@@ -274,10 +274,11 @@ def test_a_stored_folder_shows_its_duplicates(frozen, groups):
     assert groups() == [["a.ogg", "a_quiet.ogg"]]
 
 
-def test_a_stored_folder_is_continued(frozen, embed, pieces):
+def test_a_stored_folder_is_continued(frozen, embed, pieces, request):
     shutil.copy(pieces[3], "music/new.flac")
-    embed("--pool", "--layers=2,1")
+    printed = embed("--pool", "--layers=2,1")
     assert len(files_of(Path("out"))) == 4
+    assert ("1 computed, 3 reused" in printed) == ("format_3" in request.node.name)  # the first to record its model
 
 
 def test_tensorboard_serves_each_track_with_its_name(embed, similar):
