@@ -24,6 +24,7 @@ from mert_plugin.cli.using import finetune
 from mert_plugin.data.corpus.targets import Target
 from mert_plugin.encoders import family_of
 from mert_plugin.encoders.extractor import Extractor
+from mert_plugin.finetuning.job import Finetuning
 from mert_plugin.inference.collection.folder import EmbeddingFolder
 from mert_plugin.inference.predict import Predictor
 from mert_plugin.models.heads import HeadSetup
@@ -343,7 +344,7 @@ def test_a_file_size_limit_in_finetune_is_a_message_and_the_command_continues(ca
 
 
 def test_of_two_finetunings_at_once_the_second_changes_nothing(refused):
-    first = Command("finetune model.pt labels.csv --target=pitch --out out", pause, finetune.Finetuning, "plan")
+    first = Command("finetune model.pt labels.csv --target=pitch --out out", pause, Finetuning, "plan")
     first.wait_for("paused")
     refused("finetune model.pt labels.csv --target=odd --out out", "Another `mert` command is writing")
     Path("go").touch()
@@ -385,7 +386,7 @@ def test_predict_adds_to_its_own_answers_and_to_no_others(ok, refused, is_releas
     )
     assert "keeps 10 earlier" in ok("predict tuned_model.pt b --out answers.csv")
     assert first.items() <= rows_of("answers.csv").items() and len(rows_of("answers.csv")) == 13
-    refused("predict tuned_newer.pt a --out answers.csv", "another checkpoint's predictions")
+    refused("predict tuned_newer.pt a --out answers.csv", "predictions of another checkpoint")
     ok("predict tuned_newer.pt a b --out answers.csv")
     assert all(rows_of("answers.csv")[name] != row for name, row in first.items())
     Path("answers.csv").write_text(Path("answers.csv").read_text().replace("a/0.wav", "checked"))

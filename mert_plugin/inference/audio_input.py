@@ -27,6 +27,7 @@ AudioInput = AudioPath | np.ndarray | Tensor | bytes | IO[bytes] | Mapping[str, 
 
 LOWEST_RATE_HZ = 1000
 MOST_CHANNELS = 8
+_WITH_RATE = (str, os.PathLike, bytes, io.IOBase, Mapping)
 
 
 class AudioError(UserError, ValueError):
@@ -46,7 +47,7 @@ def read_audio(
     consume: Callable[[list[Callable[[], Iterator[np.ndarray]]]], Generator[T | DecodeError, None, None]],
 ) -> list[T]:
     """Call `consume` on a function for each track, which yields its mono blocks at `model_hz`. Return the results."""
-    if sample_rate is not None and given and not any(isinstance(each, np.ndarray | Tensor) for each in given):
+    if sample_rate is not None and given and all(isinstance(each, _WITH_RATE) for each in given):
         raise AudioError("A file or a dict has its own sample rate. Leave out sample_rate.")
     places = [f" at index {index}" if len(given) > 1 else "" for index in range(len(given))]
     tracks, results = [_track(each, sample_rate, model_hz, place) for each, place in zip(given, places)], []

@@ -33,7 +33,9 @@ def test_marble_gets_every_layer_and_xares_their_mean(finished_run, monkeypatch)
     monkeypatch.setenv("MERT_CHECKPOINT", str(finished_run.folder))
     audio, marble = 0.1 * torch.randn(2, 9000), MarbleEncoder().train()
     layers = torch.stack(marble(audio[:, None]))
-    assert torch.equal(layers, torch.stack(mert_plugin.load(finished_run.folder)(audio).hidden_states))
+    assert torch.equal(
+        layers, torch.stack(mert_plugin.load(finished_run.folder).requires_grad_(False)(audio).hidden_states)
+    )
     assert not layers.requires_grad and MarbleEncoder(frozen=False)(audio)[-1].requires_grad
     assert_close(XaresEncoder()(audio), torch.nn.functional.layer_norm(layers, (16,)).mean(dim=0))
 

@@ -142,10 +142,14 @@ def test_a_fine_tunings_parent_leaves_the_gpu_to_its_workers(finished_run, notes
 
 
 def in_the_products(*arguments):
-    """The types of a command's matrix products in the encoder's layers."""
+    """The types of a command's matrix products in the encoder's projection and its attention."""
     emulator.gpu.kernels = []
     command(*arguments)
-    return {kernel.dtype for kernel in emulator.gpu.kernels if kernel.flops and "joined_linear" in kernel.caller}
+    return {
+        kernel.dtype
+        for kernel in emulator.gpu.kernels
+        if kernel.flops and re.search("weights.py|backbone.py", kernel.caller)
+    }
 
 
 @pytest.mark.parametrize(

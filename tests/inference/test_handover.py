@@ -104,6 +104,8 @@ def in_transformers(folder, **options):
 
 
 def assert_each_clip_as_alone(states, checkpoint, tolerance=1e-4):
+    if checkpoint.stem == "deepnorm" and states[0].dtype == torch.bfloat16:
+        tolerance = 0.06  # its scaled residual stream carries each layer's rounding to the end
     model = mert_plugin.load(checkpoint)
     for row, clip in enumerate(CLIPS):
         expected = torch.cat(model(clip).layers)
