@@ -24,6 +24,7 @@ from benchmarks.timing import ON_GPU, machine
 from mert_plugin.audio.decode import decode
 from mert_plugin.audio.synthesis import write_music
 from mert_plugin.config.windows import OVERLAP_SECONDS, WINDOW_SECONDS
+from mert_plugin.encoders.precision import Products
 from mert_plugin.inference.collection import computing
 from mert_plugin.inference.collection.request import Request
 from mert_plugin.inference.collection.update import Update
@@ -60,8 +61,9 @@ def compare_speeds(model: str, files: list[Path], work: Path, rounds: int, clock
     @torch.no_grad()
     def bare(clips: int) -> float:
         batch, calls = torch.from_numpy(np.tile(longest, (clips, 1))).to(embedder.model.device), BATCHES[-1] // clips
-        embedder.model.states(batch)
-        seconds = timed(lambda: [embedder.model.states(batch).frames for _ in range(calls)], clock)
+        with Products(embedder.model, embedder.model.device, embedder.model.precision).running():
+            embedder.model.states(batch)
+            seconds = timed(lambda: [embedder.model.states(batch).frames for _ in range(calls)], clock)
         return calls * batch.numel() / rate_hz / seconds
 
     def command(decodes: bool) -> float:

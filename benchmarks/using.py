@@ -1,10 +1,11 @@
-"""Time what uses a model, each as a whole command in a process of its own.
+"""Measure what uses a model. A command is timed whole, in a process of its own.
 
 `embed` compares `mert embed` with transformers. `evaluate` and `finetune` compare with an earlier commit, on the song
 suite and without a cache. `wide` times every command and Python method on a small input and on one ten times as large.
 """
 
 import argparse
+import dataclasses
 import json
 import os
 import shutil
@@ -24,8 +25,12 @@ import mert_plugin
 from benchmarks.release import ROOT, checked_out
 from benchmarks.timing import in_turn, machine, seconds
 from mert_plugin.audio.decode import blocks_of
+from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.cli.main import COMMANDS
 from mert_plugin.cli.table import table
+from mert_plugin.encoders.backbone import Backbone
+from mert_plugin.encoders.low_rank import train_low_rank
+from mert_plugin.optim.fused_adam import FusedAdam
 from mert_plugin.prepare.library import find_audio
 
 RATE_HZ = 24000
@@ -139,6 +144,23 @@ def finetune(desk: Desk, given: argparse.Namespace) -> None:
             print(f"{kind}: {times[1] / times[0]:.2f} of the time")
 
 
+def lora(desk: Desk, given: argparse.Namespace) -> None:
+    """Count the bytes of the weights, the gradients and Adam's state after one update."""
+    checkpoint, totals = read_source(given.model), []
+    for rank in (0, 8):
+        train_low_rank(model := Backbone(dataclasses.replace(checkpoint.model, lora_rank=rank), RATE_HZ))
+        optimizer = FusedAdam([each for each in model.parameters() if each.requires_grad], 1e-5, (0.9, 0.98), 1e-6, 0)
+        model.states(torch.randn(1, RATE_HZ)).last_hidden_state.sum().backward()
+        optimizer.step()
+        state = [value for own in optimizer.state.values() for value in own.values()]
+        held = [*model.parameters(), *(each.grad for each in model.parameters()), *state]
+        totals.append(sum(each.nbytes for each in held if isinstance(each, torch.Tensor)) / 1e9)
+        del model, optimizer, state, held
+    print(
+        f"Full fine-tuning holds {totals[0]:.2f} GB, and --lora 8 {totals[1]:.2f} GB: {totals[1] / totals[0]:.2f} of it"
+    )
+
+
 def _every_use(desk: Desk, given: argparse.Namespace, count: int) -> dict[str, float]:
     clips, model = desk.clips(given.data, count, given.seconds), given.model
     labels, vectors, probe = clips.with_name("labels.csv"), desk.new(), desk.new()
@@ -183,7 +205,7 @@ def usage(desk: Desk, given: argparse.Namespace) -> None:
     print(f"{max(times.values()):.2f} s")
 
 
-PARTS = {part.__name__: part for part in (embed, precision, evaluate, finetune, wide, usage)}
+PARTS = {part.__name__: part for part in (embed, precision, evaluate, finetune, lora, wide, usage)}
 
 
 def main() -> None:

@@ -50,7 +50,7 @@ TOYS = {
     "similarity": ([EXPORT, "--synthetic=3"], "0 groups with different pieces"),
     "update": (["MERT_95M", *TINY, "--rounds=1", "--seconds=0", "--peers", "baseline", "transformers"], "× as fast"),
     "using": (
-        [ROOT / "tests/format_1/export", "CORPUS", "precision", "--clips=2", "--seconds=1"],
+        [ROOT / "tests/format_1/export", "CORPUS", "precision", "lora", "--clips=2", "--seconds=1"],
         "int8: the least cosine",
     ),
     "worker": (["CORPUS", "--commit=HEAD", "--preset", FAST, "--batches=1", "--rounds=1"], "bare decoding"),

@@ -139,7 +139,8 @@ class Scorer:
         """Group the samples of the rows `fit` by their inner fold. The result is as in `_Division`."""
         samples = self._labelled_samples(fit)
         if len(inner) == 1 and np.array_equal(inner[0][0], fit):  # the table has its own validation rows
-            return [samples, self._labelled_samples(inner[0][1])], 1, [1]
+            valid = self._labelled_samples(inner[0][1])
+            return ([samples, valid], 1, [1]) if len(valid) else ([samples], 1, [0])
         rows = np.concatenate([np.arange(self._first_copy), self._copied_rows])
         rows = rows[np.searchsorted(self._ends, samples, side="right") - 1]
         held_out = [own for _, scored in inner if len(own := samples[np.isin(rows, scored)])]

@@ -223,6 +223,16 @@ def evaluate(check: Check) -> None:
     check.findings.append(f"A probe names {score:.0%} of the chord roots.")
 
 
+@step("use", 200)
+def predict(check: Check) -> None:
+    """Save a probe, and predict with it for the clips that it was fitted to."""
+    table, probe, answers = _chords(check.work), check.work / "probe", check.work / "answers.csv"
+    _on_gpu(check, "probe", _model(check), table, "--target=root", "--json", "--out", probe)
+    _on_gpu(check, "predict", probe, table.parent, "--out", answers)
+    labels = {line.split(",")[1] for line in answers.read_text().splitlines()[1:]}
+    require(len(labels) > 1, "The saved probe gives every clip the same answer.")
+
+
 def _finetune(check: Check, table: Path, target: str, *options: str) -> None:
     folder, updates = check.work / f"tuned_{target}", 3 if check.is_small else 30
     words = (table, f"--target={target}", *options, f"optimization.max_update={updates}", "--out", folder, "--json")

@@ -61,7 +61,7 @@ def test_the_beats_are_those_that_were_scored(request, run, table, tmp_path, cap
 
 
 def test_segments_cover_the_track_with_the_tables_labels(fast_run, table, tmp_path, capsys):
-    rows = [row | {"split": ""} for row in csv.DictReader(table.read_text().splitlines())]
+    rows = list(csv.DictReader(table.read_text().splitlines()))
     (whole := table.with_name("without_splits.csv")).write_text(
         "path,chords\n" + "".join(f"{r['path']},{r['chords']}\n" for r in rows)
     )
