@@ -67,7 +67,7 @@ class Embedder:
             model.sample_rate, framing.hop_samples, framing.window_samples, model.gives_frames, frames, margin
         )
 
-    @property
+    @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """Everything but the audio that the embeddings depend on, keyed by the names used in messages."""
         model = self.model

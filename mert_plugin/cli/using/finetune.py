@@ -3,13 +3,13 @@
 import argparse
 import json
 import os
-import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from mert_plugin.cli.flags import add_annotation, add_encoding
 from mert_plugin.cli.table import table
+from mert_plugin.cli.using.predict import how_to_predict
 from mert_plugin.config.options.fields import checked
 from mert_plugin.config.paths import absolute
 from mert_plugin.errors import UserError
@@ -132,5 +132,5 @@ def run(arguments: argparse.Namespace) -> int:
             "optimization.max_update; or train fewer --layers, with another --out."
         )
         return 0
-    print(f"\nTo predict:\n  {shlex.join(['mert', 'predict', arguments.out, 'AUDIO', '--out', 'answers.csv'])}")
+    print(how_to_predict(arguments.out))
     return 0

@@ -1,6 +1,7 @@
 """`mert predict`."""
 
 import argparse
+import shlex
 import sys
 
 from mert_plugin.cli.flags import add_precision
@@ -21,6 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--plot", action="store_true", help="also draw each prediction over its spectrogram, as a PNG in FILE_files")
     add_precision(parser)
+
+
+def how_to_predict(model: str) -> str:
+    return f"\nTo predict:\n  {shlex.join(['mert', 'predict', model, 'AUDIO', '--out', 'answers.csv'])}"
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -3,7 +3,6 @@
 import argparse
 import json
 import re
-import shlex
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from mert_plugin.cli.flags import add_annotation, add_model
 from mert_plugin.cli.table import table
 from mert_plugin.cli.using.evaluate import add_shared_arguments
+from mert_plugin.cli.using.predict import how_to_predict
 from mert_plugin.config.paths import absolute
 from mert_plugin.errors import UserError
 from mert_plugin.tables.suite import KINDS, PROBES, Task
@@ -123,4 +123,4 @@ def run(arguments: argparse.Namespace) -> None:
             absolute(arguments.out),
         )
         if not arguments.json:
-            print(f"\nTo predict:\n  {shlex.join(['mert', 'predict', arguments.out, 'AUDIO', '--out', 'answers.csv'])}")
+            print(how_to_predict(arguments.out))

@@ -102,8 +102,6 @@ class Computation:
         """Tell whether the model reproduces one of the first few (audio, .npy file) pairs."""
         for pair in itertools.islice(files, SAMPLES_COMPARED):
             (track,) = self.tracks([pair], lambda digest: False)
-            if not track.error and self.matches(
-                track.name, "fp32"
-            ):  # the only precision of the releases without a record
+            if not track.error and self.matches(track.name, "fp32"):  # as in every release without a record
                 return True
         return False

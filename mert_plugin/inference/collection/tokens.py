@@ -66,9 +66,10 @@ class TokenRequest(Request):
     given: Path | None = None  # the folder in --tokenizer
     _file: Path | None = None
     _tokenizer: Tokenizer | None = None
+    _digest: str | None = None  # of `_file`
 
     def _use(self, file: Path) -> None:
-        self._file, self._tokenizer = file, read_tokenizer(file)
+        self._file, self._tokenizer, self._digest = file, read_tokenizer(file), file_digest(file)
         for flag, chosen, own in zip(
             ("codebooks", "size"), (self.codebooks, self.size), self._tokenizer.centroids.shape
         ):
@@ -89,21 +90,22 @@ class TokenRequest(Request):
             self._check(self.embedder)
         begun = output.earlier.settings.get(_TOKENIZER) if output.earlier else None
         begun = file_digest(own) if own.is_file() else begun
-        if begun and begun != (self._file and file_digest(self._file)):
+        if begun and begun != self._digest:
             raise output.refusal(f"was begun with another tokenizer, or has lost its {TOKENIZER_FILE}")
         if own.is_file():
             return
-        fitted = None if self._file else self._fitted(files)
-        with whole_file(own) as file:
-            if fitted is not None:
-                np.savez(file, format=TOKENIZER_FORMAT, **fitted._asdict())
-            elif self._file:
+        if self._file:
+            with whole_file(own) as file:
                 file.write(self._file.read_bytes())
+        else:
+            fitted = self._fitted(files)
+            with whole_file(own) as file:
+                np.savez(file, format=TOKENIZER_FORMAT, **fitted._asdict())
         self._use(own)
 
     @property
     def _plain_settings(self) -> dict[str, object]:
-        return super()._plain_settings | {_TOKENIZER: self._file and file_digest(self._file)}
+        return super()._plain_settings | {_TOKENIZER: self._digest}
 
     @cached_property
     def embedder(self) -> "Embedder":
