@@ -25,6 +25,7 @@ from mert_plugin.launch.planning.plan import Request, make_plan
 ROOT = Path(__file__).resolve().parents[1]
 MICRO = ROOT / "tests" / "micro.yaml"
 FAST = ROOT / "tests" / "fast.yaml"
+CNN = ROOT / "tests" / "cnn.yaml"
 SONGS = ROOT / "tests" / "songs.yaml"
 
 

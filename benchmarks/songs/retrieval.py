@@ -1,6 +1,7 @@
 """Score how often a clip's nearest neighbour is the right one, for each model and for the same network untrained.
 
 same_piece: among all other excerpts, the nearest is from the same piece.
+piece_map: the mean average precision of ranking the other excerpts of the piece first, which is less noisy.
 copy_-12dB, copy_mp3: among the originals, the nearest to a copy is its own.
 
 Embeddings are means over time, centred on the mean of the clips that are searched, and compared by their cosine.
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 
 from mert_plugin.cli.table import table
+from mert_plugin.dsp.statistics import centred_cosines, mean_average_precision
 from mert_plugin.encoders.loading import best_device, open_model
 from mert_plugin.errors import UserError
 from mert_plugin.evaluation.run import Evaluation, models_and_baselines
@@ -26,22 +28,13 @@ from mert_plugin.evaluation.table import read_tables
 from mert_plugin.runtime.processes import keep_freed_memory
 from mert_plugin.tables.suite import Task
 
-SAME_PIECE = "same_piece"
+SAME_PIECE, PIECE_PRECISION = "same_piece", "piece_map"
 ORIGINAL = "original"
-
-
-def _cosines(queries: np.ndarray, searched: np.ndarray) -> np.ndarray:
-    centre = searched.mean(axis=0, dtype=np.float64)
-    queries, searched = (
-        centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-30)
-        for centred in (queries - centre, searched - centre)
-    )
-    return queries @ searched.T
 
 
 def same_piece_score(embeddings: np.ndarray, pieces: np.ndarray) -> float:
     """Return the share of `embeddings` [clips, width] whose nearest other clip is from the same piece."""
-    cosines = _cosines(embeddings, embeddings)
+    cosines = centred_cosines(embeddings, embeddings)
     np.fill_diagonal(cosines, -np.inf)
     return float(np.mean(pieces[cosines.argmax(axis=1)] == pieces))
 
@@ -49,7 +42,7 @@ def same_piece_score(embeddings: np.ndarray, pieces: np.ndarray) -> float:
 def copy_scores(embeddings: np.ndarray, pieces: np.ndarray, versions: np.ndarray) -> dict[str, float]:
     """For each kind of copy, return the share of copies whose nearest original is from the same piece."""
     is_original = versions == ORIGINAL
-    is_right = pieces[is_original][_cosines(embeddings, embeddings[is_original]).argmax(axis=1)] == pieces
+    is_right = pieces[is_original][centred_cosines(embeddings, embeddings[is_original]).argmax(axis=1)] == pieces
     return {name: float(is_right[versions == name].mean()) for name in sorted(set(versions.tolist()) - {ORIGINAL})}
 
 
@@ -80,6 +73,7 @@ def retrieve(suite: Path, sources: Sequence[Source], device: torch.device) -> di
         by_layer = [copy_scores(layer, copied, versions) for layer in means(source, 1)]
         results[source.name] = {
             SAME_PIECE: [same_piece_score(layer, pieces) for layer in means(source, 0)],
+            PIECE_PRECISION: [mean_average_precision(layer, pieces) for layer in means(source, 0)],
             **{task: [scores[task] for scores in by_layer] for task in by_layer[0]},
         }
     return results

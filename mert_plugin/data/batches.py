@@ -79,7 +79,6 @@ class UpdateChoices(NamedTuple):
 
     dropped_layers: Dropped = ()
     label_sets: tuple[int, ...] | None = None  # None: all
-    gathered_clips: int = 0  # the most clips that any rank has in this pass, if a head gathers from all ranks
 
 
 @dataclass(frozen=True)

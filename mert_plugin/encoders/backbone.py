@@ -66,6 +66,11 @@ class Backbone(nn.Module):
         """Return the encoder's parameters, without those of any heads that a subclass adds."""
         return [parameter for name, parameter in self.named_parameters() if name.startswith(self._own_parts)]
 
+    def layer_parameters(self) -> list[list[nn.Parameter]]:
+        """Return the parameters that make each layer's states. Those of layer 0 are the front end's."""
+        below = nn.ModuleList([self.feature_extractor, self.layer_norm, self.post_extract_proj])
+        return [list(module.parameters()) for module in (below, *self.encoder.layers)]
+
     def freeze_lower_layers(self) -> None:
         """Freeze all of the encoder except its top `trained_layers` layers."""
         if (count := self.options.trained_layers) >= 0:

@@ -1,6 +1,7 @@
 """The family `conformer`: a fine log-mel spectrum at 25 Hz, one linear layer, and a Conformer."""
 
 from collections.abc import Collection
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,19 +14,6 @@ from mert_plugin.encoders.family import CONFORMER_OPTIONS, Family, register_enco
 from mert_plugin.encoders.layers.conformer import Conformer, linear
 from mert_plugin.encoders.layers.precision import full_precision
 from mert_plugin.errors import UserError
-
-LEVEL_SENSITIVITY, TREBLE_SENSITIVITY = 0.1, 0.25  # of a frozen projection, relative to a random one
-
-
-def _make_robust(weight: Tensor) -> None:
-    """Make a projection [width, bins] respond less to level and bandwidth, which it cannot learn once it is frozen.
-
-    The top third of the bins is what a low-pass or a codec removes. A change of level adds one number to all bins, so
-    the response to it is each row's sum, which the other bins cancel.
-    """
-    lower = 2 * weight.shape[1] // 3
-    weight[:, lower:] *= TREBLE_SENSITIVITY
-    weight[:, :lower] -= (1 - LEVEL_SENSITIVITY) * weight.sum(dim=1, keepdim=True) / lower
 
 
 class StandardMel(nn.Module):
@@ -74,7 +62,7 @@ class RotaryFamily(Family):
 
 @register_encoder("conformer")
 class ConformerFamily(RotaryFamily):
-    own_options = CONFORMER_OPTIONS
+    own_options: ClassVar[tuple[str, ...]] = CONFORMER_OPTIONS
     masks_audio = True
 
     @property
@@ -90,10 +78,7 @@ class ConformerFamily(RotaryFamily):
         return StandardMel(self.framing, self.channels, self.options.mel_floor)
 
     def entrance(self, extra_channels: int, always_project: bool) -> tuple[nn.Module, nn.Module]:
-        projection = linear(self.channels + extra_channels, self.width, bias=True)
-        if self.options.frozen_projection:
-            _make_robust(projection.weight.detach()[:, : self.channels])
-        return nn.Identity(), projection
+        return nn.Identity(), linear(self.channels + extra_channels, self.width, bias=True)
 
     def body(self) -> nn.Module:
         return Conformer(self.options)

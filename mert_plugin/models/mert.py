@@ -70,7 +70,7 @@ class MertModel(Pretrainer, BaseFairseqModel):
         return {
             "x": states.last_hidden_state if output_layer is None else states.hidden_states[output_layer],
             "padding_mask": None if frames is None else ~within(frames, x.shape[1]),
-            "features": features,
+            "features": features[..., : self.family.width],
         }
 
     def extract_features(

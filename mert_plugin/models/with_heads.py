@@ -1,7 +1,7 @@
 """An encoder with the heads that its options turn on. It needs no fairseq."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ class Terms(NamedTuple):
     batch: Batch  # with the mask that the model drew, if it came without one
     output: Tensor  # of the encoder, [clips, frames, width]
     heads: dict[str, Any]  # each head's output, by name
+    lower: Sequence[Tensor] = ()  # the layers below the output, from the first layer's input up
 
 
 class ModelWithHeads(Backbone):
@@ -44,9 +45,9 @@ class ModelWithHeads(Backbone):
         self.freeze_lower_layers()
 
     @property
-    def gathers(self) -> bool:
-        """Whether a training pass needs the passes of all other ranks."""
-        return any(head.gathers for head in self.loss_heads.values())
+    def compares_clips(self) -> bool:
+        """Whether a clip's loss depends on the others in its pass, which must then be exactly one micro-batch."""
+        return self.family.has_batch_norm or any(head.compares_clips for head in self.loss_heads.values())
 
     @property
     def label_sets(self) -> list[LabelSet]:
@@ -54,9 +55,8 @@ class ModelWithHeads(Backbone):
 
     def through_heads(self, encoded: Encoded) -> Terms:
         with full_precision(encoded.layers[-1]):
-            return Terms(
-                encoded.batch, encoded.layers[-1], {name: head(encoded) for name, head in self.loss_heads.items()}
-            )
+            heads = {name: head(encoded) for name, head in self.loss_heads.items()}
+        return Terms(encoded.batch, encoded.layers[-1], heads, encoded.layers[:-1])
 
     def dropped_layers(self, rng: np.random.Generator) -> tuple[int, ...]:
         return ()

@@ -21,9 +21,15 @@ MATRICES = "matrices"
 
 def mark_matrices(model: Any) -> None:
     """Tag Muon's matrices with `param_group`, as fairseq's `composite` does, since optimisers get no names."""
-    for module in (*model.post_extract_proj.modules(), *model.encoder.modules()):
-        if isinstance(module, nn.Linear) and not hasattr(module.weight, "param_group"):
-            module.weight.param_group = MATRICES  # type: ignore[attr-defined]
+    layers = [
+        each for each in (*model.post_extract_proj.modules(), *model.encoder.modules()) if isinstance(each, nn.Linear)
+    ]
+    for module in (
+        *layers,
+        *(each for each in model.feature_extractor.modules() if getattr(each, "has_matrix", False)),
+    ):
+        if not hasattr(module.weight, "param_group"):
+            module.weight.param_group = MATRICES  # type: ignore[union-attr]
 
 
 class _WithoutBf16(TorchFunctionMode):

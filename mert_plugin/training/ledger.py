@@ -26,15 +26,14 @@ class PendingUpdate:
     after: Position
     counts: dict[str, float]  # statistics that the CPU knows without waiting for the device
     passes: list[PassLog] = field(default_factory=list)
-    norm: Tensor | None = None
+    norms: Tensor = field(default_factory=lambda: torch.zeros(0))  # of the whole gradient, then perhaps of each layer
     # Needed to undo the update:
     learning_rate: Any = None
     step_counts: list[int] = field(default_factory=list)
 
     def tensors(self) -> list[Tensor]:
-        """Return the gradient norm, followed by each pass's loss and logged values."""
-        assert self.norm is not None
-        return [self.norm, *(tensor for log in self.passes for tensor in (log.loss_and_size[0], log.values))]
+        """Return the gradient norms, followed by each pass's loss and logged values."""
+        return [self.norms, *(tensor for log in self.passes for tensor in (log.loss_and_size[0], log.values))]
 
 
 class Result(NamedTuple):
@@ -43,6 +42,7 @@ class Result(NamedTuple):
     entry: PendingUpdate
     loss: float
     norm: float
+    layer_norms: list[float]
     log: dict[str, float]
     counts: dict[str, float]
     suspects: list[str]  # the clips of the passes whose loss is not finite
@@ -54,16 +54,16 @@ def read(entries: list[PendingUpdate], world: World) -> list[Result]:
     flat = torch.cat([tensor.double().reshape(-1) for tensor in tensors])
     numbers, norms, mine = np.array(flat.tolist()), [], []
     for entry in entries:
-        norms.append(float(numbers[0]))
-        numbers, passes = numbers[1:], []
+        norms.append(numbers[: len(entry.norms)].tolist())
+        numbers, passes = numbers[len(entry.norms) :], []
         for log in entry.passes:
             (loss,), values, numbers = np.split(numbers, [1, 1 + len(log.keys)])
             passes.append((log.keys, loss, values, () if np.isfinite(loss) else log.clips))
         mine.append((entry.counts, passes))
-    return [_summed(entry, norm, ranks) for entry, norm, *ranks in zip(entries, norms, *world.gather(mine))]
+    return [_summed(entry, own, ranks) for entry, own, *ranks in zip(entries, norms, *world.gather(mine))]
 
 
-def _summed(entry: PendingUpdate, norm: float, ranks: list[Any]) -> Result:
+def _summed(entry: PendingUpdate, norms: list[float], ranks: list[Any]) -> Result:
     counts: dict[str, float] = defaultdict(float)
     by_keys: dict[tuple[str, ...], Any] = defaultdict(float)
     suspects: list[str] = []
@@ -79,4 +79,4 @@ def _summed(entry: PendingUpdate, norm: float, ranks: list[Any]) -> Result:
     for keys, values in by_keys.items():
         for key, value in zip(keys, values.tolist()):
             log[key] += value
-    return Result(entry, float(total), norm, dict(log), counts, suspects)
+    return Result(entry, float(total), norms[0], norms[1:], dict(log), counts, suspects)

@@ -50,10 +50,8 @@ class TrainingState:
             "precision", Precision(run, world.device, world.size * run.optimization.micro_batches(1))
         )
         self.step = Step(model, criterion, self.precision.name, world.device).to(world.device)
-        self.gathers = model.gathers and world.size > 1
         self.capture = Capture(run, world, self.step.captured, model.loss_heads.values(), model.family.has_batch_norm)
         self.strategy = STRATEGY_CLASSES[run.task.strategy](self.step, world, run)
-        self.every_pass_communicates = self.gathers or self.strategy.every_pass_communicates
         self.throughput = Throughput(world, run.task.sample_rate)
         self.buffers = Buffers(self.step, world)
 
@@ -69,7 +67,7 @@ class TrainingState:
         self.learning_rate.state_dict()  # a state that cannot be stored is refused now, rather than at the first save
         storable("task", self.task.state_dict())
 
-        self.merging = track("merging", Merging(run, world, model.family.has_batch_norm))
+        self.merging = track("merging", Merging(run, world, model.compares_clips))
         split = self.task.mixture.split(shard_names(run.dataset.train_subset, run.task.sharding_data)[0])
         crop = min(
             max(crop_limit(run.task, run.dataset.limits, epoch) for epoch in (1, *run.task.crop_schedule.changes)),

@@ -79,7 +79,7 @@ class Trainer:
         self.progress.position = taken.after
         if passes is None:
             return
-        entry.passes, entry.norm = passes, self._apply(passes, update, choices)
+        entry.passes, entry.norms = passes, self._apply(passes, update, choices)
         self._unread.append(entry)
         self.progress.updates = update
         state.learning_rate.after(update)
@@ -114,18 +114,16 @@ class Trainer:
         state, world, packer = self.state, self.world, self.state.packer
         merged = min(state.merging.count or 1, self.run.optimization.micro_batches(self.progress.epoch))
         plans = packer.plan(batches, merged)
-        if state.every_pass_communicates:
+        if state.strategy.every_pass_communicates:
             (most,) = world.max([len(plans)])
             plans += [packer.whole(batches[0].replace(filler=True))] * (most - len(plans))
-        gathered = world.max([plan.clips for plan in plans]) if state.gathers else [0] * len(plans)
         captured = [self._compile_for(plan, merged) for plan in plans]
         state.zero_gradients()
         logs = []
         for index, plan in enumerate(plans):
             self._seed(update, index * world.size + world.rank)
             is_last = index == len(plans) - 1
-            own = choices._replace(gathered_clips=gathered[index])
-            logs.append(self._pass(packer, plan, own, captured[index] and state.capture.is_on, is_last))
+            logs.append(self._pass(packer, plan, choices, captured[index] and state.capture.is_on, is_last))
         return logs
 
     def _pass(self, packer: Packer, plan: PassPlan, choices: UpdateChoices, captured: bool, exchanges: bool) -> PassLog:
@@ -167,10 +165,13 @@ class Trainer:
     # The optimiser's step.
 
     def _apply(self, passes: list[PassLog], update: int, choices: UpdateChoices) -> Tensor:
-        """Clip the gradient and step the optimiser. Return the gradient norm."""
+        """Clip the gradient and step the optimiser. Return the gradient norm, and when it is logged each layer's."""
         state, idle = self.state, self.state.frozen_parameters(choices)
         loss, frames = self.world.sum(torch.stack([log.loss_and_size for log in passes]).double().sum(dim=0))
         scale = frames * state.precision.loss_scale / self.world.size  # the ranks' sums over frames were averaged
+        is_logged = self.run.common.log_interval > 0 and update % self.run.common.log_interval == 0
+        layers = state.model.layer_parameters() if is_logged else []
+        layer_norms = [state.strategy.squared_norm(own).sqrt() / scale for own in layers]
         verdict = state.capture.optimizer_step(idle, self._upload.tensor, loss, scale, self._halted)
         if verdict is None:
             for parameter in idle:
@@ -189,7 +190,7 @@ class Trainer:
             state.average.add(update, self._halted)
         if (every := self.run.common.empty_cache_freq) > 0 and update % every == 0:
             torch.cuda.empty_cache()
-        return verdict.norm.clone()
+        return torch.stack([verdict.norm, *layer_norms])
 
     # The results.
 
@@ -231,6 +232,8 @@ class Trainer:
         with metrics.aggregate(METERS, new_root=True):
             state.task.reduce_metrics([result.log], state.criterion)
             metrics.log_scalar("gnorm", norm)
+            for layer, layer_norm in enumerate(result.layer_norms):
+                metrics.log_scalar(f"gnorm/layer_{layer}", layer_norm)
             metrics.log_scalar("clip", 100.0 * (0 < self.run.optimization.clip_norm < norm + 1e-6))
         return True
 
@@ -282,7 +285,7 @@ class Trainer:
     def _make_room(self, update: int) -> bool:
         """Recover from running out of memory. Return True to retry with smaller passes, or False to skip the update."""
         state, merged = self.state, self.state.merging.count or 1
-        if self.world.size > 1 and (self._is_exchanging or state.every_pass_communicates):
+        if self.world.size > 1 and (self._is_exchanging or state.strategy.every_pass_communicates):
             fix = f"set optimization.merge_batches={3 * merged // 4}" if merged > 1 else "lower dataset.max_tokens"
             raise UserError(
                 f"Out of memory at update {update}, while the ranks exchanged gradients. Start again; {fix}."
@@ -291,7 +294,7 @@ class Trainer:
         state.buffers.restore()
         torch.cuda.empty_cache()
         self.state.capture.compiled_for.clear()
-        can_retry = not self._is_exchanging and not state.every_pass_communicates
+        can_retry = not self._is_exchanging and not state.strategy.every_pass_communicates
         if can_retry and state.merging.lower():
             logger.warning(
                 "Out of memory at update %d. Passes now merge %d micro-batches.", update, state.merging.count

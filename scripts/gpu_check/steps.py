@@ -36,7 +36,7 @@ _TOY = (
     "model.encoder_attention_heads=2",
 )
 _TOY_MERT = ("model.conv_feature_layers='[(8,10,5),(8,16,64)]'", "model.audio_cqt_bins=14")
-_TOY_FAST = ("model.audio_cqt_layer=1", "model.audio_register_layer=1", "model.rq_codebook_size=8")
+_TOY_FAST = ("model.rq_codebook_size=8", "model.tokenizer_updates=2")
 _TOY_MUQ = ("model.subsampler_channels=4", "model.rq_codebook_size=8")
 _MERT = ("-m", "mert_plugin")
 _FAIRSEQ = Path(sysconfig.get_path("scripts"), "fairseq-hydra-train")
@@ -319,7 +319,7 @@ def finetune_in_time(check: Check) -> None:
         _finetune(check, table, target, f"--kind={kind}")
 
 
-@step("presets", 120, profile_95M=("MERT_95M", 135), profile_fast_95M=("MERT_fast_95M", 72))
+@step("presets", 120, profile_95M=("MERT_95M", 135), profile_fast_95M=("MERT_fast_95M", 24))
 def _profile(check: Check, preset: str, clips: int) -> None:
     flags = (f"--clips={2 if check.is_small else clips}", f"--trace={check.results}/trace_{preset}.json")
     output = check.run("-m", "benchmarks.profile", preset, *_sized(check, preset), *flags)

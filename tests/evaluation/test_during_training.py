@@ -1,6 +1,7 @@
 import json
 import time
 from datetime import timedelta
+from statistics import fmean
 
 import pytest
 import torch
@@ -15,12 +16,20 @@ def test_scores_reach_the_log_and_choose_the_best_but_leave_the_weights(corpus, 
     overrides = (f"task.evaluate={notes}/suite.yaml", "checkpoint.best_checkpoint_metric=eval/odd")
     result = train(corpus, tmp_path, *overrides, "checkpoint.save_interval_updates=2").ok()
     assert_same_weights(result, finished_run)
-    assert result.events("eval") == {f"eval/{name}": [2, 4, 6, 8] for name in ("register", "odd", "mean")}
-    scores = {entry["num_updates"]: entry["eval/odd"] for entry in result.logged("eval")}
+    steps = {f"eval/{name}": [0, 2, 4, 6, 8] for name in ("register", "odd", "mean")}
+    assert result.events("untrained") == result.events("logmel") == steps
+    assert result.events("eval") == steps | {f"best_layer/{name}": [0, 2, 4, 6, 8] for name in ("register", "odd")}
+    scores = {entry["num_updates"]: entry["eval/odd"] for entry in result.logged("eval")[1:]}
     best = torch.load(result.last.with_name("checkpoint_best.pt"))["optimizer_history"][-1]["num_updates"]
     assert best == max(scores, key=scores.get) and len(set(scores.values())) > 1
     afterwards = json.loads(mert(capsys, "evaluate", notes / "suite.yaml", tmp_path, "--json")[1])
     assert afterwards["tasks"]["odd"]["models"][str(tmp_path)]["score"] == pytest.approx(scores[8])
+    gain = fmean(
+        task["models"][str(tmp_path)]["score"] - task["baselines"]["untrained"]["score"]
+        for task in afterwards["tasks"].values()
+    )
+    (group,) = json.loads(mert(capsys, "compare", tmp_path, "--json")[1])["groups"]
+    assert group["scores"]["eval/mean over untrained"]["mean"] == pytest.approx(gain, abs=1e-6)
     assert mert(capsys, "export", tmp_path, tmp_path / "export")[0] == 0
     card = (tmp_path / "export/README.md").read_text()
     assert f"Its run had {result.state()['extra_state']['parts']['music']['training'][0]['hours']:.3g} hours" in card
@@ -53,4 +62,4 @@ def slow_scores(trainer, seconds):
 def test_other_ranks_do_not_time_out_and_sharded_weights_are_scored(corpus, notes, tmp_path):
     overrides = (f"task.evaluate={notes}/suite.yaml", "task.strategy=fsdp", "dataset.disable_validation=true")
     result = train(corpus, tmp_path, *overrides, ranks=2, before_update=(slow_scores, 6)).ok()
-    assert result.logged("eval")[0]["eval/register"] > 0.8
+    assert result.logged("eval")[-1]["eval/register"] > 0.8

@@ -11,11 +11,13 @@ from mert_plugin.checkpoints.weights import merged_low_rank
 from mert_plugin.encoders.backbone import Backbone
 from mert_plugin.encoders.low_rank import train_low_rank
 from tests.finetuning.conftest import finetune
-from tests.helpers import FAST, assert_close, mert, micro_options, tone
+from tests.helpers import CNN, FAST, assert_close, mert, micro_options, tone
 from tests.inference.test_handover import MUQ
 from tests.runs import train
 
-FAMILIES = pytest.mark.parametrize("family", [{}, {"preset": FAST}, MUQ], ids=["hubert", "conformer", "muq"])
+FAMILIES = pytest.mark.parametrize(
+    "family", [{}, {"preset": FAST}, MUQ, {"preset": CNN}], ids=["hubert", "conformer", "muq", "mel_cnn"]
+)
 SHORT = ("lr_scheduler.warmup_updates=2", "task.max_sample_size=48000", "dataset.batch_size=4")
 
 

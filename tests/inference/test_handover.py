@@ -23,7 +23,7 @@ from mert_plugin.dsp.fitting import fitted_tensors
 from mert_plugin.encoders.backbone import Backbone
 from mert_plugin.errors import UserError
 from mert_plugin.inference.export.remote_code import CODE_FILES, standalone_source
-from tests.helpers import FAST, ROOT, assert_close, files_of, mert, micro_options, prepare, tone
+from tests.helpers import CNN, FAST, ROOT, assert_close, files_of, mert, micro_options, prepare, tone
 from tests.inference.fine_tuned import saved_fine_tuned
 from tests.prepare.test_teachers import codec  # noqa: F401
 from tests.runs import train
@@ -33,6 +33,7 @@ MUQ = {"audio_extract_type": "muq", "mel_bins": 32, "subsampler_channels": 4, "d
 MODELS = {
     "conformer": {"preset": FAST},
     "muq": MUQ,
+    "mel_cnn": {"preset": CNN},
     "melspec": {"audio_extract_type": "melspec"},
     "cqt": {"feature_extractor_cqt": True},
     "deepnorm": {"deepnorm": True, "encoder_embed_dim": 8},  # as wide as its front end, so without a projection

@@ -16,13 +16,13 @@ from mert_plugin.encoders.external.onnx_file import open_session
 from mert_plugin.encoders.loading import MusicEncoder
 from mert_plugin.models.heads.tasks import head_of
 from tests.encoders.external.models import noise
-from tests.helpers import FAST, ROOT, assert_close, mert, tone
+from tests.helpers import CNN, ROOT, assert_close, mert, tone
 from tests.inference.fine_tuned import OUTPUTS, saved_fine_tuned
 from tests.inference.test_export import saved
 
 MEL = {"audio_extract_type": "melspec", "feature_extractor_cqt": True, "feature_extractor_cqt_bins": 84}
 # Each conversion takes several seconds. The how-to's test adds a MERT_fast classifier to these two.
-QUICK = [(None, {"normalize": True}), ("beats", {"preset": FAST})]
+QUICK = [(None, {"normalize": True}), ("beats", {"preset": CNN})]
 SLOW = [("tags", {}), ("regression", MEL), ("key", {"extractor_mode": "layer_norm"}), ("segments", {})]
 MODELS = [*QUICK, *(pytest.param(each, marks=pytest.mark.long) for each in SLOW)]
 

@@ -8,13 +8,15 @@ import mert_plugin
 from mert_plugin.audio.synthesis import synthesise
 from mert_plugin.dsp.products import plain_linear
 from mert_plugin.errors import UserError
-from tests.helpers import FAST
+from tests.helpers import CNN, FAST
 from tests.inference.test_export import saved
 from tests.inference.test_handover import MUQ
 
 MUSIC = synthesise(np.random.default_rng(0), 3).astype(np.float32)
 WIDE = {"encoder_embed_dim": 64, "encoder_ffn_embed_dim": 128}  # so that int8 applies
-FAMILIES = pytest.mark.parametrize("family", [{}, {"preset": FAST}, MUQ], ids=["hubert", "conformer", "muq"])
+FAMILIES = pytest.mark.parametrize(
+    "family", [{}, {"preset": FAST}, MUQ, {"preset": CNN}], ids=["hubert", "conformer", "muq", "mel_cnn"]
+)
 
 
 def least_cosine(one, other):

@@ -52,11 +52,11 @@ def test_batch_hours_are_met_without_a_larger_micro_batch(capsys, hours, nodes):
 
 def test_without_a_timing_the_time_is_an_estimate_and_says_so(capsys):
     facts = dry_run(capsys, "MERT_fast_95M")
-    assert facts["gpu_hours"] == pytest.approx(100_000 * 1.6 / 27_500, rel=0.02)  # as in test_defaults.py
+    assert facts["gpu_hours"] == pytest.approx(400_000 * 1.6 / 25_200, rel=0.02)  # as in test_defaults.py
     assert (facts["training_hours"], facts["timed_on"]) == (pytest.approx(facts["gpu_hours"] / 8), None)
     printed = mert(capsys, "launch", "MERT_fast_95M", "--dry-run")[1]
-    assert re.search(r"Time +about 0.7\d+ hours \(5.8\d* GPU hours\), an estimate for H100", printed)
-    assert dry_run(capsys, "MERT_fast_95M", f"--hours={facts['training_hours']}")["updates"] == 100_000
+    assert re.search(r"Time +about 3.1\d+ hours \(25.\d+ GPU hours\), an estimate for H100", printed)
+    assert dry_run(capsys, "MERT_fast_95M", f"--hours={facts['training_hours']}")["updates"] == 400_000
 
 
 def planned_on(capsys, folder, hours, *arguments):

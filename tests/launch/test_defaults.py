@@ -19,10 +19,10 @@ from tests.training.test_schedules import minute_an_update
 @pytest.mark.parametrize(
     ("preset", "overrides", "updates"),
     [
-        ("MERT_fast_95M", [], 8000),
+        ("MERT_fast_95M", [], 32000),
         ("MERT_fast_95M", ["optimization.max_update=2000"], 160),
         ("MERT_330M", ["optimization.max_update=1000"], 80),
-        ("MERT_fast_95M", ["optimization.max_update=900000"], 8000),
+        ("MERT_fast_95M", ["optimization.max_update=900000"], 32000),
         ("MERT_fast_95M", ["optimization.max_update=2000", "lr_scheduler.warmup_updates=1500"], 1500),
     ],
 )
@@ -58,14 +58,14 @@ def test_fairseqs_command_shrinks_it_too(corpus, tmp_path, like_a_preset):
 def test_a_run_that_began_with_the_whole_warm_up_keeps_it(corpus, tmp_path, like_a_preset):
     arguments = (corpus, tmp_path / "run", "optimization.max_update=50")
     train(*arguments, "task.max_warmup_share=0", preset=like_a_preset, stop_at=2).ok(75)
-    assert rates(train(*arguments, preset=like_a_preset, stop_at=4).ok(75)) == pytest.approx([4 / 20, 5 / 20])
+    assert rates(train(*arguments, preset=like_a_preset, stop_at=4).ok(75)) == pytest.approx([4 / 32000, 5 / 32000])
 
 
 @pytest.mark.parametrize("preset", ["MERT_fast_95M", "MERT_fast_330M"])
 @pytest.mark.parametrize(("nodes", "processes"), [(1, 1), (1, 3), (1, 8), (2, 8), (3, 4), (8, 8)])
 def test_the_fast_presets_keep_their_batch_on_any_number_of_gpus(capsys, preset, nodes, processes):
     facts = dry_run(capsys, preset, "--nnodes", nodes, "--nproc-per-node", processes)
-    assert facts["hours_per_update"] == pytest.approx(1.6)
+    assert facts["hours_per_update"] == pytest.approx(1.6, rel=0.035 if processes == 3 else 1e-6)  # 64 crops each
     assert facts["max_tokens"] <= configure(preset).dataset.max_tokens
 
 
@@ -90,9 +90,9 @@ def test_fairseqs_command_keeps_the_batch_too(corpus, tmp_path):
 
 def test_the_disk_of_a_run_by_hours_counts_its_milestones(capsys):
     facts = dry_run(capsys, "MERT_fast_95M", "--hours=48")
-    assert facts["disk_bytes"] == dry_run(capsys, "MERT_fast_95M")["disk_bytes"] == 16 * facts["checkpoint_bytes"]
+    assert facts["disk_bytes"] == dry_run(capsys, "MERT_fast_95M")["disk_bytes"] == 46 * facts["checkpoint_bytes"]
     by_updates = ("MERT_fast_95M", "--hours=48", "checkpoint.save_interval_updates=500")
-    assert "1.12 GB more every 500 updates" in mert(capsys, "launch", *by_updates, "--dry-run")[1]
+    assert "1.16 GB more every 500 updates" in mert(capsys, "launch", *by_updates, "--dry-run")[1]
     assert (
         dry_run(capsys, *by_updates, "checkpoint.keep_interval_updates=3")["disk_bytes"]
         == 8 * facts["checkpoint_bytes"]
@@ -115,7 +115,7 @@ def test_the_plan_shows_the_cores_and_the_reading_that_its_gpus_need(monkeypatch
         return plan.make_plan(plan.Request("MERT_fast_95M", overrides=overrides), {}, for_this_machine=True)
 
     flac, reused, wav = map(summary, (planned(), planned("task.reuse_crops=2"), planned(f"task.data={corpus}")))
-    per_gpu = 27_500  # seconds of audio a second: 40% of 989 TFLOP/s, at 14.4 GFLOP for each
+    per_gpu = 25_200  # seconds of audio a second: 40% of 989 TFLOP/s, at 15.7 GFLOP for each
     assert flac["cores_needed"] == pytest.approx(8 * (1 + per_gpu / loading.AUDIO_PER_CORE["flac"]), abs=8)
     assert (flac["cores_available"], flac["loader_workers"]) == (64, 7)
     assert "--codec pcm" in str(flac["notes"]) and "--codec pcm" not in str(wav["notes"])

@@ -37,7 +37,7 @@ def test_a_family_declares_exactly_the_options_that_change_its_output(family):
 
 @pytest.mark.parametrize("override", ["model.deepnorm=true", "model.conv_pos=64", "model.extractor_mode=layer_norm"])
 def test_the_launcher_refuses_an_option_of_another_family(override, capsys):
-    status, printed = mert(capsys, "launch", "MERT_fast_tiny", "--dry-run", override)
+    status, printed = mert(capsys, "launch", "MERT_fast_95M", "--dry-run", override)
     assert status == 2
     assert f"The conformer encoder does not use {override.partition('=')[0]}" in printed
 

@@ -7,12 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from mert_plugin.audio.synthesis import write_music
-from mert_plugin.config.options.criterion import CriterionOptions
 from mert_plugin.data.batches import Batch
 from mert_plugin.data.loading.collation import load_batches
 from mert_plugin.data.loading.schedule import CropRequest
 from mert_plugin.errors import UserError
-from mert_plugin.models.heads.songs.contrastive import Embeddings
+from mert_plugin.models.heads import Encoded
 from mert_plugin.models.heads.songs.key import KeyHead
 from mert_plugin.training.lifecycle.parts import Parts, fit_sections
 from tests.config.test_presets import configure
@@ -75,18 +74,14 @@ def test_the_encoders_input_has_levels_all_over_the_range_in_training_only(corpu
     assert torch.equal(validation.heard, validation.source)
 
 
-def contrastive_loss(head, vectors, tracks, counts):
-    batch = Batch.of(torch.zeros(len(tracks), 1))
-    batch = batch.replace(clips=batch.clips._replace(tracks=torch.tensor(tracks)))
-    return head.summed(Embeddings(vectors, batch), torch.tensor(counts), CriterionOptions())[0]
-
-
-def test_the_contrastive_loss_is_infonce_over_the_real_clips(corpus):
-    """The fifth clip has no partner, and the sixth only pads the pass."""
-    head, vectors = built(corpus)[0].loss_heads["contrastive"], F.normalize(torch.randn(6, 8), dim=1)
-    logits = (vectors[:5] @ vectors[:5].T / 0.1).fill_diagonal_(-torch.inf)
-    expected = F.cross_entropy(logits[:4], torch.tensor([1, 0, 3, 2]), reduction="sum")
-    assert_close(contrastive_loss(head, vectors, [7, 7, 3, 3, 9, 7], [1.0, 1, 1, 1, 1, 0]), expected)
+def test_the_contrastive_loss_is_infonce(corpus):
+    """The fifth clip has no partner."""
+    head, states = built(corpus)[0].loss_heads["contrastive"], torch.randn(5, 3, 16)
+    vectors, batch = F.normalize(head.projection(states.mean(dim=1)), dim=1), Batch.of(torch.zeros(5, 1))
+    batch = batch.replace(clips=batch.clips._replace(tracks=torch.tensor([7, 7, 3, 3, 9])))
+    logits = (vectors @ vectors.T / 0.1).fill_diagonal_(-torch.inf)
+    expected = F.cross_entropy(logits[:4], torch.tensor([1, 0, 3, 2]), reduction="none")
+    assert_close(head(Encoded(batch, states, [states], None)), F.pad(expected, (0, 1)))
 
 
 @pytest.mark.parametrize(

@@ -29,5 +29,5 @@ def test_the_command_scores_each_layer_of_a_run_and_of_itself_untrained(song_sui
     command = [sys.executable, "-m", "benchmarks.songs.retrieval", song_suite, fast_run.folder, "--json"]
     results = json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
     assert list(results) == [str(fast_run.folder), "untrained"]
-    assert list(results["untrained"]) == ["same_piece", "copy_-12dB", "copy_mp3"]
+    assert list(results["untrained"]) == ["same_piece", "piece_map", "copy_-12dB", "copy_mp3"]
     assert results["untrained"]["same_piece"] == [1, 1, 1]  # each piece is a tone of its own

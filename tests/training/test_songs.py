@@ -4,10 +4,9 @@ import shutil
 
 import pytest
 import torch
-import yaml
 
 from mert_plugin.checkpoints.sources import read_source
-from tests.helpers import FAST, MICRO, ROOT, SONGS, mert
+from tests.helpers import CNN, FAST, MICRO, ROOT, SONGS, mert
 from tests.launch.test_plan import dry_run
 from tests.runs import assert_same_weights, train
 
@@ -63,16 +62,25 @@ def test_it_stops_and_resumes_bit_for_bit(corpus, clip_teacher, tmp_path, whole,
     assert_same_weights(train(corpus, tmp_path / "parts", *options, preset=SONGS, ranks=ranks).ok(), whole)
 
 
-def test_two_ranks_have_the_negatives_and_the_gradient_of_one_merged_pass(corpus, tmp_path):
+@pytest.mark.parametrize("preset", [SONGS, CNN], ids=["conformer", "mel_cnn"])
+def test_the_contrastive_loss_depends_on_neither_merging_nor_the_ranks(corpus, tmp_path, preset):
     """The epoch has three micro-batches, so in the second update one rank has nothing of its own."""
     options = ("optimization.max_update=3", "dataset.max_tokens=86400", "optimizer._name=adam")
-    merged = train(corpus, tmp_path / "one", *options, "optimization.update_freq=[2]", preset=SONGS).ok()
-    ranks = train(corpus, tmp_path / "two", *options, "optimization.update_freq=[1]", preset=SONGS, ranks=2).ok()
-    assert "Each pass merges 2" in merged.output
-    for key in ("loss/contrastive", "gnorm"):
+    merging = ("optimization.update_freq=[2]", "optimization.merge_batches=2")
+    merged = train(corpus, tmp_path / "one", *options, *merging, preset=preset).ok()
+    ranks = train(corpus, tmp_path / "two", *options, "optimization.update_freq=[1]", preset=preset, ranks=2).ok()
+    for key in ("loss/contrastive", "gnorm", "gnorm/layer_0", "gnorm/layer_1"):
         assert [entry[key] for entry in ranks.logged()] == pytest.approx(
             [entry[key] for entry in merged.logged()], rel=1e-3
         )
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_small_presets_resume_bit_for_bit_with_all_their_negatives(corpus, tmp_path, ranks):
+    whole = train(corpus, tmp_path / "whole", preset=CNN, ranks=ranks).ok()
+    train(corpus, tmp_path / "parts", preset=CNN, ranks=ranks, stop_at=2).ok(75)
+    assert_same_weights(parts := train(corpus, tmp_path / "parts", preset=CNN, ranks=ranks).ok(), whole)
+    assert parts.state()["cfg"]["dataset"]["max_tokens"] == 86400
 
 
 def test_a_run_follows_its_teacher_to_another_folder(corpus, clip_teacher, tmp_path, whole):
@@ -108,25 +116,28 @@ def test_the_launcher_takes_several_teachers_by_relative_paths(clip_teacher, cap
 
 
 def test_a_run_keeps_its_recipe_when_its_preset_changes(corpus, tmp_path):
-    """A run of the last release, continued with today's MERT_fast_tiny."""
-    stored = ROOT / "tests/format_2/fast_checkpoint.pt"
-    config = yaml.safe_load(FAST.read_text())
-    for key in ("crop_level_db", "random_gain_db", "random_eq_db", "low_pass_prob", "lossy_coding_prob"):
-        del config["task"][key]
-    del config["model"]["mel_floor"], config["model"]["heads"]
-    (tmp_path / "as_released.yaml").write_text(yaml.safe_dump(config))
-    continued, expected = (
-        train(corpus, tmp_path / preset.stem, f"checkpoint.continue_once={stored}", preset=preset).ok()
-        for preset in (tmp_path / "as_released.yaml", FAST)
-    )
-    assert "keeps the options with which it began" in continued.output
-    assert_same_weights(continued, expected)
+    """A run of an earlier release, continued with one of today's presets, and then once more."""
+    (file := tmp_path / "today.yaml").write_text("extends: MERT_fast_tiny\ntask: {precision: fp32}")
+    options = (f"checkpoint.continue_once={ROOT}/tests/format_2/fast_checkpoint.pt", "optimization.max_update=12")
+    expected = train(corpus, tmp_path / "expected", *options, "optimization.clip_norm=10", preset=FAST).ok()
+    first = train(corpus, tmp_path / "run", *options, preset=file, stop_at=10).ok(75)
+    assert "keeps the options with which it began" in first.output
+    assert_same_weights(train(corpus, tmp_path / "run", *options, preset=file).ok(), expected)
+
+
+def test_todays_small_presets_adapt_a_model_of_the_earlier_ones(corpus, tmp_path):
+    (file := tmp_path / "today.yaml").write_text("extends: MERT_fast_tiny\ntask: {precision: fp32}")
+    source = f"checkpoint.finetune_from_model={ROOT}/tests/format_2/fast_checkpoint.pt"
+    run = train(corpus, tmp_path / "run", source, "optimization.max_update=1", preset=file).ok()
+    assert run.state()["cfg"]["model"]["audio_extract_type"] == "conformer"
 
 
 @pytest.mark.parametrize(("overrides", "floor"), [((), 0.01), (("model.mel_floor=0.001",), 0.001)])
 def test_a_warm_start_keeps_the_floor_of_its_weights_unless_told_otherwise(corpus, tmp_path, overrides, floor):
     source = f"checkpoint.finetune_from_model={ROOT}/tests/format_2/fast_checkpoint.pt"
-    (preset := tmp_path / "with_the_presets_floor.yaml").write_text(FAST.read_text().replace("  mel_floor: 0.01\n", ""))
+    (preset := tmp_path / "with_the_presets_floor.yaml").write_text(
+        FAST.read_text().replace("  mel_floor: 0.01\n", "").replace("base_fast", "MERT_fast_tiny")
+    )
     run = train(corpus, tmp_path / "run", source, "optimization.max_update=1", *overrides, preset=preset).ok()
     assert run.state()["cfg"]["model"]["mel_floor"] == floor
 

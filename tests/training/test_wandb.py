@@ -49,6 +49,7 @@ def test_a_rollback_begins_a_run_with_the_kept_curve_and_without_the_abandoned_o
     back = (f"checkpoint.continue_once={tmp_path}/checkpoints/checkpoint_1_3.pt", "optimization.lr=[1e-4]")
     second = train(corpus, tmp_path, *OVERRIDES, *back, stop_at=5, environ=OFFLINE | own).ok(75)
     third = train(corpus, tmp_path, *OVERRIDES, *back, environ=OFFLINE | own).ok()
-    abandoned, kept = curves(tmp_path).values()
+    runs, latest = curves(tmp_path), "mine-rollback-1" if own else (tmp_path / "wandb_id").read_text()
+    kept, (abandoned,) = runs.pop(latest), runs.values()
     for curve, entries in ((abandoned, first.logged()), (kept, first.logged()[:3] + second.logged() + third.logged())):
         assert curve == [(entry["num_updates"], pytest.approx(entry["lr"])) for entry in entries]

@@ -19,8 +19,8 @@ class ModelOptions(Options):
     audio_extract_type: str = option(
         "w2v_conv",
         "the encoder family: `w2v_conv` (convolutions over the waveform, then a Transformer), `melspec` (log-mel "
-        "frames, then a Transformer), `conformer` (log-mel frames, then a Conformer), `muq` (that of MuQ and "
-        "MusicFM), or one that you registered",
+        "frames, then a Transformer), `conformer` (log-mel frames, then a Conformer), `mel_cnn` (the same with 2-D "
+        "convolutions before it), `muq` (that of MuQ and MusicFM), or one that you registered",
     )
     extractor_mode: str = option(
         "default",
@@ -40,7 +40,9 @@ class ModelOptions(Options):
         least=1e-6,
         in_repr=False,  # as for `heads`
     )
-    subsampler_channels: int = option(512, "the channels of the `muq` encoder's subsampler", least=1, in_repr=False)
+    subsampler_channels: int = option(
+        512, "the channels of the last 2-D convolution of `mel_cnn`, and of each of `muq`", least=1, in_repr=False
+    )
     depthwise_conv_kernel_size: int = option(
         31, "the kernel size of the convolution in each Conformer layer; it must be odd", least=1
     )
@@ -55,8 +57,7 @@ class ModelOptions(Options):
     )
     frozen_projection: bool = option(
         False,
-        "freeze the projection from the front end's features to the encoder's width at its initial weights, which for "
-        "the Conformer respond little to the playback level and the treble",
+        "freeze the projection from the front end's features to the encoder's width at its initial weights",
     )
     encoder_layers: int = option(12, "the number of encoder layers", least=1, most=1000)
     encoder_embed_dim: int = option(768, "the width of the encoder", least=1)

@@ -180,6 +180,12 @@ class TaskOptions(Options):
         "for a twentieth of the run and at most 500 updates",
         least=-1,
     )
+    recipe_version: int = option(
+        1,
+        "the version of the preset's recipe. A run that began under another one keeps all of its own options, unless "
+        "you give others",
+        least=1,
+    )
     paper_batch_hours: float = option(
         0.0, "the hours of audio in one update in the paper; the launcher's plan compares your batch with it", least=0
     )

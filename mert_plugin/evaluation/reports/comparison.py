@@ -21,6 +21,7 @@ from mert_plugin.storage.text import open_text
 logger = logging.getLogger(__name__)
 
 _SEED = "common.seed"
+_NO_SPLITS = ("train", "untrained", "logmel")  # among the folders of TensorBoard
 _HOURS_LEFT = "speed/hours_left"
 _CLOCK_SLACK = 0.005  # of the hours: the rank that logs them need not be the one whose clock ends the run
 _NOT_SHOWN = (
@@ -91,14 +92,17 @@ def read_run(folder: Path) -> Run:
     steps = []
     scores: dict[str, float] = {}
     for split in sorted(
-        (path for path in logs.glob("*") if path.is_dir() and path.name != "train"), key=lambda p: (p.name == "eval", p)
+        (path for path in logs.glob("*") if path.is_dir() and path.name not in _NO_SPLITS),
+        key=lambda p: (p.name == "eval", p),
     ):
         step, scalars = _last_scalars(split)
         steps.append(step)
         if accuracies := [value for tag, value in scalars.items() if tag.startswith("accuracy/")]:
             scalars["accuracy"] = statistics.fmean(accuracies)
-        scores |= {f"{split.name}/{tag}": scalars[tag] for tag in ("loss", "accuracy") if tag in scalars}
+        scores |= {f"{split.name}/{tag}": scalars[tag] for tag in ("loss", "accuracy", "retrieval") if tag in scalars}
         scores |= {tag: value for tag, value in scalars.items() if tag.startswith("eval/")}
+    if "eval/mean" in scores and (logs / "untrained").is_dir() and (untrained := _last_scalars(logs / "untrained")[1]):
+        scores["eval/mean over untrained"] = scores["eval/mean"] - untrained["eval/mean"]
     hours = options.get("task.train_hours")
     finished = _had_used_hours(logs / "train", hours, min(steps, default=0)) if hours else None
     return Run(folder, options, max(steps, default=0), scores, finished)

@@ -111,6 +111,8 @@ def _difference(output: Tensor, expected: Tensor) -> Tensor:
 def _write_model(encoder: Checkpoint, whole: Checkpoint, head: ClassifierHead | None, folder: Path) -> None:
     """Write MERT as a stock `HubertModel`, and any other built-in encoder with its code."""
     family = family_of(encoder.model, encoder.task.sample_rate)
+    if not family.has_mask_embedding:
+        encoder = dataclasses.replace(encoder, weights={k: v for k, v in encoder.weights.items() if k != "mask_emb"})
     layout = as_hubert(encoder) if family.is_hubert else as_own(encoder, whole, family.weight_options)
     if head is not None:
         layout = _with_classifier(layout, head, family.is_hubert)

@@ -11,6 +11,7 @@ from typing import Any
 
 from mert_plugin.checkpoints.folder import is_model_name, resumed_config
 from mert_plugin.config.batch import with_batch_for
+from mert_plugin.config.begun import with_begun_recipe
 from mert_plugin.config.options.task import STRATEGIES
 from mert_plugin.config.overrides import apply_overrides, override_key
 from mert_plugin.config.paths import absolute, path_override, path_value
@@ -145,6 +146,8 @@ def make_plan(request: Request, environ: Mapping[str, str], for_this_machine: bo
     if for_this_machine and topology.nnodes == 1 and placement.master_port is None:
         topology = dataclasses.replace(topology, master_port=free_port())  # so that two runs can share a machine
     stored = resumed_config(run)
+    run, begun = with_begun_recipe(run, stored)
+    notes += begun
     if run.is_pretraining and (stored or run.config).get("checkpoint", {}).get("finetune_from_model"):
         run, adapting = run.adapted(adaptation(run))
         notes += adapting

@@ -70,7 +70,7 @@ class Head(nn.Module):
     has_flat_options: ClassVar[bool] = False  # whether they lie directly under `model`, as in the original MERT
     enabled_by: ClassVar[str | None] = None  # the flat option that turns it on
     needs_pairs: ClassVar[bool] = False  # whether every second crop should come from the track of the one before it
-    gathers: ClassVar[bool] = False  # whether every training pass gathers from all ranks
+    compares_clips: ClassVar[bool] = False  # whether a clip's loss depends on the others in its micro-batch
     can_be_captured: ClassVar[bool] = True  # whether `forward` is one graph that never reads a value on the host
     label_sets: Sequence[LabelSet] = ()  # whose dictionaries and teachers a checkpoint records
 

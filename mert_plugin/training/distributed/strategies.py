@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -77,8 +77,10 @@ class Replicated:
         """Adapt a fairseq optimiser to the strategy. Return the torch optimiser that holds this rank's state."""
         return optimizer.optimizer
 
-    def squared_norm(self) -> Tensor:
-        return gradient_norm(self.parameters).double().square()
+    def squared_norm(self, parameters: Iterable[Tensor] | None = None) -> Tensor:
+        """Of the gradient of all parameters, or of some."""
+        own = [each for each in (self.parameters if parameters is None else parameters) if each.grad is not None]
+        return gradient_norm(own).double().square() if own else torch.zeros((), device=self.world.device).double()
 
     def weights(self) -> dict[str, Tensor]:
         """Return CPU copies of the parameters and buffers on rank 0. All ranks must call this together."""
@@ -136,8 +138,8 @@ class FullySharded(Replicated):
             fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
         return self.step
 
-    def squared_norm(self) -> Tensor:
-        return self.world.sum(super().squared_norm())
+    def squared_norm(self, parameters: Iterable[Tensor] | None = None) -> Tensor:
+        return self.world.sum(super().squared_norm(parameters))
 
     def weights(self) -> dict[str, Tensor]:
         from torch.distributed.checkpoint.state_dict import get_model_state_dict

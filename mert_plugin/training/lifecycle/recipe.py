@@ -11,6 +11,7 @@ from mert_plugin.checkpoints.folder import checkpoint_file, resume_sources
 from mert_plugin.checkpoints.format import Checkpoint, read_checkpoint
 from mert_plugin.checkpoints.sources import read_outline
 from mert_plugin.config.batch import with_batch_for
+from mert_plugin.config.begun import with_begun_recipe
 from mert_plugin.config.options.changes import differing
 from mert_plugin.config.options.model import ModelOptions
 from mert_plugin.config.options.support import HEADS_PREFIX
@@ -23,6 +24,7 @@ from mert_plugin.training.distributed.world import World
 
 logger = logging.getLogger(__name__)
 
+_MERT_FAST = {"conformer", "mel_cnn"}  # each of its presets can train either
 _KEPT = {
     "task": (
         *("crop_level_db", "random_gain_db", "random_eq_db", "low_pass_prob", "lossy_coding_prob"),
@@ -43,9 +45,10 @@ def with_its_own_recipe(run: RunConfig, world: World) -> RunConfig:
     others.
     """
     stored = world.on_first(lambda: stored_options(run))
+    run, begun = with_begun_recipe(run, stored.config if stored else None)
     run, adapting = run.adapted(world.on_first(lambda: adaptation(run, stored)))
     run, notes = with_batch_for(run, world.size, stored.config if stored else None)
-    for note in [*adapting, *notes]:
+    for note in [*begun, *adapting, *notes]:
         logger.info(note)
     if stored is None:
         return run
@@ -80,16 +83,15 @@ def adaptation(run: RunConfig, stored: _Stored | None) -> dict[str, Any]:
         rate = [float(f"{ADAPTED_RATE_SHARE * each:.3g}") for each in run.config["optimization"]["lr"]]
     else:
         return {}
-    if (
-        source.model.audio_extract_type != run.model.audio_extract_type
-        and "model.audio_extract_type" not in run.users_keys
-    ):
+    families = {source.model.audio_extract_type, run.model.audio_extract_type}
+    follows = "model.audio_extract_type" not in run.users_keys
+    if follows and len(families) > 1 and families != _MERT_FAST:
         raise UserError(
             f"The model to start from has the encoder {source.model.audio_extract_type}, but the preset has "
             f"{run.model.audio_extract_type}. Choose a preset of its own kind; or, to load only the layers that fit, "
             f"give model.audio_extract_type={run.model.audio_extract_type}."
         )
-    names = family_of(run.model, run.task.sample_rate).weight_options
+    names = family_of(source.model if follows else run.model, run.task.sample_rate).weight_options
     changed = (key for key, _, _ in differing(source.model, run.model, names))
     values |= {key: getattr(source.model, key.removeprefix("model.")) for key in changed}
     values |= {"task.normalize": source.task.normalize, "optimization.lr": rate}

@@ -133,11 +133,12 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
         weight_bytes = sum(4 * parameter.numel() for parameter in model.parameters())
         saver = cleanup.enter_context(closing(Saver(store, world, snapshot, weight_bytes)))
         log = TrainingLog(run, progress, state.throughput, state.precision, reporter)
-        validator, trainer = Validator(run, parts.task, strategy, reporter, scores), Trainer(run, world, state, feed)
+        validator = run_state.track("validator", Validator(run, parts.task, strategy, reporter, scores))
+        trainer = Trainer(run, world, state, feed)
         callbacks = Callbacks(run, world, progress, clock, state.learning_rate, ranking, log, validator, saver)
         gc.freeze()  # or each full collection would scan all imported objects while the device waits
-        if run.init_from and not progress.updates and not run.dataset.validate_after_updates:
-            validator(progress.updates, progress.epoch)  # the warm start's baseline, to compare later validations with
+        if (run.init_from or run.is_pretraining) and not progress.updates and not run.dataset.validate_after_updates:
+            validator(progress.updates, progress.epoch)  # to compare later validations with
         trainer.train(callbacks)
 
 

@@ -8,15 +8,18 @@ from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
 
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import summary
 
 from mert_plugin.config.run import RunConfig
 from mert_plugin.storage.writes import append
 from mert_plugin.training.reporting.events import EventWriter
 from mert_plugin.training.reporting.wandb_run import Logged, WandbRun
-from mert_plugin.training.validation.loop import SCORE_PREFIX, Validation
+from mert_plugin.training.validation.loop import RETRIEVAL, SCORE_PREFIX, Validation
 
 logger = logging.getLogger(__name__)
+
+BASELINES = ("untrained", "logmel")
 
 
 class LogFile(logging.Handler):
@@ -37,8 +40,10 @@ class Reporter:
         self._run = run
         self._writers: dict[str, EventWriter] = {}
         if (folder := run.folders().tensorboard) is not None:
-            for name in ("train", *run.valid_splits, *["eval"] * bool(run.suite)):
+            for name in ("train", *run.valid_splits, *("eval", *BASELINES) * bool(run.suite)):
                 self._writers[name] = EventWriter(folder / name, updates)
+            if not updates:  # above the others, so that the HParams page shows their metrics in this run's row
+                EventWriter(folder, 0).add(0, [hparams_pb(_hyperparameters(run))])
         self._wandb = WandbRun(run, self._history) if run.common.wandb_project else None
 
     def _history(self) -> list[Logged]:
@@ -66,14 +71,30 @@ class Reporter:
             parts.append(f"{timedelta(seconds=round(3600 * scalars['speed/hours_left']))} left")
         self._report("train", update, {**scalars, "epoch": epoch}, parts)
 
-    def scores(self, update: int, scores: Mapping[str, float]) -> None:
-        parts = [f"{name.removeprefix(SCORE_PREFIX)} {score:.1%}" for name, score in scores.items()]
-        self._report("eval", update, scores, [f"scores at update {update}", *parts])
+    def scores(
+        self,
+        update: int,
+        scores: Mapping[str, float],
+        layers: Mapping[str, int],
+        baselines: Mapping[str, Mapping[str, float]],
+    ) -> None:
+        """Each baseline has a folder of its own, so that TensorBoard draws it as a level line in the same charts."""
+        parts = [
+            f"{name.removeprefix(SCORE_PREFIX)} {score:.1%} (untrained {baselines['untrained'][name]:.1%})"
+            for name, score in scores.items()
+        ]
+        best = {f"best_layer/{task}": layer for task, layer in layers.items()}
+        self._report("eval", update, {**scores, **best}, [f"scores at update {update}", *parts])
+        for name, values in baselines.items():
+            self._record(name, update, values)
 
     def validation(self, split: str, update: int, result: Validation) -> None:
         scalars = result.scalars
         parts = [f"{split} at update {update}", *_quality(scalars)]
         parts += [f"effective rank {scalars['effective_rank']:.1f}"] if "effective_rank" in scalars else []
+        if RETRIEVAL in scalars:
+            gain = scalars.get(f"{RETRIEVAL}_gain")
+            parts.append(f"retrieval {scalars[RETRIEVAL]:.1%}" + ("" if gain is None else f" ({100 * gain:+.1f})"))
         self._report(split, update, scalars, parts)
         if split in self._writers and "effective_rank" in scalars:
             from mert_plugin.training.reporting.pictures import pictures  # matplotlib takes a while to import
@@ -86,10 +107,22 @@ class Reporter:
             logger.info(json.dumps({"split": name, "num_updates": update, **scalars}))
         elif self._run.common.log_format != "none":
             logger.info(" | ".join(parts))
+        self._record(name, update, scalars)
+
+    def _record(self, name: str, update: int, scalars: Mapping[str, float]) -> None:
         if name in self._writers:
             self._writers[name].add(update, [summary.scalar(tag, float(value)) for tag, value in scalars.items()])
         if self._wandb is not None:
             self._wandb.log(update, name, scalars)
+
+
+def _hyperparameters(run: RunConfig) -> dict[str, bool | int | float | str]:
+    sections = ("task", "model", "criterion", "optimization", "optimizer", "lr_scheduler")
+    options = run.shared_options().items()
+    shown = {key: value for key, value in options if key.startswith((*sections, "common.seed", "dataset.max_tokens"))}
+    return {
+        key: value if isinstance(value, bool | int | float) else ascii(value).strip("'") for key, value in shown.items()
+    }
 
 
 def _quality(scalars: Mapping[str, float]) -> list[str]:

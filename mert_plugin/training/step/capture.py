@@ -28,7 +28,7 @@ class Capture:
             "batch norm, whose statistics padding to a fixed shape would change": has_batch_norm,
             "task.strategy=fsdp": run.task.strategy == "fsdp",
             "model.random_codebook": run.model.random_codebook > 0,
-            **{f"the {h.name} head": not h.can_be_captured or (h.gathers and world.size > 1) for h in heads},
+            **{f"the {h.name} head": not h.can_be_captured or h.compares_clips for h in heads},
         }
         for option in (option for option, is_set in conflicts.items() if is_set and run.task.capture):
             logger.warning("The step is not captured, since it cannot be one fixed graph with %s.", option)

@@ -41,9 +41,9 @@ def fitting(peak_bytes: Callable[[int], float], idle_bytes: float, free_bytes: f
 class Merging:
     """The number of micro-batches per pass. It is kept until its options change, so that a resume is exact."""
 
-    def __init__(self, run: RunConfig, world: World, has_batch_norm: bool = False) -> None:
-        """Batch norm takes its statistics over a pass, so with it a pass is always one micro-batch."""
-        self._world, self._most = world, 1 if has_batch_norm else max(run.optimization.update_freq)
+    def __init__(self, run: RunConfig, world: World, compares_clips: bool = False) -> None:
+        """If the model `compares_clips`, as batch norm and a contrastive loss do, a pass is always one micro-batch."""
+        self._world, self._most = world, 1 if compares_clips else max(run.optimization.update_freq)
         asked = run.optimization.merge_batches
         self._basis = [asked, self._most, *run.dataset.limits, run.task.max_sample_size, run.task.capture]
         self.count: int | None = 1 if self._most == 1 else None if asked == "auto" else min(asked, self._most)

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from fairseq.logging import metrics
 from torch import Tensor
@@ -13,11 +14,12 @@ from torch import Tensor
 from mert_plugin.config.options.support import open_sections
 from mert_plugin.config.run import RunConfig
 from mert_plugin.data.batches import Batch
+from mert_plugin.data.corpus.mixture import AnySplit
 from mert_plugin.data.loading.collation import announcer
 from mert_plugin.data.loading.loader import Loader
 from mert_plugin.data.loading.schedule import Epoch, Position
 from mert_plugin.dsp.framing import within
-from mert_plugin.dsp.statistics import perplexity
+from mert_plugin.dsp.statistics import mean_average_precision, perplexity
 from mert_plugin.errors import UserError, listed, suggestion
 from mert_plugin.models.heads.base import Head, Monitor
 from mert_plugin.models.with_heads import Terms
@@ -30,13 +32,15 @@ from mert_plugin.training.upload import Uploader
 logger = logging.getLogger(__name__)
 
 SCORE_PREFIX = "eval/"  # of the scores of `task.evaluate`
+RETRIEVAL, RETRIEVED_CROPS = "retrieval", 1024
 
 
 def check_best_metric(run: RunConfig, heads: Iterable[Head], scores: Sequence[str]) -> None:
     """Reject a `best_checkpoint_metric` that no validation will produce."""
     metric, names = run.checkpoint.best_checkpoint_metric, ["loss", *scores]
     if run.dataset.valid_splits:
-        names += ["effective_rank", *(name for head in heads for name in head.metric_names)]
+        names += ["effective_rank", RETRIEVAL, *(name for head in heads for name in head.metric_names)]
+        names += [f"{RETRIEVAL}_gain", *(f"effective_rank/layer_{n}" for n in range(run.model.encoder_layers + 1))]
     may_be_the_users = {"task", "criterion"} & set(open_sections(run.config)) and not metric.startswith(SCORE_PREFIX)
     if metric not in names and not may_be_the_users:
         raise UserError(
@@ -63,29 +67,49 @@ def effective_rank(moments: Tensor) -> float:
 class _OutputStatistics:
     """Collects validation statistics that need the model's outputs rather than the criterion's sums."""
 
-    def __init__(self, model: Any, world: World) -> None:
-        self._world, width = world, model.family.width
-        self._moments = torch.zeros(width + 1, width + 1, dtype=torch.float64, device=world.device)
+    def __init__(self, model: Any, world: World, split: AnySplit) -> None:
+        self._world, self._split, size = world, split, model.family.width + 1
+        self._moments = torch.zeros(model.family.layers + 1, size, size, dtype=torch.float64, device=world.device)
         self._monitors: dict[str, Monitor] = {name: head.monitor() for name, head in model.loss_heads.items()}
         self._latest: Terms | None = None
+        self._crops: list[tuple[int, int, np.ndarray]] = []  # each one's place in the split's order, track and means
 
     def see(self, model: torch.nn.Module, inputs: object, output: object) -> None:
         self._latest = output if isinstance(output, Terms) else self._latest
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: Batch, place: int) -> None:
+        """`place` is the batch's place among those of all ranks."""
         if (terms := self._latest) is None:
             return
         for name, monitor in self._monitors.items():
             monitor.add(terms.heads[name], batch)
-        if (mask := batch.mask) is not None:
-            output = terms.output
-            own = output.flatten(0, 1) if mask.frames is None else output[within(mask.frames, output.shape[1])]
-            features = torch.nn.functional.pad(own, (1, 0), value=1.0).double()
-            self._moments += features.T @ features
+        if (mask := batch.mask) is None:
+            return
+        layers = torch.stack([*terms.lower, terms.output])  # [layers, clips, frames, width]
+        features = torch.nn.functional.pad(layers, (1, 0), value=1.0)
+        if mask.frames is not None:
+            features = features * within(mask.frames.to(layers.device), layers.shape[2])[..., None]
+        for moments, frames in zip(self._moments[-len(layers) :], features.flatten(1, 2)):
+            moments += frames.double().T @ frames.double()
+        if len(self._crops) < RETRIEVED_CROPS:
+            sums = features.sum(dim=2, dtype=torch.float32).transpose(0, 1).cpu().numpy()
+            tracks = [self._split.track_rows(row).start for row in batch.clips.rows.tolist()]
+            self._crops += [(place, track, own[:, 1:] / own[:, :1]) for track, own in zip(tracks, sums)]
+
+    def _retrieval(self) -> dict[str, float]:
+        """In the best layer, how well each crop finds the other crops of its track."""
+        crops = sorted((crop for own in self._world.gather(self._crops) for crop in own), key=lambda crop: crop[0])
+        tracks = np.array([track for _, track, _ in crops[:RETRIEVED_CROPS]])
+        if not 1 < len(set(tracks)) < len(tracks):  # no crop could be wrong, or none right
+            return {}
+        layers = np.stack([means for _, _, means in crops[:RETRIEVED_CROPS]], axis=1)
+        return {RETRIEVAL: max(mean_average_precision(layer, tracks) for layer in layers)}
 
     def result(self, scalars: dict[str, float]) -> Validation:
-        if (moments := self._world.sum(self._moments))[0, 0]:
-            scalars["effective_rank"] = effective_rank(moments)
+        moments = self._world.sum(self._moments)
+        ranks = {f"effective_rank/layer_{n}": effective_rank(own) for n, own in enumerate(moments) if own[0, 0]}
+        if ranks:
+            scalars |= {"effective_rank": list(ranks.values())[-1], **ranks, **self._retrieval()}
         for monitor in self._monitors.values():
             scalars |= monitor.scalars(self._world.sum)
         return Validation(scalars, list(self._monitors.values()))
@@ -94,7 +118,7 @@ class _OutputStatistics:
 @torch.no_grad()
 def validate(run: RunConfig, world: World, task: Any, step: Step, split: str, epoch: int) -> Validation | None:
     """Validate on one split through the task's `valid_step` and `reduce_metrics`. Return None if asked to stop."""
-    options, watch, logs = run.dataset, _OutputStatistics(step.model, world), []
+    options, watch, logs = run.dataset, _OutputStatistics(step.model, world, task.mixture.split(split)), []
     position = Position().under(options.valid_limits)
     plan = Epoch(split, task.mixture.split(split), options.valid_seed, position, training=False)
     steps = min(plan.steps(world.size), options.max_valid_steps or len(plan))
@@ -110,7 +134,7 @@ def validate(run: RunConfig, world: World, task: Any, step: Step, split: str, ep
         announce=announcer(task.mixture, task.corruption),
     )
     with closing(loader), step.model.register_forward_hook(watch.see):
-        for _ in orders:
+        for index in range(steps):
             loader.release()  # its memory is not pinned, so an upload has made a copy
             try:
                 batch, fault = next(loader)[0], None
@@ -129,7 +153,7 @@ def validate(run: RunConfig, world: World, task: Any, step: Step, split: str, ep
                 logger.warning("Left out of validation, as the loss is not finite: %s", ", ".join(batch.names))
             elif not batch.filler:
                 logs.append(log)
-                watch.add(batch)
+                watch.add(batch, index * world.size + world.rank)
     with metrics.aggregate(new_root=True) as meters:
         task.reduce_metrics([log for theirs in world.gather(logs) for log in theirs], step.criterion)
     scalars = {name: value for name, value in meters.get_smoothed_values().items() if name != "bsz"}

@@ -6,14 +6,16 @@ from typing import Any
 
 from mert_plugin.checkpoints.folder import BEST_CHECKPOINT, among_best, best_files
 from mert_plugin.config.run import RunConfig
-from mert_plugin.training.validation.loop import SCORE_PREFIX
+from mert_plugin.training.validation.loop import RETRIEVAL, SCORE_PREFIX
 
 
 class Ranking:
     def __init__(self, run: RunConfig) -> None:
         self._options, self._folder = run.checkpoint, run.folders().checkpoints
         metric = self._options.best_checkpoint_metric
-        self._sign = -1 if self._options.maximize_best_checkpoint_metric or metric.startswith(SCORE_PREFIX) else 1
+        self._sign = (
+            -1 if self._options.maximize_best_checkpoint_metric or metric.startswith((SCORE_PREFIX, RETRIEVAL)) else 1
+        )
         self.forget()
 
     def forget(self) -> None:

@@ -3,17 +3,19 @@
 import dataclasses
 import tempfile
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from mert_plugin.checkpoints.format import Checkpoint
 from mert_plugin.encoders.loading import encoder_of
-from mert_plugin.evaluation.run import Evaluation
-from mert_plugin.evaluation.sources import ModelSource
+from mert_plugin.evaluation.run import UNTRAINED, Evaluation
+from mert_plugin.evaluation.scoring import Result
+from mert_plugin.evaluation.sources import ModelSource, hand_made
 from mert_plugin.evaluation.table import read_tables
 from mert_plugin.runtime.status import Stopped, stop_requested
 from mert_plugin.storage.digests import digest
@@ -22,12 +24,19 @@ from mert_plugin.training.distributed.world import World
 from mert_plugin.training.validation.loop import SCORE_PREFIX
 
 
+class Scored(NamedTuple):
+    scores: dict[str, float]  # of each task, and their mean
+    layers: dict[str, int]  # the best for each task
+    baselines: dict[str, dict[str, float]]  # the same scores of the untrained network and of log-mel features
+
+
 class Scores:
     """Scores a model on a suite. All ranks must call it together, but only rank 0 reads the suite."""
 
     def __init__(self, suite: Path, world: World, fresh: Checkpoint) -> None:
         self._world, self._fresh = world, fresh
         self._latest: dict[str, Any] = {}  # for the model card
+        self._baselines: dict[str, dict[str, dict[str, float]]] = {}  # by the suite's identity, so they are scored once
         self.names, self.identity = world.on_first(lambda: self._read(suite))
 
     def _read(self, suite: Path) -> tuple[list[str], str]:
@@ -40,12 +49,12 @@ class Scores:
         return [SCORE_PREFIX + name for name in (*(task.name for task in tasks), MEAN)], digest(rows)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._latest
+        return {**self._latest, "baselines": self._baselines} if self._latest else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._latest = state
+        self._latest, self._baselines = state, state.get("baselines", {})
 
-    def __call__(self, weights: dict[str, torch.Tensor], updates: int) -> dict[str, float] | None:
+    def __call__(self, weights: dict[str, torch.Tensor], updates: int) -> Scored | None:
         """Return the score on each task, or None if a stop was requested meanwhile."""
         stops = threading.Event()
         with ThreadPoolExecutor(1) as thread:
@@ -57,12 +66,14 @@ class Scores:
                     stops.set()
                     return None
                 if not is_busy:
-                    scores = self._world.on_first(lambda: {} if work is None else work.result())
-                    named = {name.removeprefix(SCORE_PREFIX): float(score) for name, score in scores.items()}
+                    scored = self._world.on_first(lambda: None if work is None else work.result())
+                    assert scored is not None  # it is rank 0's
+                    named = {name.removeprefix(SCORE_PREFIX): float(score) for name, score in scored.scores.items()}
                     self._latest = {"updates": updates, "scores": named}
-                    return scores
+                    self._baselines = {self.identity: scored.baselines}
+                    return scored
 
-    def _scores(self, weights: dict[str, torch.Tensor], stops: threading.Event) -> dict[str, float]:
+    def _scores(self, weights: dict[str, torch.Tensor], stops: threading.Event) -> Scored:
         def tick() -> None:
             if stops.is_set():
                 raise Stopped
@@ -70,8 +81,17 @@ class Scores:
         device = self._world.device
         if device.type == "cuda":
             torch.cuda.set_device(device)  # each thread has its own
-        model = ModelSource("The model", encoder_of(dataclasses.replace(self._fresh, weights=weights)), device)
+        checkpoint, known = dataclasses.replace(self._fresh, weights=weights), self._baselines.get(self.identity, {})
+        model = ModelSource("The model", encoder_of(checkpoint), device)
+        new = [] if known else [ModelSource(UNTRAINED, encoder_of(checkpoint, False), device), hand_made(device)[0]]
         with tempfile.TemporaryDirectory(prefix="mert-features-") as folder:
-            outcomes = self._evaluation.run([model], [], device, Path(folder), tick)
-        scores = [outcome.models[model.name].score for outcome in outcomes]
+            outcomes = self._evaluation.run([model], new, device, Path(folder), tick)
+        return Scored(
+            self._named([outcome.models[model.name] for outcome in outcomes]),
+            {outcome.table.task.name: outcome.models[model.name].layer for outcome in outcomes},
+            known or {each.name: self._named([outcome.baselines[each.name] for outcome in outcomes]) for each in new},
+        )
+
+    def _named(self, results: Sequence[Result]) -> dict[str, float]:
+        scores = [float(result.score) for result in results]
         return dict(zip(self.names, [*scores, fmean(scores)]))
