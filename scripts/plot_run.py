@@ -35,6 +35,7 @@ def read_curves(folder: Path) -> dict[str, Curve]:
         ACCURACY: mean([f"accuracy/{label}" for label in labels], 100),
         COMMONEST: mean([f"commonest/{label}" for label in labels], 100),
         **{f"loss/{head}": mean([f"loss/{head}"]) for head in heads},
+        "Retrieval (%)": mean(["retrieval"], 100),
         "Effective rank": mean(["effective_rank"]),
         "Learning rate": mean(["lr"]),
     }

@@ -27,6 +27,7 @@ _ROWS, _LABELLED_ROWS, _CPU_ROWS = 65_536, 16_384, 1024
 _QUIET = (
     *("common.log_format=json", "common.tensorboard_logdir=null", "common.wandb_project=null"),
     *("dataset.disable_validation=true", "checkpoint.no_save=true", "optimization.max_update=100000000"),
+    "model.tokenizer_updates=10",  # an update takes as long with a rough teacher
 )
 
 

@@ -21,13 +21,9 @@ MATRICES = "matrices"
 
 def mark_matrices(model: Any) -> None:
     """Tag Muon's matrices with `param_group`, as fairseq's `composite` does, since optimisers get no names."""
-    layers = [
-        each for each in (*model.post_extract_proj.modules(), *model.encoder.modules()) if isinstance(each, nn.Linear)
-    ]
-    for module in (
-        *layers,
-        *(each for each in model.feature_extractor.modules() if getattr(each, "has_matrix", False)),
-    ):
+    above = (*model.post_extract_proj.modules(), *model.encoder.modules())
+    convolutions = [each for each in model.feature_extractor.modules() if getattr(each, "has_matrix", False)]
+    for module in (*convolutions, *(each for each in above if isinstance(each, nn.Linear))):
         if not hasattr(module.weight, "param_group"):
             module.weight.param_group = MATRICES  # type: ignore[union-attr]
 

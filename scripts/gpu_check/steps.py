@@ -162,7 +162,7 @@ def _speed(check: Check, preset: str, *overrides: str) -> None:
         *overrides,
         *[f"--data={Path(data or '').resolve()}"] * bool(is_fast and data),
     ]
-    words += ["model.tokenizer_updates=10", *["task.max_sample_size=120000"] * check.is_small] * ("MuQ" in preset)
+    words += ["task.max_sample_size=120000"] * (check.is_small and (is_fast or "MuQ" in preset))
     words += ["--seconds=0", "common.log_interval=1"] if check.is_small else ["--seconds=10"]
     figures = _json(output := check.run(*_MERT, "bench", *words, "--nproc-per-node=1", "--json"))
     require("be captured" not in output, "The step or the optimiser could not be captured.")

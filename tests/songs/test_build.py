@@ -19,7 +19,7 @@ from benchmarks.songs.midi import DRUMS, Key, Note, Score, estimate_key, read_sc
 from mert_plugin.errors import UserError
 from tests.helpers import ROOT
 
-SOUNDFONT = Path("/usr/share/sounds/sf2/default-GM.sf2")
+SOUNDFONT = Path("/usr/share/sounds/sf2/TimGM6mb.sf2")  # the default one depends on what else is installed
 needs_fluidsynth = pytest.mark.skipif(
     not (shutil.which("fluidsynth") and SOUNDFONT.exists()), reason="needs Debian's fluidsynth"
 )

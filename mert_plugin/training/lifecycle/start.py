@@ -134,6 +134,8 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
         saver = cleanup.enter_context(closing(Saver(store, world, snapshot, weight_bytes)))
         log = TrainingLog(run, progress, state.throughput, state.precision, reporter)
         validator = run_state.track("validator", Validator(run, parts.task, strategy, reporter, scores))
+        if music.outdates_scores:
+            validator.at_start.clear()
         trainer = Trainer(run, world, state, feed)
         callbacks = Callbacks(run, world, progress, clock, state.learning_rate, ranking, log, validator, saver)
         gc.freeze()  # or each full collection would scan all imported objects while the device waits
