@@ -12,7 +12,15 @@ from mert_plugin.config.run import RunConfig
 
 _OF_THE_TASK = (
     *("recipe_version", "labels", "online_teachers", "normalize", "max_sample_size", "min_sample_size"),
-    *("transpose_semitones", "whole_semitones", "crop_level_db", "random_gain_db", "random_eq_db", "low_pass_prob", "lossy_coding_prob"),
+    *(
+        "transpose_semitones",
+        "whole_semitones",
+        "crop_level_db",
+        "random_gain_db",
+        "random_eq_db",
+        "low_pass_prob",
+        "lossy_coding_prob",
+    ),
     "batch_world_size",
 )
 _OF_FAIRSEQ = {

@@ -69,7 +69,9 @@ class Settings:
             raise UserError(f"{self.source} is a model of your own, {name}. Fine-tune its export, from `mert export`.")
         return checkpoint
 
-    def plan(self, checkpoint: Checkpoint, table: Table, file: Path, for_this_machine: bool) -> Plan:
+    def plan(
+        self, checkpoint: Checkpoint, table: Table, file: Path, for_this_machine: bool, best_layer: int = -1
+    ) -> Plan:
         """Write the run's config to `file`, and return its launch plan. `table` has splits."""
         assert table.splits is not None
         paths = {"data": str(self.folder / "data"), "run_dir": str(self.folder), "init_from": self.source}
@@ -86,6 +88,8 @@ class Settings:
             write_text(file, yaml.safe_dump(config))
             updates = configure(request)[1].optimization.max_update
             config = recipe(checkpoint, table.kind, table.splits, self.trained, updates)
+        if checkpoint.model.audio_extract_type == "mel_cnn":  # one of its layers has no pitch, and one is mostly pitch
+            config["model"]["favoured_layer"] = best_layer
         write_text(file, yaml.safe_dump(config))
         return make_plan(request, os.environ, for_this_machine)
 
@@ -152,7 +156,7 @@ class Finetuning:
         """Write the run's config and corpus, and return its launch plan."""
         table, data, framing = self._table, self._folder / "data", self._framing
         self._output.record(self._work)
-        plan = self._settings.plan(self._checkpoint, table, self._folder / CONFIG, for_this_machine=True)
+        plan = self._settings.plan(self._checkpoint, table, self._folder / CONFIG, True, self._probe.layer)
         write_dataset(table, data, framing.sample_rate_hz, framing.window_samples + 3 * framing.hop_samples)
         return plan
 

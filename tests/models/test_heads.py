@@ -1,8 +1,8 @@
 """Each head's target, and how options select the heads."""
 
-import numpy as np
 import re
 
+import numpy as np
 import pytest
 import torch
 from fairseq.checkpoint_utils import load_model_ensemble_and_task
@@ -69,8 +69,14 @@ def released_without_cqt(without_cqt, tmp_path):
 
 def test_a_released_run_without_them_resumes_without_them(corpus, tmp_path, released_without_cqt):
     options = (NO_CQT, f"checkpoint.continue_once={released_without_cqt}", "optimization.max_update=9")
-    text = FAST.read_text().replace("extends: base_fast", "extends: MERT_fast_tiny").replace("task:\n", "task:\n  normalize: false\n")
-    (preset := tmp_path / "with_the_presets_heads.yaml").write_text(re.sub(r"  audio_(chroma|register)_loss: true\n", "", text))
+    text = (
+        FAST.read_text()
+        .replace("extends: base_fast", "extends: MERT_fast_tiny")
+        .replace("task:\n", "task:\n  normalize: false\n")
+    )
+    (preset := tmp_path / "with_the_presets_heads.yaml").write_text(
+        re.sub(r"  audio_(chroma|register)_loss: true\n", "", text)
+    )
     resumed = train(corpus, tmp_path / "run", *options, preset=preset).ok()
     assert "model.audio_chroma_loss=False, model.audio_register_loss=False" in resumed.output
     assert resumed.updates() == 9

@@ -190,6 +190,13 @@ class ModelOptions(Options):
     trained_layers: int = option(
         -1, "train only the heads and this many of the top layers; -1 trains the whole model", least=-1
     )
+    favoured_layer: int = option(
+        -1,
+        "in fine-tuning, the layer that starts with nine tenths of the head's mix of layers; -1 starts all alike. For "
+        "a `mel_cnn` model, `mert finetune` gives the layer that the frozen probe chose",
+        least=-1,
+        in_repr=False,
+    )
     lora_rank: int = option(
         0,
         "in fine-tuning, train only a change of this rank to each linear layer of the trained layers (LoRA); 0 trains "
@@ -249,6 +256,6 @@ class ModelOptions(Options):
         assert self.named_heads is not None
         if self.audio_chroma_loss and self.audio_cqt_bins % 7:
             raise UserError(f"model.audio_cqt_bins={self.audio_cqt_bins} must be a multiple of its 7 octaves.")
-        for name in ("audio_cqt_layer", "audio_register_layer"):
+        for name in ("audio_cqt_layer", "audio_register_layer", "favoured_layer"):
             if getattr(self, name) > self.encoder_layers:
                 raise UserError(f"model.{name} must be at most model.encoder_layers={self.encoder_layers}.")

@@ -75,7 +75,7 @@ def test_a_score_is_the_cosine_in_the_metric_of_the_shrunk_covariance(embed, sim
     assert [each["score"] for each in found] == pytest.approx(cosines[best], abs=2e-3)
 
 
-@pytest.mark.parametrize(("depth", "layer"), [(0, 0), (1, 1), (3, 1), (6, 1), (12, 2), (24, 4)])
+@pytest.mark.parametrize(("depth", "layer"), [(0, 0), (1, 0), (2, 1), (3, 1), (6, 1), (12, 2), (24, 4)])
 def test_the_default_layer_exists_at_any_depth(depth, layer):
     assert default_layer(depth) == layer
 

@@ -15,8 +15,8 @@ _BLOCK_ROWS = 4096
 
 
 def default_layer(depth: int) -> int:
-    """Return the layer one sixth of the way up. Layer 0 does worse in small collections, so it is the last resort."""
-    return min(depth, max(1, round(depth / 6)))
+    """Return the layer one sixth of the way up. That is layer 0 only where the next one is already the last."""
+    return max(1, round(depth / 6)) if depth > 1 else 0
 
 
 def blocks(vectors: np.ndarray) -> Iterator[np.ndarray]:

@@ -1,5 +1,6 @@
 """What the heads of fine-tuning share."""
 
+import math
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -23,6 +24,8 @@ class TaskHead(Head):
         assert setup.target is not None
         self.target, self.depth = setup.target, setup.family.layers  # the last layer that it reads
         self.layer_weights = nn.Parameter(torch.zeros(setup.family.layers + 1))
+        if (layer := setup.model.favoured_layer) >= 0:
+            self.layer_weights.detach()[layer] = math.log(9 * setup.family.layers) / GAIN
 
     @classmethod
     def is_enabled(cls, setup: HeadSetup) -> bool:
