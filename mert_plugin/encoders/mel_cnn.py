@@ -39,7 +39,8 @@ class Patches(nn.Module):
         super().__init__()
         self._size, self._stride = (5, (2, 2)) if is_first else (3, (2, 1))
         self.has_matrix = not is_first  # for Muon, which is why a row of the weight holds a whole kernel
-        self.weight = nn.Parameter(nn.init.kaiming_uniform_(torch.empty(outputs, self._size**2 * inputs), a=5**0.5))
+        self.weight = nn.Parameter(torch.empty(outputs, self._size**2 * inputs))
+        nn.init.kaiming_uniform_(self.weight, a=5**0.5)  # as for torch's convolutions
         self.norm = BatchNorm(outputs)
 
     def _kernels(self, weight: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ def speed(plan: Plan, gpu: str | None) -> Speed | None:
 def _folder(plan: Plan) -> Path:
     """The folder of timings that all runs share whose micro-batches cost the same."""
     run, task = plan.run, plan.run.task
-    model = {name: value for name, value in vars(run.model).items() if not name.startswith("valid_")}
+    model = {name: value for name, value in vars(run.model).items() if not name.startswith(("valid_", "tokenizer_"))}
     batch = task.max_sample_size, run.dataset.limits.clips(task.max_sample_size or 1), task.label_names
     how = task.precision, task.capture, task.strategy, run.common.cpu, run.config["optimizer"]["_name"]
     return cache_folder() / "timings" / hashlib.sha256(repr((model, batch, how)).encode()).hexdigest()[:16]
