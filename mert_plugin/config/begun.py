@@ -21,10 +21,10 @@ _OF_THE_TASK = (
         "low_pass_prob",
         "lossy_coding_prob",
     ),
-    "batch_world_size",
+    *("batch_world_size", "max_warmup_share"),
 )
 _OF_FAIRSEQ = {
-    "dataset": ("max_tokens",),
+    "dataset": ("max_tokens", "max_tokens_valid"),
     "distributed_training": ("distributed_world_size",),  # for which that batch is defined
     "optimization": ("max_update", "update_freq", "lr", "clip_norm"),
     "lr_scheduler": ("warmup_updates", "decay_share"),

@@ -119,7 +119,8 @@ def test_a_run_keeps_its_recipe_when_its_preset_changes(corpus, tmp_path):
     """A run of an earlier release, continued with one of today's presets, and then once more."""
     (file := tmp_path / "today.yaml").write_text("extends: MERT_fast_tiny\ntask: {precision: fp32}")
     options = (f"checkpoint.continue_once={ROOT}/tests/format_2/fast_checkpoint.pt", "optimization.max_update=12")
-    expected = train(corpus, tmp_path / "expected", *options, "optimization.clip_norm=10", preset=FAST).ok()
+    as_stored = ("optimization.clip_norm=10", "task.transpose_semitones=0")
+    expected = train(corpus, tmp_path / "expected", *options, *as_stored, preset=FAST).ok()
     first = train(corpus, tmp_path / "run", *options, preset=file, stop_at=10).ok(75)
     assert "keeps the options with which it began" in first.output
     assert_same_weights(train(corpus, tmp_path / "run", *options, preset=file).ok(), expected)
