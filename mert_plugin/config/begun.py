@@ -10,18 +10,10 @@ from mert_plugin.config.options.task import TaskOptions
 from mert_plugin.config.presets import Config, merged
 from mert_plugin.config.run import RunConfig
 
+PLAYBACK_OPTIONS = ("crop_level_db", "random_gain_db", "random_eq_db", "low_pass_prob", "lossy_coding_prob")
 _OF_THE_TASK = (
     *("recipe_version", "labels", "online_teachers", "normalize", "max_sample_size", "min_sample_size"),
-    *(
-        "transpose_semitones",
-        "whole_semitones",
-        "crop_level_db",
-        "random_gain_db",
-        "random_eq_db",
-        "low_pass_prob",
-        "lossy_coding_prob",
-    ),
-    *("batch_world_size", "max_warmup_share"),
+    *("transpose_semitones", "whole_semitones", *PLAYBACK_OPTIONS, "batch_world_size", "max_warmup_share"),
 )
 _OF_FAIRSEQ = {
     "dataset": ("max_tokens", "max_tokens_valid"),

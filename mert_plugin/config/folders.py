@@ -6,6 +6,9 @@ from pathlib import Path
 
 from mert_plugin.config.paths import absolute, decode_path
 
+UNTRAINED_FOLDER = "untrained"
+BASELINE_FOLDERS = (UNTRAINED_FOLDER, "logmel")  # in TensorBoard's folder, named after the baselines of the probes
+
 
 @dataclass(frozen=True)
 class Folders:

@@ -13,6 +13,7 @@ import numpy as np
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from mert_plugin.config.folders import BASELINE_FOLDERS, UNTRAINED_FOLDER
 from mert_plugin.config.paths import absolute, decode_path
 from mert_plugin.errors import UserError, listed
 from mert_plugin.evaluation.reports.comparability import label_differences, loss_differences
@@ -21,7 +22,7 @@ from mert_plugin.storage.text import open_text
 logger = logging.getLogger(__name__)
 
 _SEED = "common.seed"
-_NO_SPLITS = ("train", "untrained", "logmel")  # among the folders of TensorBoard
+_NO_SPLITS = ("train", *BASELINE_FOLDERS)  # among the folders of TensorBoard
 _HOURS_LEFT = "speed/hours_left"
 _CLOCK_SLACK = 0.005  # of the hours: the rank that logs them need not be the one whose clock ends the run
 _NOT_SHOWN = (
@@ -101,7 +102,8 @@ def read_run(folder: Path) -> Run:
             scalars["accuracy"] = statistics.fmean(accuracies)
         scores |= {f"{split.name}/{tag}": scalars[tag] for tag in ("loss", "accuracy", "retrieval") if tag in scalars}
         scores |= {tag: value for tag, value in scalars.items() if tag.startswith("eval/")}
-    if "eval/mean" in scores and (logs / "untrained").is_dir() and (untrained := _last_scalars(logs / "untrained")[1]):
+    baseline = logs / UNTRAINED_FOLDER
+    if "eval/mean" in scores and baseline.is_dir() and (untrained := _last_scalars(baseline)[1]):
         scores["eval/mean over untrained"] = scores["eval/mean"] - untrained["eval/mean"]
     hours = options.get("task.train_hours")
     finished = _had_used_hours(logs / "train", hours, min(steps, default=0)) if hours else None

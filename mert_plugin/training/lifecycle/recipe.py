@@ -11,7 +11,7 @@ from mert_plugin.checkpoints.folder import checkpoint_file, resume_sources
 from mert_plugin.checkpoints.format import Checkpoint, read_checkpoint
 from mert_plugin.checkpoints.sources import read_outline
 from mert_plugin.config.batch import with_batch_for
-from mert_plugin.config.begun import with_begun_recipe
+from mert_plugin.config.begun import PLAYBACK_OPTIONS, with_begun_recipe
 from mert_plugin.config.options.changes import differing
 from mert_plugin.config.options.model import ModelOptions
 from mert_plugin.config.options.support import HEADS_PREFIX
@@ -26,10 +26,7 @@ logger = logging.getLogger(__name__)
 
 _MERT_FAST = {"conformer", "mel_cnn"}  # each of its presets can train either
 _KEPT = {
-    "task": (
-        *("crop_level_db", "random_gain_db", "random_eq_db", "low_pass_prob", "lossy_coding_prob"),
-        "layerdrop_per_update",
-    ),
+    "task": (*PLAYBACK_OPTIONS, "layerdrop_per_update"),
     "model": ("audio_chroma_loss", "audio_register_loss", "mel_floor"),
 }
 

@@ -11,6 +11,7 @@ from statistics import fmean
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.utils.tensorboard import summary
 
+from mert_plugin.config.folders import BASELINE_FOLDERS, UNTRAINED_FOLDER
 from mert_plugin.config.run import RunConfig
 from mert_plugin.storage.writes import append
 from mert_plugin.training.reporting.events import EventWriter
@@ -18,8 +19,6 @@ from mert_plugin.training.reporting.wandb_run import Logged, WandbRun
 from mert_plugin.training.validation.loop import RETRIEVAL, SCORE_PREFIX, Validation
 
 logger = logging.getLogger(__name__)
-
-BASELINES = ("untrained", "logmel")
 
 
 class LogFile(logging.Handler):
@@ -40,7 +39,7 @@ class Reporter:
         self._run = run
         self._writers: dict[str, EventWriter] = {}
         if (folder := run.folders().tensorboard) is not None:
-            for name in ("train", *run.valid_splits, *("eval", *BASELINES) * bool(run.suite)):
+            for name in ("train", *run.valid_splits, *("eval", *BASELINE_FOLDERS) * bool(run.suite)):
                 self._writers[name] = EventWriter(folder / name, updates)
             if not updates:  # above the others, so that the HParams page shows their metrics in this run's row
                 EventWriter(folder, 0).add(0, [hparams_pb(_hyperparameters(run))])
@@ -80,7 +79,7 @@ class Reporter:
     ) -> None:
         """Each baseline has a folder of its own, so that TensorBoard draws it as a level line in the same charts."""
         parts = [
-            f"{name.removeprefix(SCORE_PREFIX)} {score:.1%} (untrained {baselines['untrained'][name]:.1%})"
+            f"{name.removeprefix(SCORE_PREFIX)} {score:.1%} (untrained {baselines[UNTRAINED_FOLDER][name]:.1%})"
             for name, score in scores.items()
         ]
         best = {f"best_layer/{task}": layer for task, layer in layers.items()}
