@@ -1,4 +1,4 @@
-"""Calls `mert_plugin.hooks` when, and only when, fairseq or Hydra is imported.
+"""Calls `mert_plugin.cli.hooks` when, and only when, fairseq or Hydra is imported.
 
 A .pth file imports this at every start of Python, because `fairseq-hydra-train` imports fairseq before any plugin.
 It therefore imports nothing but `sys`. `mert_plugin` imports it too, so our own commands work without that file.
@@ -16,7 +16,7 @@ class MertFinder:
             sys.meta_path.sort(key=lambda finder: finder is not self)
         if name.partition(".")[0] not in _PACKAGES:
             return None
-        from mert_plugin.hooks.imports import corrected_spec
+        from mert_plugin.cli.hooks import corrected_spec
 
         return corrected_spec(name, path, [finder for finder in sys.meta_path if finder is not self])
 

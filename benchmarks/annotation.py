@@ -13,14 +13,14 @@ import librosa
 import numpy as np
 
 from benchmarks.songs.midi import PROFILES
-from mert_plugin.cli.table import table
-from mert_plugin.errors import UserError
+from mert_plugin.core.commands import table
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.files import read_json
 from mert_plugin.evaluation.kinds import Beats, Kind, Metrics
+from mert_plugin.evaluation.suites import Task
+from mert_plugin.evaluation.supervised import clip_file, with_stored_splits
 from mert_plugin.evaluation.table import read_table
-from mert_plugin.finetuning.dataset import clip_file, with_stored_splits
-from mert_plugin.finetuning.job import RESULT
-from mert_plugin.storage.text import read_json
-from mert_plugin.tables.suite import Task
+from mert_plugin.inference.export.model_card import RESULT
 
 RATE_HZ = 22050  # for which librosa's defaults were chosen
 TOOLS = {"beats": "librosa's tracker", "key": "Chroma templates"}

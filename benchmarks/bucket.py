@@ -20,16 +20,15 @@ import soundfile
 from benchmarks.contenders import configure
 from benchmarks.loader import NAMES, resident_bytes
 from benchmarks.timing import machine
-from mert_plugin.audio.synthesis import synthesise
-from mert_plugin.data.loading.schedule import Position
-from mert_plugin.data.packs.format import TRACK, write_index
-from mert_plugin.data.packs.generation import Generation, PackedLabels, publish, store_file
-from mert_plugin.data.packs.writer import PackWriter, Segment, write_labels
-from mert_plugin.dsp.corruption import Corruption
+from mert_plugin.core.stores import store_at
+from mert_plugin.data.generations import Generation, PackedLabels, publish, store_file
+from mert_plugin.data.packs import TRACK, PackedSegment, PackWriter, write_index, write_labels
+from mert_plugin.data.schedule import Position
+from mert_plugin.dsp.augmentation import Corruption
+from mert_plugin.dsp.synthesis import synthesise
 from mert_plugin.encoders import family_of
-from mert_plugin.storage.stores import store_at
 from mert_plugin.tasks.pretraining import MertPretrainingTask
-from mert_plugin.training.distributed.world import World
+from mert_plugin.training.distributed import World
 from mert_plugin.training.feed import Feed
 from tests.s3 import NO_SERVER, find_rclone, serving
 
@@ -45,7 +44,7 @@ def write_packed(folder: Path, audio: np.ndarray, codec: str, tracks: int, track
     soundfile.write(last := io.BytesIO(), pcm[: lengths[-1]], 24000, "PCM_16", format=codec)
     for track in range(tracks_in_pack):
         files = [content.getvalue()] * (SEGMENTS_IN_TRACK - 1) + [last.getvalue()]
-        writer.add_track(Segment(f"{track}/{n}.{codec}", *each) for n, each in enumerate(zip(files, lengths)))
+        writer.add_track(PackedSegment(f"{track}/{n}.{codec}", *each) for n, each in enumerate(zip(files, lengths)))
     pack, lengths = writer.finish(), lengths * tracks_in_pack
     write_labels(store, pack, TEACHER, lengths, (np.ones((len(NAMES), TEACHER.count(n)), int) for n in lengths))
     packs = [pack._replace(id=f"{pack.id}-{number}") for number in range(-(-tracks // tracks_in_pack))]

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 
 from benchmarks.timing import DEVICE, ON_GPU, seconds
 from mert_plugin.config.run import RunConfig
-from mert_plugin.launch.planning.plan import Request, make_plan
-from mert_plugin.training.reporting.throughput import peak_memory_bytes
+from mert_plugin.launch.plan import Request, make_plan
+from mert_plugin.training.progress import peak_memory_bytes
 
 CODES, SAMPLES = 1024, 120_000
 Step = Callable[[], object]
@@ -40,13 +40,12 @@ def _autocast() -> Any:
 
 def bare(run: RunConfig, clips: int, samples: int = SAMPLES) -> Step:
     """Our model, criterion and optimiser on one batch that is on the device already: no trainer, loader or log."""
-    from mert_plugin.config.label_sets import LabelSet, code_symbols
+    from mert_plugin.config.task import LabelSet, code_symbols
+    from mert_plugin.core.processes import keep_freed_memory
     from mert_plugin.criterions.mert import MertCriterion
     from mert_plugin.data.batches import Batch, Mask
     from mert_plugin.models.mert import MertModel
-    from mert_plugin.optim.clipping import judge
-    from mert_plugin.optim.fused_adam import FusedAdam, gradient_norm
-    from mert_plugin.runtime.processes import keep_freed_memory
+    from mert_plugin.training.optimizers import FusedAdam, clip_and_check, gradient_norm
 
     if not ON_GPU:
         keep_freed_memory()
@@ -65,7 +64,7 @@ def bare(run: RunConfig, clips: int, samples: int = SAMPLES) -> Step:
             loss, frames, _ = criterion(model, batch)
         loss.backward()
         squared = gradient_norm(model.parameters()).square()
-        _, optimizer.divisor, optimizer.halted = judge(
+        _, optimizer.divisor, optimizer.halted = clip_and_check(
             squared, loss.detach(), frames, sound, run.optimization.clip_norm
         )
         optimizer.step()

@@ -7,7 +7,7 @@ import torch
 from nnAudio.features import CQT
 
 from benchmarks.timing import DEVICE, ON_GPU, in_turn, machine, seconds
-from mert_plugin.dsp.cqt import ConstantQ
+from mert_plugin.dsp.spectra import ConstantQ
 
 
 def main() -> None:

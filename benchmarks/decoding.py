@@ -13,7 +13,7 @@ import soxr
 
 from benchmarks.release import ROOT, checked_out, for_checkout
 from benchmarks.timing import in_turn, machine
-from mert_plugin.audio.synthesis import synthesise
+from mert_plugin.dsp.synthesis import synthesise
 
 FORMATS = {"wav": "PCM_16", "flac": "PCM_16", "mp3": "MPEG_LAYER_III", "ogg": "VORBIS"}
 TIMER = """import pathlib, sys, time, av

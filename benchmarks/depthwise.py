@@ -9,7 +9,7 @@ from torch.profiler import profile
 
 from benchmarks.contenders import configure
 from benchmarks.timing import DEVICE, ON_GPU, in_turn, machine, seconds
-from mert_plugin.encoders.layers.conformer import depthwise
+from mert_plugin.encoders.conformer import depthwise
 
 
 def channels_first(x: Tensor, weight: Tensor) -> Tensor:

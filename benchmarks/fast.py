@@ -3,7 +3,7 @@
 import argparse
 
 from benchmarks.timing import ON_GPU, machine
-from mert_plugin.bench.run import time_run
+from mert_plugin.launch.bench import time_run
 
 SAMPLES = 120_000
 

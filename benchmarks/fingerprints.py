@@ -13,11 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mert_plugin.audio.changes import gain, mp3
-from mert_plugin.audio.decode import decode, windows
-from mert_plugin.audio.fingerprint import Fingerprint, fingerprint_of
-from mert_plugin.audio.matching import FingerprintIndex, compare
-from mert_plugin.audio.synthesis import synthesise, write_music
+from mert_plugin.dsp.decoding import decode, windows
+from mert_plugin.dsp.degradations import gain, mp3
+from mert_plugin.dsp.fingerprints import Fingerprint, FingerprintIndex, compare, fingerprint_of
+from mert_plugin.dsp.synthesis import synthesise, write_music
 
 RATE_HZ = 24000
 EXCERPT_SECONDS = (30, 8, 3)

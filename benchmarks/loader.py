@@ -9,12 +9,12 @@ from pathlib import Path
 
 from benchmarks.contenders import configure
 from benchmarks.timing import in_turn, machine, seconds
-from mert_plugin.bench.corpus import write_corpus
-from mert_plugin.data.loading.schedule import Position
-from mert_plugin.dsp.corruption import Corruption
+from mert_plugin.data.schedule import Position
+from mert_plugin.dsp.augmentation import Corruption
 from mert_plugin.encoders import family_of
+from mert_plugin.launch.bench import write_corpus
 from mert_plugin.tasks.pretraining import MertPretrainingTask
-from mert_plugin.training.distributed.world import World
+from mert_plugin.training.distributed import World
 from mert_plugin.training.feed import Feed
 
 NAMES = [f"encodec_{index}" for index in range(8)]

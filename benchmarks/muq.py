@@ -15,11 +15,11 @@ from transformers import Wav2Vec2ConformerConfig
 from transformers.models.wav2vec2_conformer.modeling_wav2vec2_conformer import Wav2Vec2ConformerEncoder
 
 from benchmarks.timing import DEVICE, in_turn, machine, seconds
-from mert_plugin.config.options.model import ModelOptions
+from mert_plugin.config.model import ModelOptions
+from mert_plugin.core.processes import keep_freed_memory
 from mert_plugin.data.batches import Batch, Mask
-from mert_plugin.launch.planning.plan import Request, configure
+from mert_plugin.launch.plan import Request, configure
 from mert_plugin.models.pretrainer import Pretrainer
-from mert_plugin.runtime.processes import keep_freed_memory
 
 
 class PlainBlock(nn.Module):

@@ -12,16 +12,15 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from mert_plugin.audio.fingerprint import Fingerprinter
-from mert_plugin.data.packs import writer
-from mert_plugin.data.packs.generation import Generation, Pack, publish
-from mert_plugin.data.record.header import Header
-from mert_plugin.data.record.record import Record
-from mert_plugin.data.record.tracks import ARCHIVE, COLUMNS, Track, segment_name, to_blob
-from mert_plugin.prepare.corpus import build_corpus
+from mert_plugin.core.parallel import RankInfo
+from mert_plugin.core.stores import store_at
+from mert_plugin.data import packs as writer
+from mert_plugin.data.catalog import ARCHIVE, COLUMNS, Catalog, Track, segment_name, to_blob
+from mert_plugin.data.catalog_header import Header
+from mert_plugin.data.generations import Generation, Pack, publish
+from mert_plugin.dsp.fingerprints import Fingerprinter
+from mert_plugin.prepare.pipeline import build_corpus
 from mert_plugin.prepare.settings import Settings
-from mert_plugin.runtime.parallel import Share
-from mert_plugin.storage.stores import store_at
 
 RATE_HZ = 24_000
 TRACK_SEGMENTS, TRACK_KEYS, PACK_TRACKS, SHARD_TRACKS = 19, 90, 60, 1000  # 90 keys are those of a 3-minute song
@@ -32,7 +31,7 @@ def _prepare(music: Path, data: Path, settings: Settings, pack_bytes: int, has_f
     if not has_fingerprints:
         Fingerprinter.add = lambda printer, block: None
     began, cpu = time.perf_counter(), time.process_time()
-    summary = build_corpus(music, data, settings, {}, Share.of({})).summary
+    summary = build_corpus(music, data, settings, {}, RankInfo.of({})).summary
     seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
     return summary, seconds, cpu, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
@@ -66,7 +65,7 @@ def write_synthetic_corpus(music: Path, data: Path, count: int, scratch: Path) -
     rng, packs, store = np.random.default_rng(0), [], store_at(data)
     (data / "packs").mkdir(parents=True)
     music.mkdir()
-    with closing(Record(store, Header(), scratch)) as record:
+    with closing(Catalog(store, Header(), scratch)) as record:
         for first in range(0, count, SHARD_TRACKS):
             (shard := music / f"{first:08d}.tar").touch()
             stamp, members = [0, shard.stat().st_mtime_ns, shard.stat().st_ctime_ns], min(SHARD_TRACKS, count - first)
@@ -86,7 +85,7 @@ def write_synthetic_corpus(music: Path, data: Path, count: int, scratch: Path) -
     publish(store, Generation(packs=packs, record=header.as_json()))
 
 
-def _insert_copies(record: Record, track: Track, count: int) -> None:
+def _insert_copies(record: Catalog, track: Track, count: int) -> None:
     """In SQL, which is quicker. Each copy gets a random name and random digests."""
     template = record.tracks.insert(track)
     own = {"content": "lower(hex(randomblob(8)))", "file": "lower(hex(randomblob(16)))"}

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.timing import in_turn, machine
-from mert_plugin.bench.run import time_run
+from mert_plugin.launch.bench import time_run
 
 ROOT = Path(__file__).parents[1]
 

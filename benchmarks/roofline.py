@@ -11,13 +11,13 @@ from pathlib import Path
 import torch
 
 from benchmarks.contenders import configure
-from mert_plugin.bench.corpus import write_corpus
 from mert_plugin.data.batches import UpdateChoices
-from mert_plugin.data.loading.passes import Packer
-from mert_plugin.data.loading.schedule import Epoch, Position
-from mert_plugin.training.lifecycle.parts import Parts, fit_sections
-from mert_plugin.training.step.module import Step
-from mert_plugin.training.upload import Uploader
+from mert_plugin.data.schedule import Epoch, Position
+from mert_plugin.launch.bench import write_corpus
+from mert_plugin.training.feed import Uploader
+from mert_plugin.training.parts import Parts, fit_sections
+from mert_plugin.training.passes import Packer
+from mert_plugin.training.step import Step
 from tests.gpu import emulator
 from tests.gpu.device import CUDA, Kernel
 

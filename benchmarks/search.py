@@ -14,13 +14,12 @@ import numpy as np
 
 from benchmarks.embedding import cpu_seconds, timed
 from benchmarks.timing import machine
-from mert_plugin.audio.synthesis import write_music
 from mert_plugin.cli.main import main as mert
-from mert_plugin.inference.collection.journal import SOURCES, Entry, audio_stamp, entry_line, result_stamp
-from mert_plugin.inference.collection.search.index import Index
-from mert_plugin.inference.collection.search.neighbours import nearest
-from mert_plugin.inference.collection.search.query_model import query_embedder
-from mert_plugin.storage.digests import digest
+from mert_plugin.core.files import digest
+from mert_plugin.dsp.synthesis import write_music
+from mert_plugin.inference.query_model import query_embedder
+from mert_plugin.inference.results import SOURCES, JournalEntry, audio_stamp, entry_line, result_stamp
+from mert_plugin.inference.search import Index, nearest
 
 
 def add_tracks(folder: Path, count: int) -> None:
@@ -32,7 +31,7 @@ def add_tracks(folder: Path, count: int) -> None:
             (file := folder / name).parent.mkdir(exist_ok=True)
             np.save(file, real + real.std() * rng.standard_normal(real.shape, np.float32))
             facts = digest(number), digest(name), audio_stamp(file), result_stamp(file)
-            journal.write(entry_line(Entry(name, str(file), *facts)))
+            journal.write(entry_line(JournalEntry(name, str(file), *facts)))
 
 
 def main() -> None:

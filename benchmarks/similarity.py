@@ -14,13 +14,13 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from mert_plugin.audio.changes import CHANGES
-from mert_plugin.audio.synthesis import SAMPLE_RATE_HZ, synthesise
 from mert_plugin.cli.main import main as mert
-from mert_plugin.cli.table import table
-from mert_plugin.inference.collection.search.duplicates import duplicates
-from mert_plugin.inference.collection.search.index import Index
-from mert_plugin.inference.collection.search.similarity import Whitening
+from mert_plugin.config.task import SAMPLE_RATE_HZ
+from mert_plugin.core.commands import table
+from mert_plugin.dsp.degradations import CHANGES
+from mert_plugin.dsp.synthesis import synthesise
+from mert_plugin.inference.duplicates import duplicates
+from mert_plugin.inference.search import Index, Whitening
 
 SMALL_PIECES, SMALL_ROUNDS = 8, 20
 Row = dict[str, str]

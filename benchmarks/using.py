@@ -24,14 +24,13 @@ import yaml
 import mert_plugin
 from benchmarks.release import ROOT, checked_out
 from benchmarks.timing import in_turn, machine, seconds
-from mert_plugin.audio.decode import blocks_of
-from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.cli.main import COMMANDS
-from mert_plugin.cli.table import table
-from mert_plugin.encoders.backbone import Backbone
-from mert_plugin.encoders.low_rank import train_low_rank
-from mert_plugin.optim.fused_adam import FusedAdam
+from mert_plugin.core.commands import table
+from mert_plugin.dsp.decoding import blocks_of
+from mert_plugin.encoders.checkpoints.sources import read_source
+from mert_plugin.encoders.family import Backbone, train_low_rank
 from mert_plugin.prepare.library import find_audio
+from mert_plugin.training.optimizers import FusedAdam
 
 RATE_HZ = 24000
 AS_ITS_CARD = """

@@ -15,13 +15,13 @@ import numpy as np
 import psutil
 import soundfile
 
-from mert_plugin.data.corpus.manifest import Manifest
-from mert_plugin.data.loading.schedule import Position
-from mert_plugin.dsp.corruption import Corruption
+from mert_plugin.data.schedule import Position
+from mert_plugin.data.unpacked import Manifest
+from mert_plugin.dsp.augmentation import Corruption
 from mert_plugin.encoders import family_of
-from mert_plugin.launch.planning.plan import Request, make_plan
+from mert_plugin.launch.plan import Request, make_plan
 from mert_plugin.tasks.pretraining import MertPretrainingTask
-from mert_plugin.training.distributed.world import World
+from mert_plugin.training.distributed import World
 from mert_plugin.training.feed import Feed
 
 

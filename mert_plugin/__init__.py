@@ -12,12 +12,11 @@ if TYPE_CHECKING:
 
     import torch
 
-    from mert_plugin.encoders.backbone import States
-    from mert_plugin.errors import UserError
-    from mert_plugin.inference.audio_input import AudioError, AudioInput
-    from mert_plugin.inference.model import Model
+    from mert_plugin.core.errors import UserError
+    from mert_plugin.dsp.music import Segment
+    from mert_plugin.encoders.family import States
+    from mert_plugin.inference.model import AudioError, AudioInput, Model
     from mert_plugin.inference.predict import BeatPrediction, ClipPrediction, Prediction, SegmentPrediction
-    from mert_plugin.music.segments import Segment
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,16 +34,16 @@ __all__ = [
 ]
 
 _TYPES = {  # each is imported when it is first used
-    "AudioError": "mert_plugin.inference.audio_input",
-    "AudioInput": "mert_plugin.inference.audio_input",
+    "AudioError": "mert_plugin.inference.model",
+    "AudioInput": "mert_plugin.inference.model",
     "BeatPrediction": "mert_plugin.inference.predict",
     "ClipPrediction": "mert_plugin.inference.predict",
     "Model": "mert_plugin.inference.model",
     "Prediction": "mert_plugin.inference.predict",
-    "Segment": "mert_plugin.music.segments",
+    "Segment": "mert_plugin.dsp.music",
     "SegmentPrediction": "mert_plugin.inference.predict",
-    "States": "mert_plugin.encoders.backbone",
-    "UserError": "mert_plugin.errors",
+    "States": "mert_plugin.encoders.family",
+    "UserError": "mert_plugin.core.errors",
 }
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mert_plugin.config.windows import WINDOW_SECONDS
+from mert_plugin.config.model import WINDOW_SECONDS
+from mert_plugin.core.errors import UserError
 from mert_plugin.encoders.loading import load_encoder
-from mert_plugin.errors import UserError
 
 CHECKPOINT_VARIABLE = "MERT_CHECKPOINT"  # for a harness that gives the class no arguments
 

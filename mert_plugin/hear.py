@@ -4,7 +4,7 @@ import soxr
 import torch
 from torch import Tensor
 
-from mert_plugin.config.windows import WINDOW_SECONDS
+from mert_plugin.config.model import WINDOW_SECONDS
 from mert_plugin.encoders.loading import best_device
 from mert_plugin.harnesses import XaresEncoder
 

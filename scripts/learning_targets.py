@@ -15,18 +15,18 @@ import torch
 
 from benchmarks.songs import ladder
 from benchmarks.songs.retrieval import PIECE_PRECISION, SAME_PIECE, retrieve
-from mert_plugin.checkpoints.folder import candidates
-from mert_plugin.checkpoints.format import Checkpoint, read_checkpoint
-from mert_plugin.cli.table import table
+from mert_plugin.config.checkpoint_folder import candidates
+from mert_plugin.core.commands import table
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.files import write_json
+from mert_plugin.core.processes import keep_freed_memory
+from mert_plugin.encoders.checkpoints.format import Checkpoint, read_checkpoint
 from mert_plugin.encoders.loading import best_device, encoder_of, open_model, trained_encoder, untrained_encoder
-from mert_plugin.errors import UserError
-from mert_plugin.evaluation.run import Evaluation, Outcome
-from mert_plugin.evaluation.scoring import Result
-from mert_plugin.evaluation.sources import ModelSource
+from mert_plugin.evaluation.features import ModelSource
+from mert_plugin.evaluation.run import Evaluation, TaskResults
+from mert_plugin.evaluation.scoring import ProbeResult
+from mert_plugin.evaluation.suites import read_suite
 from mert_plugin.evaluation.table import read_tables
-from mert_plugin.runtime.processes import keep_freed_memory
-from mert_plugin.storage.writes import write_json
-from mert_plugin.tables.suite import read_suite
 
 Scores = Mapping[str, Mapping[str, float]]  # in percent, by task and then by model
 
@@ -127,12 +127,12 @@ def _trained(folder: Path, launch_arguments: Sequence[str]) -> Checkpoint:
     return checkpoint
 
 
-def _changed_answers(result: Result) -> float:
+def _changed_answers(result: ProbeResult) -> float:
     return result.robustness[QUIETER]["changed_answers"]
 
 
 def _scores(
-    outcomes: Sequence[Outcome], value: Callable[[Result], float] = lambda result: result.score
+    outcomes: Sequence[TaskResults], value: Callable[[ProbeResult], float] = lambda result: result.score
 ) -> dict[str, dict[str, float]]:
     return {each.table.task.name: {name: 100 * value(own) for name, own in each.models.items()} for each in outcomes}
 

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from mert_plugin.cli.main import COMMANDS, command_parser
-from mert_plugin.config.options import support
-from mert_plugin.config.options.sections import FAIRSEQ_SECTIONS
+from mert_plugin.config import support
+from mert_plugin.config.sections import FAIRSEQ_SECTIONS
 from mert_plugin.encoders.family import FAMILIES, FAMILY_OPTIONS
 from mert_plugin.models.heads import HeadOptions
-from mert_plugin.models.heads.registry import REGISTERED
-from mert_plugin.optim.hold_decay import HoldDecayConfig
-from mert_plugin.optim.muon import MuonConfig
+from mert_plugin.models.heads.base import REGISTERED
+from mert_plugin.training.optimizers import HoldDecayConfig, MuonConfig
 
 COMMAND = "python -m scripts.write_reference"
 FOLDER = Path(__file__).resolve().parents[1] / "docs" / "reference"

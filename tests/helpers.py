@@ -14,13 +14,12 @@ import pytest
 import soundfile
 import torch
 
-from mert_plugin.audio.synthesis import synthesise
-from mert_plugin.checkpoints.stored_names import renamed
 from mert_plugin.cli.main import main
-from mert_plugin.config.label_sets import LabelSet, code_symbols
-from mert_plugin.config.options.model import ModelOptions
-from mert_plugin.config.options.task import TaskOptions
-from mert_plugin.launch.planning.plan import Request, make_plan
+from mert_plugin.config.model import ModelOptions
+from mert_plugin.config.task import LabelSet, TaskOptions, code_symbols
+from mert_plugin.dsp.synthesis import synthesise
+from mert_plugin.encoders.checkpoints.migration import renamed
+from mert_plugin.launch.plan import Request, make_plan
 
 ROOT = Path(__file__).resolve().parents[1]
 MICRO = ROOT / "tests" / "micro.yaml"

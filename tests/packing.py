@@ -5,12 +5,11 @@ import io
 import numpy as np
 import soundfile
 
-from mert_plugin.audio.synthesis import synthesise
 from mert_plugin.config.run import shard_names
-from mert_plugin.data.packs.format import TRACK, write_index
-from mert_plugin.data.packs.generation import Generation, PackedLabels, publish, store_file
-from mert_plugin.data.packs.writer import PackWriter, Segment, write_labels
-from mert_plugin.storage.stores import store_at
+from mert_plugin.core.stores import store_at
+from mert_plugin.data.generations import Generation, PackedLabels, publish, store_file
+from mert_plugin.data.packs import TRACK, PackedSegment, PackWriter, write_index, write_labels
+from mert_plugin.dsp.synthesis import synthesise
 
 CODES = {"a": 12, "b": 7}
 TEACHER = PackedLabels("random", list(CODES), 320)
@@ -36,7 +35,7 @@ def write_twins(folder, tracks=7, segment_samples=48_000, codecs=("flac", "wav")
                 audio = np.resize(np.roll(music, rng.integers(len(music))), samples) * rng.uniform(0.3, 0.9)
                 pcm = (audio * 32767 + rng.normal(size=samples) * 20).astype(np.int16)
                 name = f"{track % 256:02x}/track-{track:012x}/{number:05d}.{codec}"
-                segments.append(Segment(name, encoded(pcm, codec), samples))
+                segments.append(PackedSegment(name, encoded(pcm, codec), samples))
                 (plain / "audio" / name).parent.mkdir(parents=True, exist_ok=True)
                 (plain / "audio" / name).write_bytes(segments[-1].content)
                 codes.append(np.stack([rng.integers(size, size=TEACHER.count(samples)) for size in CODES.values()]))

@@ -16,15 +16,15 @@ import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from mert_plugin.config.paths import path_override
-from mert_plugin.runtime.processes import free_port
+from mert_plugin.core.processes import free_port
 from tests.helpers import MICRO
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
         "fairseq_cli.hydra_train",
-        "mert_plugin.training.lifecycle.entry",
-        "mert_plugin.training.reporting.pictures",
+        "mert_plugin.training.entry",
+        "mert_plugin.training.pictures",
         "torch._dynamo",
         "sklearn.cluster",
         "pytest",
@@ -91,7 +91,7 @@ def _rank(argv, environ, log, before_start, before_update, cwd):
     multiprocessing.current_process().daemon = False
     from fairseq_cli.hydra_train import cli_main
 
-    from mert_plugin.training.reporting import pictures
+    from mert_plugin.training import pictures
     from mert_plugin.training.trainer import Trainer
 
     if "TEST_PICTURES" not in environ:  # they take longer than the rest of a small run

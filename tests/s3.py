@@ -13,7 +13,7 @@ import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mert_plugin.runtime.processes import die_with_parent, free_port
+from mert_plugin.core.processes import die_with_parent, free_port
 
 KEY_ID, SECRET = "dummy-key-id", "dummy-secret-for-tests"
 FAULTS = ("error", "throttle", "reset", "short")

@@ -11,12 +11,12 @@ import pytest
 import torch
 
 import mert_plugin
-from mert_plugin.audio.synthesis import write_music
 from mert_plugin.cli.main import COMMANDS, command_parser
-from mert_plugin.config.options import support
+from mert_plugin.config import support
 from mert_plugin.config.presets import find_preset, preset_names
-from mert_plugin.launch.planning.plan import Request, make_plan
-from mert_plugin.launch.planning.summary import summary
+from mert_plugin.dsp.synthesis import write_music
+from mert_plugin.launch.plan import Request, make_plan
+from mert_plugin.launch.summary import summary
 from tests.helpers import FAST, ROOT, assert_close, prepare
 from tests.runs import train
 

@@ -11,7 +11,7 @@ import pytest
 import soundfile
 import transformers
 
-from mert_plugin.audio.synthesis import synthesise, write_music
+from mert_plugin.dsp.synthesis import synthesise, write_music
 from tests.finetuning.conftest import songs  # noqa: F401
 from tests.helpers import FAST, ROOT, assert_close, mert, shared, tone
 from tests.inference.fine_tuned import saved_fine_tuned

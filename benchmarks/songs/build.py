@@ -13,7 +13,7 @@ from benchmarks.songs import recorded, rendered
 from benchmarks.songs.clips import write_table
 from benchmarks.songs.midi import read_score
 from benchmarks.songs.packages import LEAST_MUSIC_BYTES, PRETRAINING, download, unpack
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
 
 # For each package, the pieces of each composer. Where a package names no composer, an album or a series stands in.
 COMPOSERS = {

@@ -9,7 +9,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from mert_plugin.config.options.task import SAMPLE_RATE_HZ
+from mert_plugin.config.task import SAMPLE_RATE_HZ
 
 Row = Mapping[str, str]
 

@@ -10,8 +10,8 @@ import mido
 import numpy as np
 
 from benchmarks.songs.clips import read_mono
-from mert_plugin.config.options.task import SAMPLE_RATE_HZ
-from mert_plugin.errors import UserError
+from mert_plugin.config.task import SAMPLE_RATE_HZ
+from mert_plugin.core.errors import UserError
 
 DRUMS = 9  # the channel
 VOLUME, ALL_SOUND_OFF = 7, 120  # controllers

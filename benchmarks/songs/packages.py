@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
 
 ARCHIVES = (".zip", ".pk3")  # some games keep their music in these
 LEAST_MUSIC_BYTES = 400 * 1024  # smaller files are jingles and sound effects

@@ -10,8 +10,8 @@ from scipy import signal
 
 from benchmarks.songs.clips import CLIP_SECONDS, Row, beats_cell, generator, read_mono, spread_starts, write_clip
 from benchmarks.songs.midi import read_score
-from mert_plugin.audio.changes import CHANGES
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
+from mert_plugin.dsp.degradations import CHANGES
 
 EXCERPTS = 3  # of each piece
 COPIED_SONGS = 100

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.songs.clips import CLIP_SECONDS, Row, beats_cell, generator, spread_starts, write_clip
 from benchmarks.songs.midi import DRUMS, Key, Note, Score, estimate_key, excerpt, heard_seconds, render
-from mert_plugin.config.options.task import SAMPLE_RATE_HZ
+from mert_plugin.config.task import SAMPLE_RATE_HZ
 
 KEY_CLIP_SECONDS = 6
 BEAT_CLIPS = 2  # of each piece

@@ -18,15 +18,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mert_plugin.cli.table import table
-from mert_plugin.dsp.statistics import centred_cosines, mean_average_precision
+from mert_plugin.core.commands import table
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.processes import keep_freed_memory
+from mert_plugin.data.labels import centred_cosines, mean_average_precision
 from mert_plugin.encoders.loading import best_device, open_model
-from mert_plugin.errors import UserError
+from mert_plugin.evaluation.features import FeatureSource, ModelSource
 from mert_plugin.evaluation.run import Evaluation, models_and_baselines
-from mert_plugin.evaluation.sources import ModelSource, Source
+from mert_plugin.evaluation.suites import Task
 from mert_plugin.evaluation.table import read_tables
-from mert_plugin.runtime.processes import keep_freed_memory
-from mert_plugin.tables.suite import Task
 
 SAME_PIECE, PIECE_PRECISION = "same_piece", "piece_map"
 ORIGINAL = "original"
@@ -51,7 +51,7 @@ def _column(path: Path, name: str) -> np.ndarray:
         return np.array([row[name] for row in csv.DictReader(file)])
 
 
-def retrieve(suite: Path, sources: Sequence[Source], device: torch.device) -> dict[str, dict[str, list[float]]]:
+def retrieve(suite: Path, sources: Sequence[FeatureSource], device: torch.device) -> dict[str, dict[str, list[float]]]:
     """Return each layer's score, by source and task. The features come from the cache of `mert evaluate`."""
     excerpts, copies = suite.absolute() / "composer.csv", suite.absolute() / "copies.csv"
     if not (excerpts.is_file() and copies.is_file()):
@@ -62,7 +62,7 @@ def retrieve(suite: Path, sources: Sequence[Source], device: torch.device) -> di
     evaluation = Evaluation(tables)
     store = evaluation.extract(sources, device)
 
-    def means(source: Source, index: int) -> Iterator[np.ndarray]:
+    def means(source: FeatureSource, index: int) -> Iterator[np.ndarray]:
         files = evaluation.clip_keys(tables[index])
         for layer in store.layers(source.key, 0, files, [1] * len(files)):
             yield np.hsplit(layer, 2)[0]  # the second half has the deviations

@@ -2,7 +2,7 @@
 
 import argparse
 
-from mert_plugin.runtime.devices import PRECISIONS
+from mert_plugin.core.devices import PRECISIONS
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 
 from mert_plugin import __version__
 from mert_plugin.config.paths import absolute
-from mert_plugin.errors import UserError, suggestion
-from mert_plugin.runtime.command import new_parser, run_command
-from mert_plugin.runtime.user_code import import_user_dir
+from mert_plugin.core.commands import import_user_dir, new_parser, run_command
+from mert_plugin.core.errors import UserError, suggestion
 
 _PRETRAINING = {
     "demo": "pretrain MERT_fast_tiny on synthetic music or your own, and test it",
@@ -48,7 +47,7 @@ def command_parser(name: str) -> argparse.ArgumentParser:
     if name not in COMMANDS:
         raise UserError(f"There is no command {name}.{suggestion(name, COMMANDS)} `mert --help` lists them.")
     parser = new_parser(name, COMMANDS[name])
-    module = importlib.import_module(f"mert_plugin.cli.{'using' if name in _USING else 'pretraining'}.{name}")
+    module = importlib.import_module("mert_plugin.launch.command" if name == "launch" else f"mert_plugin.cli.{name}")
     module.add_arguments(parser)
     parser.set_defaults(run=module.run)
     if name in _WITH_USER_CODE:

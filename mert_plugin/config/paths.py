@@ -6,12 +6,14 @@ backslashes. A path with such characters therefore travels as a percent-encoded 
 
 import os
 import re
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote_to_bytes
 
-from mert_plugin.errors import UserError
-from mert_plugin.storage.urls import Location, is_url, location
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.urls import Location, is_url, location
 
 _SCHEME = "file://"
 
@@ -57,3 +59,31 @@ def path_override(key: str, path: str | Location) -> str:
 def path_value(path: str | Location) -> str:
     text = encode_path(path)
     return text if re.fullmatch(r"/[A-Za-z0-9_/.\-]*", text) else f"'{text}'"
+
+
+# Where a run writes.
+
+UNTRAINED_FOLDER = "untrained"
+BASELINE_FOLDERS = (UNTRAINED_FOLDER, "logmel")  # in TensorBoard's folder, named after the baselines of the probes
+
+
+@dataclass(frozen=True)
+class Folders:
+    run: Path
+    checkpoints: Path
+    tensorboard: Path | None
+
+    @classmethod
+    def of(cls, run_dir: str, save_dir: str, logs: str | None, overridden: Collection[str]) -> "Folders":
+        """Resolve relative paths against the run folder, or against the working directory if given as overrides."""
+        run = absolute(decode_path(run_dir))
+        if "checkpoint.save_dir" in overridden and "task.run_dir" not in overridden:
+            saves = absolute(decode_path(save_dir))
+            run = saves.parent if saves.name == "checkpoints" else saves
+
+        def place(key: str, value: str) -> Path:
+            return absolute((Path() if key in overridden else run) / decode_path(value))
+
+        return cls(
+            run, place("checkpoint.save_dir", save_dir), place("common.tensorboard_logdir", logs) if logs else None
+        )

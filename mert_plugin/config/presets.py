@@ -3,8 +3,11 @@
 import copy
 import dataclasses
 import functools
+import hashlib
 import io
-from collections.abc import Collection, Mapping
+import itertools
+import urllib.parse
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,15 +15,16 @@ from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from mert_plugin.config.options import support
-from mert_plugin.config.options.literals import parse_list
-from mert_plugin.config.options.sections import OptimizationOptions
-from mert_plugin.config.options.support import OPTION_CLASSES
-from mert_plugin.config.options.task import TASK_NAME
+from mert_plugin.config import support
+from mert_plugin.config.fields import parse_list
 from mert_plugin.config.paths import encode_path
-from mert_plugin.errors import UserError, suggestion
-from mert_plugin.storage.text import open_text
+from mert_plugin.config.sections import OptimizationOptions
+from mert_plugin.config.support import OPTION_CLASSES, refuse_unknown
+from mert_plugin.config.task import TASK_NAME
+from mert_plugin.core.errors import UserError, suggestion
+from mert_plugin.core.files import open_text
 
 _HERE = Path(__file__).resolve().parent
 PRESET_DIR = _HERE / "pretrain" if (_HERE / "pretrain").is_dir() else _HERE.parents[1] / "config" / "pretrain"
@@ -221,3 +225,76 @@ def _read(file: Path) -> Config:
         except UserError as error:
             raise UserError(f"{file}: {error}") from None
     return content
+
+
+# `key=value` arguments, read with Hydra's own grammar so that a plan shows what the workers will get.
+
+MOST_JOBS = 1000  # of a sweep
+
+
+def override_key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def swept_keys(overrides: Sequence[str]) -> list[str]:
+    """Return the keys of the overrides that have several values."""
+    return [override_key(override) for override in overrides if _parsed(override).is_sweep_override()]
+
+
+def sweep_folder(swept: Sequence[str]) -> str:
+    """Return the folder name for one job of a sweep, from its overrides."""
+    name = urllib.parse.quote(",".join(override.lstrip("+") for override in swept), safe="=,[]")
+    return name if len(name) <= 255 else f"{name[:200]}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+
+
+def sweep_values(override: str) -> list[str]:
+    """Expand a sweep override into one override for each value."""
+    parsed = _parsed(override)
+    if not parsed.is_sweep_override():
+        return [override]
+    if not parsed.is_discrete_sweep():
+        raise UserError(f"{override} has no list of values. Write {override_key(override)}=a,b or range(first,end).")
+    values = itertools.islice(parsed.sweep_string_iterator(), MOST_JOBS + 1)
+    return list(dict.fromkeys(f"{override.partition('=')[0]}={value}" for value in values))
+
+
+def apply_overrides(config: Config, overrides: Sequence[str]) -> Config:
+    """Return `config` with the overrides applied and its `${...}` references resolved."""
+    for override in overrides:
+        value = _value(override)
+        for part in reversed(override_key(override).split(".")):
+            value = {part: value}
+        config = merged(config, value)
+    sections = {name: values for name, values in config.items() if isinstance(values, dict)}
+    for override in overrides:
+        refuse_unknown(override_key(override), sections)
+    try:
+        ours = OmegaConf.create({name: values for name, values in config.items() if name != "hydra"})
+        return dict(OmegaConf.to_container(ours, resolve=True))
+    except OmegaConfBaseException as error:
+        raise UserError(
+            f"A ${{...}} reference in the config cannot be resolved: {str(error).splitlines()[0]}"
+        ) from None
+
+
+def _quoting(override: str) -> str:
+    return f"Put a value with spaces, commas or brackets in quotes: \"{override_key(override)}='...'\"."
+
+
+def _parsed(override: str) -> Any:
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
+    try:
+        return OverridesParser.create().parse_overrides([override])[0]
+    except HydraException:
+        raise UserError(f"Hydra cannot read the override {override}. {_quoting(override)}") from None
+
+
+def _value(override: str) -> Any:
+    if (parsed := _parsed(override)).is_sweep_override():
+        raise UserError(
+            f"The override {override} has several values. For a sweep, add -m. Write a list as [a,b]. "
+            + _quoting(override)
+        )
+    return None if parsed.is_delete() else parsed.value()

@@ -1,6 +1,6 @@
 """Encoders, one module for each family. They map audio and lengths to hidden states and frame counts."""
 
-from mert_plugin.encoders import convolutional, log_mel, mel_cnn, mel_conformer, muq
+from mert_plugin.encoders import convolutional, mel_cnn, mel_conformer, muq
 from mert_plugin.encoders.family import Family, family_of, register_encoder
 
 __all__ = ["Family", "convolutional", "family_of", "log_mel", "mel_cnn", "mel_conformer", "muq", "register_encoder"]

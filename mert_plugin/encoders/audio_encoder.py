@@ -1,18 +1,94 @@
-"""The interface through which any trained model is run: ours or other people's."""
+"""Running a trained model, ours or other people's: its interface, its precision and the feature extractor."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.overrides import TorchFunctionMode
 
-from mert_plugin.checkpoints.weights import weights_identity
+from mert_plugin.core.files import digest
+from mert_plugin.core.processes import cpu_has_bf16
 from mert_plugin.dsp.framing import Framing
-from mert_plugin.encoders.backbone import States
-from mert_plugin.encoders.precision import Products
-from mert_plugin.storage.digests import digest
+from mert_plugin.dsp.spectra import plain_linear
+from mert_plugin.encoders.checkpoints.format import weights_identity
+from mert_plugin.encoders.family import States
+from mert_plugin.encoders.layers import autocast_dtype, of_weights
+
+# The precision in which a trained model multiplies. Its weights, its spectrum and its states stay in float32.
+
+_LEAST_QUANTISED = 64  # inputs of a layer; with fewer, int8 saves nothing
+
+
+def default_precision(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
+
+
+def _quantised(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return int8 values, and a scale in `dtype` for each row. So no frame's rounding depends on another frame."""
+    scales = (rows.abs().amax(dim=-1, keepdim=True).clamp(min=1e-12) / 126).to(dtype)  # 127 could round up in bf16
+    return (rows / scales).round_().to(torch.int8), scales
+
+
+def _int8_linear(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None) -> Tensor:
+    values, scales = _quantised(x.reshape(-1, x.shape[-1]).contiguous(), x.dtype)
+    y = torch._int_mm(values, weight.T).to(x.dtype).mul_(weight_scales.T)
+    y = y.mul_(scales) if bias is None else torch.addcmul(bias.to(x.dtype), y, scales, out=y)
+    return y.view(*x.shape[:-1], -1)
+
+
+class Products(TorchFunctionMode):
+    """Runs a model in one precision. The weights must not change while this object is in use.
+
+    On a CPU and without gradients, each weight is cast or quantised only once, and the fastest kernel multiplies it.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device, precision: str) -> None:
+        super().__init__()
+        self._kind, self._is_int8 = device.type, precision == "int8"
+        is_bf16 = precision == "bf16" or (self._is_int8 and cpu_has_bf16())
+        self._half = torch.bfloat16 if is_bf16 else torch.float16 if precision == "fp16" else None
+        self._constants = {id(parameter) for parameter in model.parameters()}
+        self._derived: dict[tuple[Any, ...], Any] = {}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._half is not None:
+                stack.enter_context(torch.autocast(self._kind, self._half))
+            if self._kind == "cpu" and not torch.is_grad_enabled() and not torch.compiler.is_compiling():
+                stack.enter_context(self)
+            yield
+
+    def _once(self, key: Any, function: Callable[..., Any], *weights: Tensor) -> Any:
+        if (key := (key, *map(id, weights))) not in self._derived:
+            self._derived[key] = function(*weights)
+            self._constants.add(id(self._derived[key]))
+        return self._derived[key]
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        dtype = autocast_dtype(weight)
+        if self._is_int8 and weight.shape[1] >= _LEAST_QUANTISED:
+            values, scales = self._once(("int8", dtype), lambda exact: _quantised(exact, dtype), weight)
+            return _int8_linear(x.to(dtype), values, scales, bias)
+        return plain_linear(x, self._once(dtype, lambda exact: exact.detach().to(dtype), weight), bias)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs and id(args[1]) in self._constants:
+            return self._linear(*args)
+        if func is of_weights and self._constants.issuperset(map(id, args[1:])):
+            return self._once(args[0].__code__, *args)
+        return func(*args, **(kwargs or {}))
+
+
+# The interface through which any trained model is run: ours or other people's.
 
 Audio = Tensor | np.ndarray
 
@@ -87,3 +163,57 @@ class AudioEncoder(nn.Module):
         batch = pad_sequence([clip.to(*place) for clip in clips], batch_first=True)
         counts = torch.tensor([len(clip) for clip in clips])
         return batch, None if (counts == batch.shape[1]).all() else counts
+
+
+# The one way in which commands run a trained model: in batches, without gradients, and only as deep as needed.
+
+T = TypeVar("T")
+
+# A batch holds at most this many values in each layer, and at most this much audio. A CPU is fastest while the
+# activations fit its caches; a GPU needs enough work to hide the cost of starting each kernel.
+_BATCH_VALUES = {"cpu": 1 << 19, "cuda": 1 << 24}
+_BATCH_SECONDS = {"cpu": 80, "cuda": 640}
+_LEAST_FILLED = {"cpu": 0.9, "cuda": 0.5}  # the shortest clip of a batch, as a share of the longest
+
+
+class Extractor:
+    """Make a new one if the model's weights, device or precision change."""
+
+    def __init__(self, model: AudioEncoder, layers: Sequence[int] | None = None) -> None:
+        """Layer 0 is the first layer's input, and negative layers count from the model's output."""
+        self.model, every = model, range(model.depth + 1)
+        self.layers = list(every) if layers is None else [every[layer] for layer in layers]
+        self._products = Products(model, model.device, model.precision)
+        kind = "cuda" if model.device.type == "cuda" else "cpu"
+        most = _BATCH_VALUES[kind] // model.width * model.framing.hop_samples
+        self.batch_samples = min(most, _BATCH_SECONDS[kind] * model.sample_rate)
+        self._least_filled = _LEAST_FILLED[kind]
+
+    def encode(self, clips: Sequence[np.ndarray | Tensor], reduce: Callable[[int, Tensor], T]) -> list[T]:
+        """Return `reduce` of each clip's index and its states, which are float32 [layers, frames, width].
+
+        Clips of similar length share a batch. A batch that does not fit the device is halved.
+        """
+        waiting = sorted(range(len(clips)), key=lambda index: -len(clips[index]))
+        results: dict[int, T] = {}
+        while waiting:
+            longest = len(clips[waiting[0]])
+            fitting = waiting[: max(1, self.batch_samples // longest)]
+            batch = [index for index in fitting if len(clips[index]) >= self._least_filled * longest]
+            try:
+                with torch.no_grad():
+                    results.update(zip(batch, map(reduce, batch, self._states([clips[index] for index in batch]))))
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise
+                self.batch_samples = len(batch) // 2 * longest
+            else:
+                del waiting[: len(batch)]
+        return [results[index] for index in range(len(clips))]
+
+    def _states(self, clips: Sequence[np.ndarray | Tensor]) -> list[Tensor]:
+        batch, lengths = self.model.batch_of(clips)
+        with self._products.running():
+            states = self.model.lower_states(batch, lengths, max(self.layers))
+        values = torch.stack([states.layers[layer] for layer in self.layers], dim=1).float()
+        return [row[:, :frames] for row, frames in zip(values, states.frames.tolist())]

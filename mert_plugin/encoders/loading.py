@@ -8,25 +8,21 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from mert_plugin.checkpoints.folder import model_prefix, without_own_prefix
-from mert_plugin.checkpoints.format import Checkpoint, label_state
-from mert_plugin.checkpoints.huggingface import foreign_trait
-from mert_plugin.checkpoints.sources import ModelFolder, is_onnx, read_file
-from mert_plugin.checkpoints.weights import merged_low_rank
-from mert_plugin.config.options.task import CLASSIFIER
+from mert_plugin.config.checkpoint_folder import model_prefix, without_own_prefix
 from mert_plugin.config.paths import absolute
-from mert_plugin.dsp.fitting import fitted_tensors
-from mert_plugin.dsp.mel import set_exact_fft
-from mert_plugin.encoders.audio_encoder import AudioEncoder
-from mert_plugin.encoders.backbone import Backbone, States, normalised_clips
-from mert_plugin.encoders.external.base import ExternalEncoder
-from mert_plugin.encoders.external.onnx_file import OnnxEncoder
-from mert_plugin.encoders.external.pretrained import load_pretrained
-from mert_plugin.encoders.external.registry import load_registered
-from mert_plugin.encoders.precision import default_precision
-from mert_plugin.errors import UserError, listed
-from mert_plugin.runtime.devices import PRECISIONS
-from mert_plugin.runtime.processes import cpu_has
+from mert_plugin.config.task import CLASSIFIER
+from mert_plugin.core.devices import PRECISIONS
+from mert_plugin.core.errors import UserError, listed
+from mert_plugin.core.processes import cpu_has
+from mert_plugin.dsp.spectra import fitted_tensors, set_exact_fft
+from mert_plugin.encoders.audio_encoder import AudioEncoder, default_precision
+from mert_plugin.encoders.checkpoints.format import Checkpoint, label_state, merged_low_rank
+from mert_plugin.encoders.checkpoints.huggingface import foreign_trait
+from mert_plugin.encoders.checkpoints.sources import ModelFolder, is_onnx, read_file
+from mert_plugin.encoders.external import ExternalEncoder, load_registered
+from mert_plugin.encoders.family import Backbone, States, normalised_clips
+from mert_plugin.encoders.onnx_file import OnnxEncoder
+from mert_plugin.encoders.pretrained import load_pretrained
 
 logger = logging.getLogger(__name__)
 

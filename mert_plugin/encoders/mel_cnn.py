@@ -10,15 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mert_plugin.config.options.model import ModelOptions
+from mert_plugin.config.model import ModelOptions
+from mert_plugin.core.errors import UserError
 from mert_plugin.data.batches import Dropped
 from mert_plugin.dsp.framing import Framing, within
+from mert_plugin.encoders.conformer import Conformer, linear
 from mert_plugin.encoders.family import CONFORMER_OPTIONS, register_encoder
-from mert_plugin.encoders.layers.batch_norm import BatchNorm
-from mert_plugin.encoders.layers.conformer import Conformer, linear
-from mert_plugin.encoders.layers.weights import of_weights
+from mert_plugin.encoders.layers import BatchNorm, of_weights
 from mert_plugin.encoders.mel_conformer import ConformerFamily, StandardMel
-from mert_plugin.errors import UserError
 
 _TWELFTHS = (3, 6, 8, 12)  # each convolution's share of `subsampler_channels`
 _ENVELOPE_BINS = 17

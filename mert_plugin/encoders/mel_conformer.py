@@ -6,14 +6,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from mert_plugin.config.options.model import CONFORMER_HOP_SAMPLES
-from mert_plugin.dsp.fitting import Examples
+from mert_plugin.config.model import CONFORMER_HOP_SAMPLES
+from mert_plugin.core.errors import UserError
 from mert_plugin.dsp.framing import Framing, first_frames
-from mert_plugin.dsp.mel import FFT_SAMPLES, LogMelMagnitude
+from mert_plugin.dsp.spectra import FFT_SAMPLES, Examples, LogMelMagnitude
+from mert_plugin.encoders.conformer import Conformer, linear
 from mert_plugin.encoders.family import CONFORMER_OPTIONS, Family, register_encoder
-from mert_plugin.encoders.layers.conformer import Conformer, linear
-from mert_plugin.encoders.layers.precision import full_precision
-from mert_plugin.errors import UserError
+from mert_plugin.encoders.layers import full_precision
 
 
 class StandardMel(nn.Module):

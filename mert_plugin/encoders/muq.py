@@ -9,20 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mert_plugin.config.options.model import ModelOptions
+from mert_plugin.config.model import ModelOptions
+from mert_plugin.core.errors import UserError
 from mert_plugin.data.batches import Dropped
 from mert_plugin.dsp.framing import Framing, within
-from mert_plugin.dsp.mel import StandardDecibels
+from mert_plugin.dsp.spectra import StandardDecibels
+from mert_plugin.encoders.conformer import depthwise, rotation_tables, turned
 from mert_plugin.encoders.family import MUQ_OPTIONS, register_encoder
-from mert_plugin.encoders.layers.batch_norm import BatchNorm
-from mert_plugin.encoders.layers.conformer import depthwise
-from mert_plugin.encoders.layers.dropout import Dropout, attention
-from mert_plugin.encoders.layers.precision import autocast_dtype, full_precision
-from mert_plugin.encoders.layers.rotary import rotation_tables, turned
-from mert_plugin.encoders.layers.stack import Stack
-from mert_plugin.encoders.layers.weights import of_weights
+from mert_plugin.encoders.layers import BatchNorm, Dropout, Stack, attention, autocast_dtype, full_precision, of_weights
 from mert_plugin.encoders.mel_conformer import RotaryFamily
-from mert_plugin.errors import UserError
 
 SUBSAMPLING, NOISE_DEVIATION = 4, 0.1
 
@@ -68,7 +63,7 @@ class Subsampler(nn.Module):
         return image.permute(0, 3, 1, 2).flatten(2)
 
 
-class FeedForward(nn.Module):
+class MuqFeedForward(nn.Module):
     def __init__(self, options: ModelOptions) -> None:
         super().__init__()
         self.intermediate_dense = nn.Linear(options.encoder_embed_dim, options.encoder_ffn_embed_dim)
@@ -100,7 +95,7 @@ def _pointwise(x: Tensor, convolution: nn.Conv1d) -> Tensor:
     return F.linear(x, of_weights(lambda weight: weight.squeeze(2), convolution.weight))
 
 
-class Convolution(nn.Module):
+class MuqConvolution(nn.Module):
     def __init__(self, options: ModelOptions) -> None:
         super().__init__()
         width = options.encoder_embed_dim
@@ -122,10 +117,10 @@ class Layer(nn.Module):
     def __init__(self, options: ModelOptions) -> None:
         super().__init__()
         width, self.dropout = options.encoder_embed_dim, Dropout(options.dropout)
-        self.ffn1_layer_norm, self.ffn1 = nn.LayerNorm(width), FeedForward(options)
+        self.ffn1_layer_norm, self.ffn1 = nn.LayerNorm(width), MuqFeedForward(options)
         self.self_attn_layer_norm, self.self_attn = nn.LayerNorm(width), Attention(options)
-        self.conv_module = Convolution(options)
-        self.ffn2_layer_norm, self.ffn2 = nn.LayerNorm(width), FeedForward(options)
+        self.conv_module = MuqConvolution(options)
+        self.ffn2_layer_norm, self.ffn2 = nn.LayerNorm(width), MuqFeedForward(options)
         self.final_layer_norm = nn.LayerNorm(width)
 
     def forward(self, x: Tensor, present: Tensor | None, cos: Tensor, sin: Tensor) -> Tensor:

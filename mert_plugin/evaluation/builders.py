@@ -10,18 +10,14 @@ import numpy as np
 import soundfile
 import yaml
 
-from mert_plugin.audio.synthesis import compose
-from mert_plugin.config.options.task import SAMPLE_RATE_HZ
-from mert_plugin.errors import UserError, listed
-from mert_plugin.music.keys import KEYS, NOTES
+from mert_plugin.config.task import SAMPLE_RATE_HZ
+from mert_plugin.core.errors import UserError, listed
+from mert_plugin.core.files import csv_text, open_text, read_json, whole_file, write_text
+from mert_plugin.dsp.music import KEYS, NOTES
+from mert_plugin.dsp.synthesis import compose
+from mert_plugin.evaluation.sheets import Cell, Faults, Sheet, each, read_sheet, tidy
+from mert_plugin.evaluation.splits import read_splits
 from mert_plugin.prepare.library import find_audio
-from mert_plugin.storage.text import open_text, read_json
-from mert_plugin.storage.writes import whole_file, write_text
-from mert_plugin.tables.code_pages import read_sheet
-from mert_plugin.tables.faults import Faults, each
-from mert_plugin.tables.sheet import Cell, Sheet, tidy
-from mert_plugin.tables.splits import read_splits
-from mert_plugin.tables.writing import csv_text
 
 SYNTHETIC_PIECES, SYNTHETIC_SECONDS = 240, 10
 _SPLITS = ("train", "valid", "test")

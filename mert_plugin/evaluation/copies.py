@@ -6,12 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mert_plugin.audio.fingerprint import Fingerprint
-from mert_plugin.audio.matching import FingerprintIndex, compare
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
+from mert_plugin.dsp.fingerprints import Fingerprint, FingerprintIndex, compare
+from mert_plugin.evaluation.splits import joined
 from mert_plugin.evaluation.store import Sound
 from mert_plugin.evaluation.table import UNUSED, Table
-from mert_plugin.groups import joined
 
 logger = logging.getLogger(__name__)
 

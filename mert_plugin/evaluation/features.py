@@ -1,5 +1,7 @@
 """Feature extraction: each file is decoded once, and each source runs over it in padded batches."""
 
+import hashlib
+import inspect
 import logging
 import os
 from collections import defaultdict
@@ -7,30 +9,111 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import soxr
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
-from mert_plugin.audio.changes import CHANGES, transposed
-from mert_plugin.audio.decode import windows
-from mert_plugin.audio.fingerprint import fingerprint_of
-from mert_plugin.config.windows import WINDOW_SECONDS
-from mert_plugin.dsp.products import plain_linear
-from mert_plugin.errors import UserError
-from mert_plugin.evaluation.sources import Source
-from mert_plugin.evaluation.store import Sound, Store
-from mert_plugin.runtime.parallel import in_threads
-from mert_plugin.storage import index_cache
-from mert_plugin.storage.writes import partial_name
-from mert_plugin.tables.clips import WHOLE, Recording, Span
-from mert_plugin.tables.faults import Faults
-from mert_plugin.tables.sheet import Cell
+from mert_plugin.config.model import WINDOW_SECONDS
+from mert_plugin.config.task import SAMPLE_RATE_HZ
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.files import digest, file_digest, partial_name
+from mert_plugin.core.parallel import in_threads
+from mert_plugin.data import caches
+from mert_plugin.dsp.decoding import windows
+from mert_plugin.dsp.degradations import CHANGES, transposed
+from mert_plugin.dsp.fingerprints import fingerprint_of
+from mert_plugin.dsp.framing import Framing
+from mert_plugin.dsp.spectra import MEL_BINS, OCTAVES, ConstantQ, LogMel, plain_linear
+from mert_plugin.encoders.audio_encoder import AudioEncoder, Extractor
+from mert_plugin.encoders.external import ExternalEncoder
+from mert_plugin.encoders.family import States
+from mert_plugin.encoders.loading import placed
+from mert_plugin.evaluation.clips import WHOLE, DecodedAudio, Span
+from mert_plugin.evaluation.sheets import Cell, Faults
+from mert_plugin.evaluation.store import FeatureCache, Sound
 
 logger = logging.getLogger(__name__)
+
+
+# What gives features: a model, or a hand-made baseline. All are then pooled and probed alike.
+
+T = TypeVar("T")
+
+BASELINE_HOP_SAMPLES = 320
+VECTOR_RATE_HZ = 2  # a model's one vector for a clip is repeated at this frame rate, to be pooled like any frames
+_LIBRARIES = ("torch", "transformers", "mert_plugin")  # other code is the user's, and so may change between runs
+
+
+class FeatureSource:
+    name: str
+    key: str  # changes whenever its features would
+    framing: Framing
+    extractor: Extractor
+
+    def encode(self, clips: Sequence[np.ndarray], reduce: Callable[[int, Tensor], T]) -> list[T]:
+        """Return `reduce` of each clip's index and its features [layers, frames, width]."""
+        if self.extractor.model.gives_frames:
+            return self.extractor.encode(clips, reduce)
+        counts = [self.framing.frames(len(clip)) for clip in clips]
+        return self.extractor.encode(clips, lambda index, vector: reduce(index, vector.expand(-1, counts[index], -1)))
+
+
+def _features_key(model: AudioEncoder) -> str:
+    """Return a digest of the weights, the options and the user's own code that the model's features depend on."""
+    family: Any = None if isinstance(model, ExternalEncoder) else model.family
+    classes = {type(part) for part in (family, *model.modules()) if part is not None}
+    files = {inspect.getfile(c) for c in classes if c.__module__.split(".")[0] not in _LIBRARIES}
+    own_code = sorted(file_digest(Path(file)) for file in files)
+    if family is None:
+        return digest(model.identity, model.framing, own_code)
+    weights = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        weights.update(np.ascontiguousarray(tensor.cpu().numpy()).data)
+    return digest(weights.hexdigest(), family.options, model.framing, model.normalize, own_code)
+
+
+class ModelSource(FeatureSource):
+    def __init__(self, name: str, model: AudioEncoder, device: torch.device, precision: str | None = None) -> None:
+        self.name, self.identity = name, _features_key(model)
+        self.extractor = Extractor(placed(model, precision, device))
+        self.key = self.identity + f"-{model.precision}" * (model.precision != "fp32")
+        repeated = Framing(model.sample_rate, model.sample_rate // VECTOR_RATE_HZ, 1, 1)
+        self.framing = model.framing if model.gives_frames else repeated
+
+
+class _Spectrum(AudioEncoder):
+    """A spectrum as a model with one layer."""
+
+    framing, depth = Framing(SAMPLE_RATE_HZ, BASELINE_HOP_SAMPLES, 0), 0  # centred frames
+
+    def __init__(self, transform: nn.Module, width: int, floor: float | None) -> None:
+        super().__init__()
+        self.transform, self.width, self._floor = transform, width, floor
+
+    def states(self, waveform: Tensor, lengths: Tensor | None = None) -> States:
+        values = self.transform(waveform)
+        logs = values if self._floor is None else torch.log(values + self._floor)
+        counts = torch.full((len(waveform),), waveform.shape[1]) if lengths is None else lengths
+        return States((logs,), logs, self.framing.frames(counts))
+
+
+class _Baseline(FeatureSource):
+    def __init__(self, name: str, spectrum: _Spectrum) -> None:
+        self.name = self.key = name
+        self.framing, self.extractor = spectrum.framing, Extractor(spectrum)
+
+
+def hand_made(device: torch.device) -> list[FeatureSource]:
+    rates, bins = (SAMPLE_RATE_HZ, BASELINE_HOP_SAMPLES), 12 * OCTAVES
+    return [
+        _Baseline("logmel", _Spectrum(LogMel(*rates), MEL_BINS, None).to(device)),
+        _Baseline("cqt", _Spectrum(ConstantQ(bins, *rates), bins, 1e-3).to(device)),
+    ]
+
 
 MARGIN_SECONDS = 1  # neighbouring windows overlap by two margins, and each keeps the frames of one
 WAITING_SECONDS = {"cpu": 320, "cuda": 2560}  # of windows that are sorted by length, so that there is little padding
@@ -38,8 +121,8 @@ WAITING_SECONDS = {"cpu": 320, "cuda": 2560}  # of windows that are sorted by le
 
 def clip_key(file: str, span: Span, change: str | int = "") -> str:
     """Name the features of an excerpt under one of the `CHANGES` or a transposition, given the digest of its file."""
-    key = file if span == WHOLE else file + index_cache.digest(*span)
-    return key + index_cache.digest(change) if change else key
+    key = file if span == WHOLE else file + caches.digest(*span)
+    return key + caches.digest(change) if change else key
 
 
 @dataclass
@@ -59,7 +142,7 @@ class Job:
         return clip_key(self.digest, self.span, self.change)
 
 
-class Window(NamedTuple):
+class ClipWindow(NamedTuple):
     job: Job
     audio: np.ndarray
     is_first: bool
@@ -96,7 +179,7 @@ class _FrameWriter:
         os.replace(self._partial, self._path)
 
 
-def _reduced(frames: Tensor, source: Source, window: Window, rate_hz: int, decoded_hz: int) -> np.ndarray:
+def _reduced(frames: Tensor, source: FeatureSource, window: ClipWindow, rate_hz: int, decoded_hz: int) -> np.ndarray:
     """Drop the margins of `frames` [layers, frames, width]. Return sums if `rate_hz` is 0, else means at that rate."""
     framing, seconds = source.framing, len(window.audio) / decoded_hz
     times = (np.arange(frames.shape[1]) * framing.hop_samples + framing.first_middle) / framing.sample_rate_hz
@@ -120,8 +203,8 @@ def _reduced(frames: Tensor, source: Source, window: Window, rate_hz: int, decod
 class Extraction:
     def __init__(
         self,
-        sources: Sequence[Source],
-        store: Store,
+        sources: Sequence[FeatureSource],
+        store: FeatureCache,
         device: torch.device,
         tick: Callable[[], None],
         with_sounds: bool = True,
@@ -131,9 +214,9 @@ class Extraction:
         self._sources, self._store, self._tick = {source.key: source for source in sources}.values(), store, tick
         self._rate_hz = self._store.decoded_hz
         self._waiting_samples = WAITING_SECONDS[device.type] * self._rate_hz
-        self._open: dict[tuple[Source, int, str], _PooledWriter | _FrameWriter] = {}
+        self._open: dict[tuple[FeatureSource, int, str], _PooledWriter | _FrameWriter] = {}
 
-    def _missing_rates(self, source: Source, job: Job) -> list[int]:
+    def _missing_rates(self, source: FeatureSource, job: Job) -> list[int]:
         return [r for r in job.rates if not self._store.features(source.key, r, job.key).is_file()]
 
     def _needs_sound(self, job: Job) -> bool:
@@ -146,7 +229,7 @@ class Extraction:
         by_file = defaultdict(list)
         for job in (job for job in jobs if not is_done(job)):
             by_file[job.digest].append(job)
-        waiting: list[Window] = []
+        waiting: list[ClipWindow] = []
         samples, decoded = 0, in_threads(self._decoded, (own[0] for own in by_file.values()), threads, ahead=4)
         files = tqdm(
             zip(by_file.values(), decoded), "Extracting features", len(by_file), unit="file", delay=2, disable=None
@@ -160,9 +243,9 @@ class Extraction:
                         waiting, samples = [], 0
             self._extract(waiting)
 
-    def _decoded(self, job: Job) -> Recording | UserError:
+    def _decoded(self, job: Job) -> DecodedAudio | UserError:
         try:
-            recording = Recording(job.cell, job.path, self._rate_hz)
+            recording = DecodedAudio(job.cell, job.path, self._rate_hz)
         except UserError as error:
             return error
         if str(recording.damage):
@@ -172,7 +255,9 @@ class Extraction:
             self._store.write_sound(job.digest, Sound(recording.digest, fingerprint))
         return recording
 
-    def _windows(self, jobs: Sequence[Job], recording: Recording | UserError, faults: Faults) -> Iterator[Window]:
+    def _windows(
+        self, jobs: Sequence[Job], recording: DecodedAudio | UserError, faults: Faults
+    ) -> Iterator[ClipWindow]:
         """Yield the windows of one file. After an error there are none, and files are decoded only to check them."""
         self._tick()
         size, step = WINDOW_SECONDS * self._rate_hz, (WINDOW_SECONDS - 2 * MARGIN_SECONDS) * self._rate_hz
@@ -190,15 +275,17 @@ class Extraction:
                         blocks = transposed(blocks, self._rate_hz, job.change)
                     change = CHANGES.get(str(job.change), lambda audio, rate_hz: audio.copy())
                     for index, (audio, is_last) in enumerate(windows(() if faults else blocks, size, step)):
-                        yield Window(job, change(audio, self._rate_hz), index == 0, is_last)
+                        yield ClipWindow(job, change(audio, self._rate_hz), index == 0, is_last)
 
-    def _model_input(self, source: Source, window: Window) -> np.ndarray:
+    def _model_input(self, source: FeatureSource, window: ClipWindow) -> np.ndarray:
         framing, audio = source.framing, window.audio
         if framing.sample_rate_hz != self._rate_hz:
             audio = soxr.resample(audio, self._rate_hz, framing.sample_rate_hz)
         return np.pad(audio, (0, lack)) if (lack := framing.window_samples - len(audio)) > 0 else audio
 
-    def _features(self, source: Source, waiting: list[Window]) -> Iterator[tuple[Window, dict[int, np.ndarray]]]:
+    def _features(
+        self, source: FeatureSource, waiting: list[ClipWindow]
+    ) -> Iterator[tuple[ClipWindow, dict[int, np.ndarray]]]:
         """Yield each window that the store lacks, with its features at each rate that is missing."""
         missing = [(window, rates) for window in waiting if (rates := self._missing_rates(source, window.job))]
 
@@ -210,7 +297,7 @@ class Extraction:
         windows = [window for window, _ in missing]
         return zip(windows, source.encode([self._model_input(source, window) for window in windows], reduce))
 
-    def _extract(self, waiting: list[Window]) -> None:
+    def _extract(self, waiting: list[ClipWindow]) -> None:
         for source in self._sources:
             for window, results in self._features(source, waiting):
                 for rate_hz, values in results.items():

@@ -7,9 +7,9 @@ from collections.abc import Collection, Hashable, Sequence
 import numpy as np
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
+from mert_plugin.evaluation.splits import joined
 from mert_plugin.evaluation.table import Table
-from mert_plugin.groups import joined
 
 FOLDS, INNER_FOLDS = 5, 3
 LEAST_RESAMPLED_GROUPS = 4  # fewer say too little about how groups differ to give an interval

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from mert_plugin.audio.fingerprint import Fingerprint
-from mert_plugin.checkpoints.format import TARGET, Checkpoint
-from mert_plugin.config.options.task import TaskOptions
-from mert_plugin.data.record.reader import open_record
+from mert_plugin.config.task import TaskOptions
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.urls import Location
+from mert_plugin.data.recordings import open_record
+from mert_plugin.dsp.fingerprints import Fingerprint
+from mert_plugin.encoders.checkpoints.format import TARGET, Checkpoint
 from mert_plugin.encoders.loading import OpenModel
-from mert_plugin.errors import UserError
-from mert_plugin.storage.urls import Location
 
 logger = logging.getLogger(__name__)
 
 
-class Clip(NamedTuple):
+class RowAudio(NamedTuple):
     """What a corpus may know a row's audio by."""
 
     file_digest: str
@@ -55,7 +55,7 @@ def _recorded_corpora(model: OpenModel) -> list[Location]:
     return list(model.task.corpora)
 
 
-def _splits_in(corpus: Location, clips: Sequence[Clip]) -> list[set[str]]:
+def _splits_in(corpus: Location, clips: Sequence[RowAudio]) -> list[set[str]]:
     """Return the splits of the corpus that hold each clip's recording."""
     with open_record(corpus) as record:
         if record is None:
@@ -70,14 +70,14 @@ def _splits_in(corpus: Location, clips: Sequence[Clip]) -> list[set[str]]:
 
 
 def corpus_overlaps(
-    models: Mapping[str, OpenModel], tasks: Sequence[Sequence[Clip]], given: Sequence[Location] = ()
+    models: Mapping[str, OpenModel], tasks: Sequence[Sequence[RowAudio]], given: Sequence[Location] = ()
 ) -> list[dict[str, Overlap]]:
     """Return, for each task's scored clips, the overlap of each model whose corpus is at hand.
 
     `given` replaces the corpora that the checkpoints name. Each corpus is searched once.
     """
     clips = list(dict.fromkeys(clip for own in tasks for clip in own))
-    searched: dict[Location, dict[Clip, set[str]]] = {}
+    searched: dict[Location, dict[RowAudio, set[str]]] = {}
     overlaps: list[dict[str, Overlap]] = [{} for _ in tasks]
     for name, model in models.items():
         try:

@@ -10,27 +10,23 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.files import cache_folder, digest, file_digest, read_json, write_json
+from mert_plugin.core.processes import keep_freed_memory, usable_cores
+from mert_plugin.core.urls import location
 from mert_plugin.encoders import Family
 from mert_plugin.encoders.audio_encoder import AudioEncoder
 from mert_plugin.encoders.loading import OpenModel, device_for, trained_encoder, untrained_encoder
-from mert_plugin.errors import UserError
 from mert_plugin.evaluation.copies import Copies, Link, clip_fingerprints, find_copies, find_links, report_copies
-from mert_plugin.evaluation.features import Extraction, Job, clip_key
+from mert_plugin.evaluation.features import Extraction, FeatureSource, Job, ModelSource, clip_key, hand_made
 from mert_plugin.evaluation.folds import Folds
-from mert_plugin.evaluation.overlap import Clip, Overlap, check_corpora, corpus_overlaps
+from mert_plugin.evaluation.overlap import Overlap, RowAudio, check_corpora, corpus_overlaps
 from mert_plugin.evaluation.probes import Network
-from mert_plugin.evaluation.scoring import SCORING_VERSION, Result, Scorer, mean_over_seeds, transposed_copies
-from mert_plugin.evaluation.sources import ModelSource, Source, hand_made
-from mert_plugin.evaluation.store import Sound, Store
+from mert_plugin.evaluation.scoring import SCORING_VERSION, ProbeResult, Scorer, mean_over_seeds, transposed_copies
+from mert_plugin.evaluation.sheets import Faults, each
+from mert_plugin.evaluation.store import FeatureCache, Sound
+from mert_plugin.evaluation.suites import Task
 from mert_plugin.evaluation.table import Table, read_tables
-from mert_plugin.runtime.processes import keep_freed_memory, usable_cores
-from mert_plugin.storage.cache import cache_folder
-from mert_plugin.storage.digests import digest, file_digest
-from mert_plugin.storage.text import read_json
-from mert_plugin.storage.urls import location
-from mert_plugin.storage.writes import write_json
-from mert_plugin.tables.faults import Faults, each
-from mert_plugin.tables.suite import Task
 
 UNTRAINED = "untrained"
 
@@ -38,21 +34,21 @@ Tick = Callable[[], None]  # is called often, and may raise to stop the work
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TaskResults:
     """The results of all models and baselines on one task."""
 
     table: Table
     copies: Copies
     folds: Folds
-    models: dict[str, Result]
-    baselines: dict[str, Result]
+    models: dict[str, ProbeResult]
+    baselines: dict[str, ProbeResult]
     in_corpus: Mapping[str, Overlap] = field(default_factory=dict)  # for the models whose corpus was searched
 
     @property
     def rows_used(self) -> int:
         return len(self.table.audio) - len(self.copies.left_out)
 
-    def averaged(self, columns: Mapping[str, Sequence[str]]) -> "Outcome":
+    def averaged(self, columns: Mapping[str, Sequence[str]]) -> "TaskResults":
         """Replace the models by `columns`, each with the names of the runs that it is the mean of."""
         models = {name: mean_over_seeds({run: self.models[run] for run in runs}) for name, runs in columns.items()}
         in_corpus = {name: self.in_corpus[run] for name, (run, *_) in columns.items() if run in self.in_corpus}
@@ -64,9 +60,9 @@ def models_and_baselines(
     device: torch.device,
     precision: str | None = None,
     with_baselines: Mapping[str, OpenModel] | None = None,
-) -> tuple[list[Source], list[Source]]:
+) -> tuple[list[FeatureSource], list[FeatureSource]]:
     """There is one untrained baseline for each distinct network among `with_baselines`, or else among all."""
-    untrained: dict[str, Source] = {}
+    untrained: dict[str, FeatureSource] = {}
     for name, checkpoint in (with_baselines or checkpoints).items():
         if (encoder := untrained_encoder(checkpoint)) is not None and (key := _network(encoder)) not in untrained:
             untrained[key] = ModelSource(f"{UNTRAINED} {name}" if untrained else UNTRAINED, encoder, device, precision)
@@ -124,10 +120,16 @@ class Evaluation:
         return [clip_key(file, table.span(row), change) for row, file in enumerate(self._file_digests(table))]
 
     def extract(
-        self, sources: Sequence[Source], device: torch.device, cache: Path | None = None, tick: Tick = lambda: None
-    ) -> Store:
+        self,
+        sources: Sequence[FeatureSource],
+        device: torch.device,
+        cache: Path | None = None,
+        tick: Tick = lambda: None,
+    ) -> FeatureCache:
         """Compute the features that the cache lacks. Refuse a table that has the same samples in two splits."""
-        store = Store(cache or cache_folder() / "features", max(source.framing.sample_rate_hz for source in sources))
+        store = FeatureCache(
+            cache or cache_folder() / "features", max(source.framing.sample_rate_hz for source in sources)
+        )
         extraction = Extraction(sources, store, device, tick, with_sounds=not self._sounds)
         extraction.run(list(self._jobs.values()), min(8, usable_cores()))
         self._sounds = self._sounds or {file: store.read_sound(file) for file in set(self._digests.values())}
@@ -135,7 +137,7 @@ class Evaluation:
         each(lambda pair: pair[0].refuse_leaks(pair[1], "the same samples"), zip(self._tables, digests))
         return store
 
-    def copies(self, table: Table, store: Store) -> Copies:
+    def copies(self, table: Table, store: FeatureCache) -> Copies:
         """Find the copies among a table's rows, after `extract`. The search is cached with the features."""
         sounds, file = self._file_sounds(table), store.links_file(self.clip_keys(table))
         try:
@@ -145,25 +147,25 @@ class Evaluation:
             write_json(file, links := find_links(table, sounds))
         return find_copies(table, sounds, links)
 
-    def divide(self, table: Table, store: Store) -> tuple[Copies, Folds]:
+    def divide(self, table: Table, store: FeatureCache) -> tuple[Copies, Folds]:
         """Choose folds that keep the copies of a recording together and count them once."""
         report_copies(table, copies := self.copies(table, store))
         return copies, Folds(table, copies.recordings, copies.left_out)
 
-    def scored_clips(self, outcome: Outcome) -> list[Clip]:
+    def scored_clips(self, outcome: TaskResults) -> list[RowAudio]:
         """Describe the scored rows of a task, for `corpus_overlaps`."""
         files, sounds = self._file_digests(outcome.table), self._file_sounds(outcome.table)
         excerpts = clip_fingerprints(outcome.table, sounds)
-        return [Clip(files[row], (sounds[row].fingerprint, excerpts[row])) for row in outcome.folds.scored]
+        return [RowAudio(files[row], (sounds[row].fingerprint, excerpts[row])) for row in outcome.folds.scored]
 
     def run(
         self,
-        models: Sequence[Source],
-        baselines: Sequence[Source],
+        models: Sequence[FeatureSource],
+        baselines: Sequence[FeatureSource],
         device: torch.device,
         cache: Path | None = None,
         tick: Tick = lambda: None,
-    ) -> list[Outcome]:
+    ) -> list[TaskResults]:
         sources = [*models, *baselines]
         self._store = store = self.extract(sources, device, cache, tick)
         self._divisions = self._divisions or each(lambda table: self.divide(table, store), self._tables)
@@ -171,11 +173,11 @@ class Evaluation:
         for table, (copies, folds) in zip(self._tables, self._divisions):
             results = self.results(table, folds, sources, store, tick)
             of_models, of_baselines = ({one.name: results[one.key] for one in some} for some in (models, baselines))
-            outcomes.append(Outcome(table, copies, folds, of_models, of_baselines))
+            outcomes.append(TaskResults(table, copies, folds, of_models, of_baselines))
         return outcomes
 
     def _scorer(
-        self, table: Table, folds: Folds, source: Source, store: Store, tick: Tick
+        self, table: Table, folds: Folds, source: FeatureSource, store: FeatureCache, tick: Tick
     ) -> tuple[Scorer, list[str], list[int]]:
         """Return a task's scorer, the clips whose features it wants, and the number of samples in each."""
         clips, files = self.clip_keys(table), self._file_digests(table)
@@ -185,7 +187,7 @@ class Evaluation:
         counts = store.counts(source.key, table.kind.rate_hz, clips)
         return Scorer(table, folds, counts, tick, self._changes), clips, counts
 
-    def final_probe(self, outcome: Outcome, source: Source) -> tuple[Network, np.ndarray, np.ndarray]:
+    def final_probe(self, outcome: TaskResults, source: FeatureSource) -> tuple[Network, np.ndarray, np.ndarray]:
         """After `run`, fit the probe that it chose for a model. The result is that of `Scorer.final`."""
         result, rate_hz = outcome.models[source.name], outcome.table.kind.rate_hz
         scorer, clips, counts = self._scorer(outcome.table, outcome.folds, source, self._store, lambda: None)
@@ -193,9 +195,14 @@ class Evaluation:
             return scorer.final(next(itertools.islice(layers, result.layer, None)), result.penalty)
 
     def results(
-        self, table: Table, folds: Folds, sources: Sequence[Source], store: Store, tick: Tick = lambda: None
-    ) -> dict[str, Result]:
-        """Probe each source, or read its result from the cache. The results are keyed by `Source.key`."""
+        self,
+        table: Table,
+        folds: Folds,
+        sources: Sequence[FeatureSource],
+        store: FeatureCache,
+        tick: Tick = lambda: None,
+    ) -> dict[str, ProbeResult]:
+        """Probe each source, or read its result from the cache. The results are keyed by `FeatureSource.key`."""
         kind, results = table.kind, {}
         scorer, clips, counts = self._scorer(table, folds, sources[0], store, tick)
         resamples = folds.resamples(kind.resamples)
@@ -204,7 +211,7 @@ class Evaluation:
         for source in sources:
             file = store.folder / source.key / f"{task}.json"
             with suppress(UserError, TypeError):
-                results[source.key] = Result(**read_json(file))
+                results[source.key] = ProbeResult(**read_json(file))
                 continue
             result = scorer.result(store.layers(source.key, kind.rate_hz, clips, counts), resamples)
             write_json(file, vars(result))
@@ -213,9 +220,9 @@ class Evaluation:
 
 
 class Evaluated(NamedTuple):
-    outcomes: list[Outcome]
+    outcomes: list[TaskResults]
     evaluation: Evaluation
-    models: list[Source]
+    models: list[FeatureSource]
 
 
 def evaluate(

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.parallel import in_threads
+from mert_plugin.core.processes import usable_cores
 from mert_plugin.evaluation import probes
 from mert_plugin.evaluation.folds import Fold, Folds
 from mert_plugin.evaluation.kinds import Classes, Metrics
+from mert_plugin.evaluation.sheets import each
 from mert_plugin.evaluation.table import Table
-from mert_plugin.runtime.parallel import in_threads
-from mert_plugin.runtime.processes import usable_cores
-from mert_plugin.tables.faults import each
 
 SCORING_VERSION = 3  # raise it when features are probed or scored differently
 MOST_FITTED = 100_000  # samples; a larger training set is thinned at random
@@ -29,7 +29,7 @@ Interval = tuple[float, float] | tuple[None, None]
 
 
 @dataclass(frozen=True)
-class Result:
+class ProbeResult:
     score: float
     extras: dict[str, float]
     layers: list[float]  # the score of each layer
@@ -53,7 +53,7 @@ def interval(resampled: Sequence[float] | np.ndarray, value: float) -> Interval:
     return min(float(low), value), max(float(high), value)
 
 
-def mean_over_seeds(results: Mapping[str, Result]) -> Result:
+def mean_over_seeds(results: Mapping[str, ProbeResult]) -> ProbeResult:
     """Average the results of runs, by their names. The predictions are those of the first."""
     first, *others = each_run = list(results.values())
     if not others:
@@ -226,7 +226,7 @@ class Scorer:
     def _measure(self, outputs: Mapping[int, np.ndarray], clips: np.ndarray) -> Metrics:
         return self._kind.measure(self._folds.scored.tolist(), [outputs[clip] for clip in clips])
 
-    def result(self, layers: Iterable[np.ndarray], resamples: Sequence[np.ndarray]) -> Result:
+    def result(self, layers: Iterable[np.ndarray], resamples: Sequence[np.ndarray]) -> ProbeResult:
         """Choose a layer and a penalty for each fold, and score them. Each of `layers` is [samples, width]."""
         folds, ones, scores = self._folds, np.ones(len(self._folds.scored)), []
         width = (first := next(layers := iter(layers))).shape[1]
@@ -249,12 +249,12 @@ class Scorer:
         chosen = statistics.mode(number for number, _ in best)
         penalty = statistics.mode(choice.penalty for number, choice in best if number == chosen)
         resampled = list(map(clean.score, resamples))
-        result = Result(score, clean.extras, scores, chosen, clean.predictions, resampled, penalty=penalty)
+        result = ProbeResult(score, clean.extras, scores, chosen, clean.predictions, resampled, penalty=penalty)
         for change, clips in self._changed_clips.items():
             result.robustness[change] = self._against_clean(self._measure(outputs, clips), result, resamples)
         return result
 
-    def _against_clean(self, changed: Metrics, clean: Result, resamples: Sequence[np.ndarray]) -> dict[str, Any]:
+    def _against_clean(self, changed: Metrics, clean: ProbeResult, resamples: Sequence[np.ndarray]) -> dict[str, Any]:
         score = changed.score(np.ones(len(self._folds.scored)))
         differences = np.subtract(list(map(changed.score, resamples)), clean.resampled)
         low, high = interval(differences, difference := score - clean.score)

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mert_plugin.audio import fingerprint
-from mert_plugin.audio.fingerprint import Fingerprint
-from mert_plugin.errors import UserError
-from mert_plugin.storage.digests import digest
-from mert_plugin.storage.writes import whole_file
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.files import digest, whole_file
+from mert_plugin.dsp import fingerprints
+from mert_plugin.dsp.fingerprints import Fingerprint
 
 VERSION = 2  # raise it when features are made differently
 HEADER_BYTES = 8  # the number of layers and the width; float32 [samples, layers, width] follows
@@ -29,7 +28,7 @@ def _damaged(path: Path) -> UserError:
     return UserError(f"{path} was damaged, and has been removed. Run the same command again.")
 
 
-class Store:
+class FeatureCache:
     """A clip's features have `rate_hz` samples a second, or one sample in all if `rate_hz` is 0."""
 
     def __init__(self, folder: Path, decoded_hz: int) -> None:
@@ -40,11 +39,11 @@ class Store:
         return self.folder / source / clip[:2] / f"{clip}.{rate_hz}"
 
     def sound_file(self, file: str) -> Path:
-        return self.folder / f"sounds-{fingerprint.VERSION}" / file[:2] / file
+        return self.folder / f"sounds-{fingerprints.VERSION}" / file[:2] / file
 
     def links_file(self, clips: Sequence[str]) -> Path:
         """Return where the matches among these clips are cached."""
-        return self.folder / f"links-{fingerprint.VERSION}" / f"{digest(clips)}.json"
+        return self.folder / f"links-{fingerprints.VERSION}" / f"{digest(clips)}.json"
 
     def write_sound(self, file: str, sound: Sound) -> None:
         self.sound_file(file).parent.mkdir(parents=True, exist_ok=True)

@@ -2,27 +2,104 @@
 
 import csv
 import itertools
+import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
 
-from mert_plugin.audio.decode import Damage, DecodeError
-from mert_plugin.checkpoints.format import Checkpoint
-from mert_plugin.checkpoints.weights import weights_identity
-from mert_plugin.data.corpus.targets import Target
-from mert_plugin.inference.annotation_files import AnnotationFolder, segments_text, times_text
-from mert_plugin.inference.embedding_folder import SAMPLES_COMPARED, audio_digest
+from mert_plugin.core.files import as_cell, csv_text, digest, file_digest, named_path, path_cell, whole_file, write_text
+from mert_plugin.core.outputs import Output, Provenance
+from mert_plugin.core.parallel import batches
+from mert_plugin.data.targets import Target
+from mert_plugin.dsp.decoding import Damage, DecodeError
+from mert_plugin.dsp.music import Segment
+from mert_plugin.encoders.checkpoints.format import Checkpoint, weights_identity
 from mert_plugin.inference.identity import run_identities
 from mert_plugin.inference.predict import BeatPrediction, ClipPrediction, Prediction, Predictor, SegmentPrediction
-from mert_plugin.runtime.parallel import batches
-from mert_plugin.storage.digests import digest
-from mert_plugin.storage.outputs import Output, Work
-from mert_plugin.storage.writes import write_text
-from mert_plugin.tables.writing import as_cell, csv_text, named_path, path_cell
+from mert_plugin.inference.results import SAMPLES_COMPARED, audio_digest
+
+logger = logging.getLogger(__name__)
+
+
+# The files beside the CSV file of `mert predict`: beats, segments and plots.
+
+_LONGEST_STEM_BYTES = 200
+
+
+def times_text(times: Iterable[float]) -> bytes:
+    """One time on each line, which Sonic Visualiser imports as time instants and Audacity as point labels."""
+    return "".join(f"{time:.3f}\n" for time in times).encode()
+
+
+def segments_text(segments: Iterable[Segment]) -> bytes:
+    """A .lab file. Its fields are separated by tabs, because Audacity needs those."""
+    return "".join(f"{start:.3f}\t{end:.3f}\t{' '.join(label.split())}\n" for start, end, label in segments).encode()
+
+
+class AnnotationFolder:
+    """It replaces only files that it wrote for the same row and that nobody has edited. Other names get a number."""
+
+    def __init__(self, table: Path, written: Mapping[str, Mapping[str, list[str]]]) -> None:
+        self._folder = table.with_name(f"{table.stem}_files")
+        self.written = {row: dict(files) for row, files in written.items()}  # by row and suffix, a name and a digest
+        self._taken = {name.casefold() for files in written.values() for name, _ in files.values()}
+        self._untried: dict[str, Iterator[str]] = {}  # by the name that a file would like
+        self._freed: dict[tuple[str, str], str] = {}  # by row and suffix, a name that it should get back
+
+    def has(self, row: str, suffixes: Iterable[str]) -> bool:
+        files = self.written.get(row, {})
+        return all(suffix in files and (self._folder / files[suffix][0]).is_file() for suffix in suffixes)
+
+    def forget(self, row: str) -> None:
+        """Delete a row's files, unless they have been edited."""
+        for suffix, (name, written) in self.written.pop(row, {}).items():
+            self._freed[row, suffix] = Path(name).name
+            self._taken.discard(name.casefold())
+            if not (path := self._folder / Path(name).name).is_file():
+                continue
+            if file_digest(path) == written:
+                path.unlink()
+            else:
+                logger.warning("%s has a new prediction or none, so no row names your edited file %s now.", row, path)
+
+    def rename(self, former: str, row: str) -> None:
+        """Give a row the files of its former name, with any corrections."""
+        self.forget(row)
+        if former in self.written:
+            self.written[row] = self.written.pop(former)
+
+    def write(self, row: str, audio: Path, suffix: str, content: bytes) -> str:
+        """Write one of a row's files unless it is there, and return its path relative to the CSV file."""
+        if not self.has(row, [suffix]):
+            self._write(row, audio, suffix, content)
+        path = f"{self._folder.name}/{self.written[row][suffix][0]}"
+        return path if path[0].isalnum() else f"./{path}"  # never a formula
+
+    def _write(self, row: str, audio: Path, suffix: str, content: bytes) -> None:
+        if earlier := self.written.get(row, {}).get(suffix):  # it has been deleted
+            self._taken.discard(earlier[0].casefold())
+            self._freed[row, suffix] = Path(earlier[0]).name
+        stem = os.fsencode(audio.stem)[:_LONGEST_STEM_BYTES].decode(errors="ignore")
+        names = itertools.chain([stem + suffix], (f"{stem}_{n}{suffix}" for n in itertools.count(2)))
+        freed = filter(None, [self._freed.pop((row, suffix), None)])
+        names = itertools.chain(freed, self._untried.setdefault(stem + suffix, names))
+        path = self._folder / next(name for name in names if self._is_free(name, content))
+        self._folder.mkdir(exist_ok=True)
+        with whole_file(path, sync=False) as file:
+            file.write(content)
+        self._taken.add(path.name.casefold())
+        self.written.setdefault(row, {})[suffix] = [path.name, file_digest(path)]
+
+    def _is_free(self, name: str, content: bytes) -> bool:
+        """A file with the same content was left by a command that was killed before it could record it."""
+        if name.casefold() in self._taken:
+            return False
+        return not os.path.lexists(path := self._folder / name) or (path.is_file() and path.read_bytes() == content)
+
 
 _SAVE_SECONDS = 1.0
 _FILES_AT_ONCE = 128  # are digested and then decoded, while they are still in the system's cache
@@ -69,8 +146,8 @@ class AnswerFile:
         if output.earlier is None and not output.is_empty():
             if self.rows and not self._reproduces(files):
                 raise output.refusal("holds predictions that could not be matched to this model")
-            output.earlier = Work(files=output.as_found([output.path.name]), progress={"model": self._model})
-        output.require_same(Work(subjects=self._subjects))
+            output.earlier = Provenance(files=output.as_found([output.path.name]), progress={"model": self._model})
+        output.require_same(Provenance(subjects=self._subjects))
         output.require_own([output.path.name])
         progress = output.earlier.progress if output.earlier else {}
         self._files = AnnotationFolder(output.path, {self._renamed(n): f for n, f in progress.get("files", {}).items()})
@@ -196,6 +273,6 @@ class AnswerFile:
         seals = {name: seal for name, seal in self._seals.items() if name in self.rows}
         progress = {"model": self._model, "rows": seals, "files": self._files.written}
         progress["precision"] = self._predictor.precision
-        output.publish(Work(subjects=self._subjects, progress=progress))
+        output.publish(Provenance(subjects=self._subjects, progress=progress))
         end = time.monotonic()
         self._is_saved, self._due = True, end + max(_SAVE_SECONDS, (end - start) / _SAVE_SHARE)

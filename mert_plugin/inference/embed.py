@@ -9,16 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
-from mert_plugin.audio.decode import DecodeError
-from mert_plugin.audio.windowing import Window, Windowing
-from mert_plugin.checkpoints.weights import weights_identity
-from mert_plugin.config.windows import LONGEST_WINDOW_SECONDS, OVERLAP_SECONDS, WINDOW_SECONDS
-from mert_plugin.encoders.audio_encoder import AudioEncoder
+from mert_plugin.config.model import LONGEST_WINDOW_SECONDS, OVERLAP_SECONDS, WINDOW_SECONDS
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.processes import usable_cores
+from mert_plugin.dsp.decoding import DecodeError, Window, Windowing
+from mert_plugin.encoders.audio_encoder import AudioEncoder, Extractor
+from mert_plugin.encoders.checkpoints.format import weights_identity
 from mert_plugin.encoders.external import ExternalEncoder
-from mert_plugin.encoders.extractor import Extractor
-from mert_plugin.errors import UserError
-from mert_plugin.inference.tracks import Joined, Mean, Means, Piece, R, through_model
-from mert_plugin.runtime.processes import usable_cores
+from mert_plugin.inference.tracks import Joined, Mean, Means, R, WindowOutput, through_model
 
 T = TypeVar("T")
 Blocks = Iterator[np.ndarray]  # mono float32 audio at the model's sample rate
@@ -88,12 +86,12 @@ class Embedder:
         """How much audio to give `pieces` at once. Whole frames take so much memory that it is then one batch."""
         return self._extractor.batch_samples * (1 if self.reduce is every_frame else _BATCHES_SORTED)
 
-    def pieces(self, windows: Sequence[Window]) -> list[Piece]:
-        def piece(index: int, states: Tensor) -> Piece:
+    def pieces(self, windows: Sequence[Window]) -> list[WindowOutput]:
+        def piece(index: int, states: Tensor) -> WindowOutput:
             kept = states[:, windows[index].kept]
             if self.model.precision == "fp16" and not kept.isfinite().all():
                 raise UserError("This model's states overflow in fp16. Use the precision bf16 or fp32.")
-            return Piece(self.reduce(kept).cpu().numpy(), kept.shape[1])
+            return WindowOutput(self.reduce(kept).cpu().numpy(), kept.shape[1])
 
         return self._extractor.encode([window.samples for window in windows], piece)
 

@@ -3,10 +3,9 @@
 import os
 from pathlib import Path
 
-from mert_plugin.checkpoints.format import Checkpoint
-from mert_plugin.checkpoints.weights import weights_identity
+from mert_plugin.core.files import digest
+from mert_plugin.encoders.checkpoints.format import Checkpoint, weights_identity
 from mert_plugin.encoders.loading import OpenModel
-from mert_plugin.storage.digests import digest
 
 
 def run_identities(checkpoint: OpenModel, folder: Path) -> list[str]:

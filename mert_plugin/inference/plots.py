@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from mert_plugin.audio.decode import decode, windows
-from mert_plugin.dsp.mel import FFT_SAMPLES, LogMel, mel_filters
+from mert_plugin.dsp.decoding import decode, windows
+from mert_plugin.dsp.spectra import FFT_SAMPLES, LogMel, mel_filters
 from mert_plugin.inference.predict import BeatPrediction, ClipPrediction, Prediction, SegmentPrediction
 
 _RATE_HZ, _HOP_SAMPLES, _BINS, _WINDOW_FRAMES = 16_000, 320, 96, 3000

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,18 +11,52 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from mert_plugin.audio.decode import Damage, DecodeError, blocks_of
-from mert_plugin.checkpoints.format import Checkpoint
+from mert_plugin.core.errors import UserError
+from mert_plugin.dsp.chords import NO_CHORD
+from mert_plugin.dsp.decoding import Damage, DecodeError, blocks_of
+from mert_plugin.dsp.music import METERS, Segment, as_segments, find_downbeats, smoothed, tempo_bpm, track_beats
 from mert_plugin.encoders.audio_encoder import AudioEncoder
+from mert_plugin.encoders.checkpoints.format import Checkpoint
 from mert_plugin.encoders.loading import encoder_of, placed
-from mert_plugin.errors import UserError
 from mert_plugin.inference.embed import Blocks, Embedder, every_frame
-from mert_plugin.inference.silence import PeakMeter
-from mert_plugin.inference.tracks import Mean, Piece
+from mert_plugin.inference.tracks import Mean, WindowOutput
 from mert_plugin.models.heads.tasks import TaskHead, TimedHead, head_of
-from mert_plugin.music.beats import METERS, find_downbeats, tempo_bpm, track_beats
-from mert_plugin.music.chords import NO_CHORD
-from mert_plugin.music.segments import Segment, as_segments, smoothed
+
+# Where a track is silent.
+
+_STEPS_PER_SECOND = 50
+_REACH_STEPS = 3  # a sound counts for so many steps on each side
+_SILENT_SHARE = 1e-3  # of the track's highest peak, which is 60 dB below it
+_DITHER_PEAK = 1e-4  # three steps of 16-bit audio
+
+
+class PeakMeter:
+    def __init__(self, rate_hz: int) -> None:
+        self._rate_hz, self._step_samples = rate_hz, rate_hz // _STEPS_PER_SECOND
+        self._peaks: list[np.ndarray] = []
+        self._rest = np.zeros(0, np.float32)
+        self.samples = 0
+
+    def through(self, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """Yield a track's blocks unchanged, and measure them."""
+        for block in blocks:
+            levels = np.concatenate([self._rest, np.abs(block)])
+            whole, self._rest = np.split(levels, [len(levels) - len(levels) % self._step_samples])
+            self._peaks.append(whole.reshape(-1, self._step_samples).max(axis=1))
+            self.samples += len(block)
+            yield block
+
+    @property
+    def is_all_silent(self) -> bool:
+        return all(levels.max(initial=0) < _DITHER_PEAK for levels in (*self._peaks, self._rest))
+
+    def is_silent(self, times: np.ndarray) -> np.ndarray:
+        """Tell for each time, in seconds, whether the measured track is silent around it."""
+        peaks = np.concatenate([*self._peaks, [self._rest.max(initial=0)]])
+        is_quiet = ndimage.maximum_filter1d(peaks, 2 * _REACH_STEPS + 1) < max(
+            _SILENT_SHARE * peaks.max(), _DITHER_PEAK
+        )
+        return is_quiet[(times * self._rate_hz // self._step_samples).astype(int).clip(0, len(peaks) - 1)]
 
 
 @dataclass(frozen=True)
@@ -66,7 +100,7 @@ class _Track:
         self.mixed: list[Tensor] = []
 
     @torch.no_grad()
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: WindowOutput) -> None:
         if isinstance(self._head, TimedHead):
             self.mixed.append(self._head.mixed(torch.from_numpy(piece.values)[:, None].unbind()))
         else:

@@ -9,16 +9,15 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from mert_plugin.audio.decode import DecodeError
-from mert_plugin.audio.windowing import Window, Windowing
-from mert_plugin.runtime.parallel import interleaved
+from mert_plugin.core.parallel import interleaved
+from mert_plugin.dsp.decoding import DecodeError, Window, Windowing
 
 _AHEAD_SECONDS = 320  # the decoded audio that may wait in each thread
 _MOST_THREADS = 16
 _MOST_STEPS = 1024  # how many windows and finished tracks may wait for one call of the model
 
 
-class Piece(NamedTuple):
+class WindowOutput(NamedTuple):
     """What is kept of one window."""
 
     values: np.ndarray  # such as [layers, frames, width], or their sum over the frames
@@ -30,14 +29,14 @@ class Encoder(Protocol):
     def wanted_samples(self) -> int:
         """How much audio to give `pieces` at once."""
 
-    def pieces(self, windows: Sequence[Window]) -> list[Piece]: ...
+    def pieces(self, windows: Sequence[Window]) -> list[WindowOutput]: ...
 
 
-class Result(Protocol):
-    def add(self, piece: Piece) -> None: ...
+class ResultBuilder(Protocol):
+    def add(self, piece: WindowOutput) -> None: ...
 
 
-R = TypeVar("R", bound=Result)
+R = TypeVar("R", bound=ResultBuilder)
 _Step = tuple[int, Window | DecodeError | None]  # a track's windows are followed by its error, or by None
 
 
@@ -47,7 +46,7 @@ class Mean:
     def __init__(self) -> None:
         self._total, self._frames = np.zeros(()), 0
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: WindowOutput) -> None:
         self._total, self._frames = self._total + piece.values.astype(np.float64), self._frames + piece.frames
 
     def array(self) -> np.ndarray:
@@ -60,7 +59,7 @@ class Joined:
     def __init__(self) -> None:
         self._pieces: list[np.ndarray] = []
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: WindowOutput) -> None:
         self._pieces.append(piece.values)
 
     def array(self) -> np.ndarray:
@@ -75,14 +74,14 @@ class Means:
         self._open, self._place = Mean(), 0
         self._finished: list[np.ndarray] = []
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: WindowOutput) -> None:
         places = ((self._seen + np.arange(piece.frames)) / self._frames + 1e-9).astype(int)
         self._seen += piece.frames
         for place, first, count in zip(*np.unique(places, return_index=True, return_counts=True)):
             if place != self._place:
                 self._finished.append(self._open.array().astype(np.float32))
                 self._open, self._place = Mean(), place
-            self._open.add(Piece(piece.values[:, first : first + count].sum(axis=1), count))
+            self._open.add(WindowOutput(piece.values[:, first : first + count].sum(axis=1), count))
 
     def array(self) -> np.ndarray:
         return np.stack([*self._finished, self._open.array().astype(np.float32)], axis=1)

@@ -1,8 +1,8 @@
 import argparse
 import sys
 
+from mert_plugin.core.commands import new_parser, run_command
 from mert_plugin.launch import command
-from mert_plugin.runtime.command import new_parser, run_command
 
 
 def parser() -> argparse.ArgumentParser:

@@ -8,19 +8,17 @@ import shlex
 import sys
 from pathlib import Path
 
-from mert_plugin.checkpoints.folder import is_model_name
-from mert_plugin.config.options.fields import checked
-from mert_plugin.config.overrides import override_key
+from mert_plugin.config.checkpoint_folder import is_model_name
+from mert_plugin.config.fields import checked
 from mert_plugin.config.paths import absolute, path_value
-from mert_plugin.errors import EXIT_MISTAKE, EXIT_STOPPED, UserError, listed
-from mert_plugin.launch import preflight
+from mert_plugin.config.presets import override_key
+from mert_plugin.core.errors import EXIT_MISTAKE, EXIT_STOPPED, UserError, listed
+from mert_plugin.core.processes import stop_requested
+from mert_plugin.core.urls import is_url, parse_url
+from mert_plugin.launch import launcher
 from mert_plugin.launch.launcher import DEFAULT_WAIT_SECONDS, launch
-from mert_plugin.launch.planning.plan import PATH_OPTIONS, Plan, Request, make_plan
-from mert_plugin.launch.planning.summary import describe, summary
-from mert_plugin.launch.planning.sweep import jobs
-from mert_plugin.launch.planning.topology import Placement
-from mert_plugin.runtime.status import stop_requested
-from mert_plugin.storage.urls import is_url, parse_url
+from mert_plugin.launch.plan import PATH_OPTIONS, Placement, Plan, Request, jobs, make_plan
+from mert_plugin.launch.summary import describe, summary
 
 
 def add_request_arguments(parser: argparse.ArgumentParser) -> None:
@@ -138,7 +136,7 @@ def run(arguments: argparse.Namespace) -> int:
     if any(plan.has_remote_corpus for plan in plans):  # the launcher reads it too, and --env-file may hold the keys
         os.environ.update({name: value for name, value in plans[0].environ.items() if name not in os.environ})
     for plan in plans if arguments.dry_run else ():
-        preflight.check_start(plan.run, reads_weights=True)
+        launcher.check_start(plan.run, reads_weights=True)
     if arguments.json:
         print(json.dumps(list(map(summary, plans)) if arguments.multirun else summary(plans[0]), indent=1))
     elif arguments.dry_run:

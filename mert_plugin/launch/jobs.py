@@ -11,11 +11,10 @@ from typing import Any
 import yaml
 
 from mert_plugin.config.presets import PRESET_DIR
-from mert_plugin.errors import EXIT_STOPPED, UserError
-from mert_plugin.launch.planning.loading import USUAL_CORES, loading
-from mert_plugin.launch.planning.plan import Plan, Request
-from mert_plugin.launch.planning.sweep import jobs
-from mert_plugin.storage.urls import is_url, location
+from mert_plugin.core.errors import EXIT_STOPPED, UserError
+from mert_plugin.core.urls import is_url, location
+from mert_plugin.launch.costs import USUAL_CORES, loading
+from mert_plugin.launch.plan import Plan, Request, jobs
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from mert_plugin.errors import UserError, listed
-from mert_plugin.launch.planning.topology import Topology
-from mert_plugin.runtime.status import Stopped, stop_requested
+from mert_plugin.core.errors import UserError, listed
+from mert_plugin.core.processes import Stopped, stop_requested
+from mert_plugin.launch.plan import Topology
 
 Message = dict[str, Any]
 
@@ -21,7 +21,7 @@ _REMINDER_SECONDS = 30
 _MOST_BYTES = 16 << 20
 
 
-class Link:
+class NodeConnection:
     """JSON lines to and from one other launcher."""
 
     def __init__(self, connection: socket.socket, node: int | None = None) -> None:
@@ -75,9 +75,9 @@ class _Wait:
 
 def gather_nodes(
     server: socket.socket, topology: Topology, facts: Message, seconds: float, say: Callable[[str], None]
-) -> list[Link]:
+) -> list[NodeConnection]:
     """Wait on node 0 for the other nodes. `server` is closed, to free its port for torchrun, before they go on."""
-    links: list[Link] = []
+    links: list[NodeConnection] = []
     wait, facts = _Wait(seconds, say), json.loads(json.dumps(facts))
     told: list[int] = []
     try:
@@ -89,7 +89,7 @@ def gather_nodes(
                         link.send({"missing": missing})
                 wait.for_(_nodes(missing), "Start the same command there, with its own NODE_RANK; or raise --wait.")
                 while select.select([server], [], [], 0)[0]:
-                    links.append(Link(server.accept()[0]))
+                    links.append(NodeConnection(server.accept()[0]))
                 for link in links:
                     if (hello := link.receive()) and isinstance(hello.get("facts"), dict):
                         _admit(hello, facts, [other.node for other in links if other.is_open])
@@ -117,7 +117,9 @@ def _admit(hello: Message, facts: Message, present: list[int | None]) -> None:
         raise UserError(f"Two launchers say that they are node {node}. Give each its own NODE_RANK.")
 
 
-def join_node_zero(topology: Topology, facts: Message, seconds: float, say: Callable[[str], None]) -> list[Link]:
+def join_node_zero(
+    topology: Topology, facts: Message, seconds: float, say: Callable[[str], None]
+) -> list[NodeConnection]:
     """Connect this node to node 0, and wait until all nodes are there."""
     wait, link = _Wait(seconds, say), None
     whom = first = f"node 0 at {topology.master_addr}:{topology.master_port}"
@@ -125,7 +127,9 @@ def join_node_zero(topology: Topology, facts: Message, seconds: float, say: Call
         if link is None or not link.is_open:
             whom = first
             with suppress(OSError):
-                link = Link(socket.create_connection((topology.master_addr, topology.master_port), timeout=2), 0)
+                link = NodeConnection(
+                    socket.create_connection((topology.master_addr, topology.master_port), timeout=2), 0
+                )
                 link.send({"node": topology.node_rank, "facts": facts})
         while link is not None and (message := link.receive()):
             if "error" in message:

@@ -1,20 +1,31 @@
-"""The fairseq model `mert`."""
+"""The fairseq models: `mert` for pretraining, and `mert_classifier` for fine-tuning."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from fairseq.dataclass import FairseqDataclass
 from fairseq.models import BaseFairseqModel, register_model
 from torch import Tensor
 
-from mert_plugin.checkpoints.migration import untrained_heads, without_kernels
-from mert_plugin.checkpoints.stored_names import rename_for_model
-from mert_plugin.config.options.model import ModelOptions
+from mert_plugin.config.model import ModelOptions
+from mert_plugin.config.support import schema
+from mert_plugin.config.task import CLASSIFIER
 from mert_plugin.data.batches import Batch, Mask
 from mert_plugin.dsp.framing import within
-from mert_plugin.models.pretrainer import Pretrainer
-from mert_plugin.models.schema import MertModelConfig
+from mert_plugin.encoders.checkpoints.migration import rename_for_model, untrained_heads, without_kernels
+from mert_plugin.encoders.family import train_low_rank
+from mert_plugin.models.heads import Encoded
+from mert_plugin.models.pretrainer import ModelWithHeads, Pretrainer, Terms
+
+# The model's options as the dataclass that fairseq registers.
+
+MertModelConfig: Any = schema(ModelOptions, FairseqDataclass)
+
+
+# The fairseq model `mert`.
 
 
 @register_model("mert", dataclass=MertModelConfig)
@@ -98,3 +109,30 @@ class MertModel(Pretrainer, BaseFairseqModel):
         lengths = [samples] * clips if batch.lengths is None else batch.lengths.tolist()
         frames, size = [self.corruption.frames(n, labels) for n in lengths], self.corruption.frames(samples, labels)
         return batch.replace(mask=Mask.of_each(self._draw(frames, size) & masks, frames)).to(batch.source.device)
+
+
+# The fairseq model `mert_classifier`, which `mert finetune` trains.
+
+
+@register_model(CLASSIFIER, dataclass=MertModelConfig)
+class Classifier(ModelWithHeads, BaseFairseqModel):
+    """It encodes each crop whole, without masks or layerdrop."""
+
+    def __init__(self, cfg: Any, task: Any) -> None:
+        super().__init__(ModelOptions.of(cfg), task.options, {}, task.target)
+        self.corruption = dataclasses.replace(self.corruption, masks=False)
+        self.mask_emb.requires_grad_(False)
+        train_low_rank(self)
+
+    @classmethod
+    def build_model(cls, cfg: Any, task: Any) -> "Classifier":
+        return cls(cfg, task)
+
+    def upgrade_state_dict_named(self, state_dict: dict[str, Tensor], name: str) -> None:
+        rename_for_model(state_dict, is_fine_tuned=True)
+
+    def forward(self, batch: Batch) -> Terms:
+        features = self.front_end(batch.heard if self.training else batch.source, batch.lengths)
+        frames = None if batch.lengths is None else self.framing.frames(batch.lengths)
+        layers = self.encode(self.project(features), frames).layers
+        return self.through_heads(Encoded(batch, features, list(layers), frames))

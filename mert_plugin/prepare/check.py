@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from tqdm import tqdm
 
-from mert_plugin.audio.segments import ClipError
-from mert_plugin.config.options.task import TaskOptions
-from mert_plugin.data.corpus.layout import Layout
-from mert_plugin.data.corpus.splits import REMOTE_THREADS, Split
-from mert_plugin.data.packs.corpus import open_corpus
-from mert_plugin.data.packs.layout import layout_of
-from mert_plugin.errors import UserError
-from mert_plugin.runtime.parallel import Share, in_threads
+from mert_plugin.config.task import TaskOptions
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.parallel import RankInfo, in_threads
+from mert_plugin.data.corpus import REMOTE_THREADS, Split
+from mert_plugin.data.layout import Layout, layout_of
+from mert_plugin.data.packed import open_corpus
+from mert_plugin.dsp.clips import ClipError
 
 _DECODED_SAMPLES = 1 << 22
 
@@ -66,6 +65,6 @@ def _audio_problems(name: str, split: Split, decode: bool) -> list[str]:
         return None
 
     rows: np.ndarray = split.rows
-    threads = max(Share.of({}).threads, REMOTE_THREADS * split.is_remote)
+    threads = max(RankInfo.of({}).threads, REMOTE_THREADS * split.is_remote)
     results = tqdm(in_threads(problem, rows, threads), name, len(rows), unit="clip", delay=2, mininterval=1)
     return [f"{found}. Fix the file, or remove its line here and in the label files." for found in results if found]

@@ -7,11 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mert_plugin.config.options.task import SAMPLE_RATE_HZ
-from mert_plugin.data.corpus.manifest import Manifest
-from mert_plugin.data.record.header import Cutting, Header, Published, damaged_record, parse_header
-from mert_plugin.data.record.record import Record
-from mert_plugin.data.record.tracks import (
+from mert_plugin.config.task import SAMPLE_RATE_HZ
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.files import read_json
+from mert_plugin.data.catalog import (
     CODEC_SUFFIXES,
     DUPLICATE,
     FORMER,
@@ -19,27 +18,28 @@ from mert_plugin.data.record.tracks import (
     PRESENT,
     REPLACED,
     UNUSABLE,
+    Catalog,
     Track,
 )
-from mert_plugin.errors import UserError
-from mert_plugin.prepare.cutting.examiner import OGG_SUFFIXES
-from mert_plugin.prepare.cutting.shelves import track_folder
+from mert_plugin.data.catalog_header import Cutting, Header, Published, damaged_record, parse_header
+from mert_plugin.data.unpacked import Manifest
 from mert_plugin.prepare.destination import Destination
 from mert_plugin.prepare.library import AUDIO_FOLDER
-from mert_plugin.storage.text import read_json
+from mert_plugin.prepare.scan import OGG_SUFFIXES
+from mert_plugin.prepare.segments import track_folder
 
 _STATES = {"replaced": REPLACED, "unused": DUPLICATE, "missing": MISSING, "tracks": PRESENT}  # the latest come last
 
 
-def open_any_record(destination: Destination, published: Published) -> Record:
+def open_any_record(destination: Destination, published: Published) -> Catalog:
     """The record in today's format; an empty one for a new corpus. Nothing is written to the corpus."""
     store, stored = destination.store, published.stored
     if stored is None or not published.is_before(3):
-        return Record(store, parse_header(stored, store) if stored else Header(), destination.new_scratch())
+        return Catalog(store, parse_header(stored, store) if stored else Header(), destination.new_scratch())
     try:
         if stored["format"] == 1:
             stored = _from_format_1(stored, Path(str(destination.location)))
-        record = Record(store, _header(stored), destination.new_scratch())
+        record = Catalog(store, _header(stored), destination.new_scratch())
         for track in _tracks(stored):
             record.tracks.insert(track)
     except (AttributeError, LookupError, TypeError, ValueError, struct.error):

@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from mert_plugin.audio.fingerprint import Fingerprint
-from mert_plugin.data.corpus.versions import LOCKS
-from mert_plugin.data.packs.generation import PACKS
-from mert_plugin.data.record.header import Cutting, Header
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.urls import Location
+from mert_plugin.data.catalog_header import Cutting, Header
+from mert_plugin.data.generations import LOCKS, PACKS
+from mert_plugin.dsp.fingerprints import Fingerprint
 from mert_plugin.prepare.destination import CUTS_FOLDER, Destination
-from mert_plugin.prepare.library import AUDIO_FOLDER
-from mert_plugin.prepare.planning.splits import Grouping
-from mert_plugin.prepare.sources.listing import folder_of
-from mert_plugin.prepare.sources.names import is_archive, is_audio, is_hidden
-from mert_plugin.storage.urls import Location
+from mert_plugin.prepare.library import AUDIO_FOLDER, is_archive, is_audio, is_hidden
+from mert_plugin.prepare.sources import folder_of
+from mert_plugin.prepare.splits import Grouping
 
 LONGEST_SEGMENT_SECONDS = 3600
 

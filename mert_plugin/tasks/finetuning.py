@@ -9,16 +9,25 @@ import numpy as np
 import torch
 from fairseq.tasks import register_task
 
-from mert_plugin.checkpoints.format import LABEL_KEYS, TARGET
-from mert_plugin.config.options.task import FINETUNING_TASK
-from mert_plugin.data.batches import Batch
-from mert_plugin.data.corpus.layout import Layout
-from mert_plugin.data.corpus.targets import TARGET_FILE, Target, timed_labels_file, values_file
-from mert_plugin.data.loading.schedule import BatchOrder
-from mert_plugin.data.raw_audio import Allocate
-from mert_plugin.data.timed_labels import TIMED_KINDS, UNLABELLED, Grid, TimedLabels, beat_labels, segment_labels
-from mert_plugin.errors import UserError
-from mert_plugin.storage.text import read_json
+from mert_plugin.config.task import FINETUNING_TASK
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.files import read_json
+from mert_plugin.data.batches import Allocate, Batch
+from mert_plugin.data.layout import Layout
+from mert_plugin.data.schedule import BatchOrder
+from mert_plugin.data.targets import (
+    TARGET_FILE,
+    TIMED_KINDS,
+    UNLABELLED,
+    Grid,
+    Target,
+    TimedLabels,
+    beat_labels,
+    segment_labels,
+    timed_labels_file,
+    values_file,
+)
+from mert_plugin.encoders.checkpoints.format import LABEL_KEYS, TARGET
 from mert_plugin.tasks.base import MertTask, MertTaskConfig
 
 

@@ -5,9 +5,8 @@ from typing import Any
 
 from fairseq.tasks import register_task
 
-from mert_plugin.checkpoints.format import LABEL_KEYS, label_state, stored_label_sets
-from mert_plugin.config.label_sets import LabelSet
-from mert_plugin.config.options.task import TASK_NAME
+from mert_plugin.config.task import TASK_NAME, LabelSet
+from mert_plugin.encoders.checkpoints.format import LABEL_KEYS, label_state, stored_label_sets
 from mert_plugin.tasks.base import MertTask, MertTaskConfig
 
 

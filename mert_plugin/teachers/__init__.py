@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
 
 if TYPE_CHECKING:
     from mert_plugin.teachers.base import Teacher
@@ -18,8 +18,8 @@ _MODULES = {
     "kmeans": "mert_plugin.teachers.clustering",
     "melrvq": "mert_plugin.teachers.clustering",
     "model": "mert_plugin.teachers.model",
-    "muq": "mert_plugin.teachers.muq",
-    "rq": "mert_plugin.teachers.random_projection",
+    "muq": "mert_plugin.teachers.projections",
+    "rq": "mert_plugin.teachers.projections",
 }
 _TEACHERS: "dict[str, type[Teacher]]" = {}
 

@@ -7,10 +7,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from mert_plugin.config.label_sets import LabelSet, code_symbols, teacher_name
-from mert_plugin.config.options.task import SAMPLE_RATE_HZ
-from mert_plugin.dsp.fitting import Examples
-from mert_plugin.errors import UserError
+from mert_plugin.config.task import SAMPLE_RATE_HZ, LabelSet, code_symbols, teacher_name
+from mert_plugin.core.errors import UserError
+from mert_plugin.dsp.spectra import Examples
 from mert_plugin.teachers import CORPUS_HOP_SAMPLES, teacher_class
 
 

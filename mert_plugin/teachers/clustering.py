@@ -10,14 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mert_plugin.config.label_sets import FITTED_BY_RUN
-from mert_plugin.data.corpus.provenance import identity_of_arrays
-from mert_plugin.dsp.cqt import OCTAVES, ConstantQ
-from mert_plugin.dsp.fitting import Examples
-from mert_plugin.dsp.mel import MEL_BINS, LogMel
-from mert_plugin.dsp.products import plain_linear
-from mert_plugin.errors import UserError
-from mert_plugin.storage.writes import whole_file
+from mert_plugin.config.task import FITTED_BY_RUN
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.files import whole_file
+from mert_plugin.data.provenance import identity_of_arrays
+from mert_plugin.dsp.spectra import MEL_BINS, OCTAVES, ConstantQ, Examples, LogMel, plain_linear
 from mert_plugin.teachers import register_teacher
 from mert_plugin.teachers.base import Setup, Teacher
 

@@ -6,9 +6,8 @@ import os
 import torch
 from torch import Tensor
 
-from mert_plugin.errors import UserError
-from mert_plugin.storage.text import read_json
-from mert_plugin.storage.writes import write_json
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.files import read_json, write_json
 from mert_plugin.teachers import register_teacher
 from mert_plugin.teachers.base import Setup, Teacher
 

@@ -7,15 +7,12 @@ import soxr
 import torch
 from torch import Tensor
 
-from mert_plugin.checkpoints.format import Checkpoint, checkpoint_state, read_checkpoint
-from mert_plugin.checkpoints.teacher_files import EXTERNAL_MODEL
-from mert_plugin.config.windows import WINDOW_SECONDS
-from mert_plugin.encoders.audio_encoder import AudioEncoder
-from mert_plugin.encoders.extractor import Extractor
+from mert_plugin.config.model import WINDOW_SECONDS
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.files import read_json, whole_file, write_json
+from mert_plugin.encoders.audio_encoder import AudioEncoder, Extractor
+from mert_plugin.encoders.checkpoints.format import EXTERNAL_MODEL, Checkpoint, checkpoint_state, read_checkpoint
 from mert_plugin.encoders.loading import encoder_of, load_encoder, open_model, trained_encoder
-from mert_plugin.errors import UserError
-from mert_plugin.storage.text import read_json
-from mert_plugin.storage.writes import whole_file, write_json
 from mert_plugin.teachers import register_teacher
 from mert_plugin.teachers.base import Setup
 from mert_plugin.teachers.clustering import ResidualTeacher

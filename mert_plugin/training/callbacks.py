@@ -4,19 +4,74 @@ import logging
 import math
 import shlex
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from mert_plugin.config.run import RunConfig
-from mert_plugin.errors import UserError
-from mert_plugin.runtime.status import Stopped, stop_requested
-from mert_plugin.training.distributed.world import World
+from mert_plugin.core.errors import UserError, listed
+from mert_plugin.core.processes import Stopped, stop_requested
+from mert_plugin.training.checkpointing import Saver
+from mert_plugin.training.distributed import World
 from mert_plugin.training.learning_rate import LearningRate
-from mert_plugin.training.lifecycle.saver import Saver
 from mert_plugin.training.progress import Clock, Progress
-from mert_plugin.training.reporting.training_log import TrainingLog
-from mert_plugin.training.validation.ranking import Ranking
-from mert_plugin.training.validation.validator import Validator
+from mert_plugin.training.reporting import Reporter, TrainingLog
+from mert_plugin.training.strategies import Replicated
+from mert_plugin.training.validation import RETRIEVAL, Ranking, validate
+
+if TYPE_CHECKING:
+    from mert_plugin.training.scores import SuiteScorer
 
 logger = logging.getLogger(__name__)
+
+
+# One validation of a run: every split, then the downstream scores.
+
+
+@dataclass
+class Validator:
+    run: RunConfig
+    task: Any
+    strategy: Replicated
+    reporter: Reporter | None
+    scores: "SuiteScorer | None"
+    at_start: dict[str, float] = field(default_factory=dict)  # each split's retrieval at update 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.at_start
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.at_start = dict(state)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.run.dataset.valid_splits or self.scores)
+
+    def __call__(self, updates: int, epoch: int) -> float | None:
+        """Validate, and return `best_checkpoint_metric` on the first split, or None if a stop interrupted it.
+
+        At update 0, a model with random weights only gives the figures that later validations are shown beside.
+        """
+        world, metric = self.strategy.world, self.run.checkpoint.best_checkpoint_metric
+        values: dict[str, float] = {}
+        for split in self.run.valid_splits:
+            if (result := validate(self.run, world, self.task, self.strategy.step, split, epoch)) is None:
+                return None
+            if not updates and RETRIEVAL in result.scalars:
+                self.at_start[split] = result.scalars[RETRIEVAL]
+            if split in self.at_start and RETRIEVAL in result.scalars:
+                result.scalars[f"{RETRIEVAL}_gain"] = result.scalars[RETRIEVAL] - self.at_start[split]
+            if self.reporter is not None and (updates or self.run.init_from):
+                self.reporter.validation(split, updates, result)
+            values = values or result.scalars
+        if self.scores is not None:
+            if (scored := self.scores(self.strategy.weights(), updates)) is None:
+                return None
+            if self.reporter is not None:
+                self.reporter.scores(updates, *scored)
+            values = values | scored.scores
+        if metric not in values and metric != "loss" and world.rank == 0:
+            logger.warning("checkpoint.best_checkpoint_metric=%s is not one of %s.", metric, listed(values, 40))
+        return values.get(metric, math.nan)
+
 
 MAX_UNSAVED_SHARE = 0.02  # the largest share of `task.train_hours` that a killed run may lose
 

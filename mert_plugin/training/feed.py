@@ -3,18 +3,70 @@
 import dataclasses
 import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from mert_plugin.config.options.sections import BatchLimits
+import torch
+from torch import Tensor
+
 from mert_plugin.config.run import RunConfig
-from mert_plugin.data.batches import Batch
-from mert_plugin.data.loading.collation import announcer
-from mert_plugin.data.loading.loader import Loader
-from mert_plugin.data.loading.schedule import BatchOrder, Epoch, Position, crop_limit, shard_of
-from mert_plugin.errors import UserError
-from mert_plugin.training.distributed.world import World
-from mert_plugin.training.upload import Uploader
+from mert_plugin.config.sections import BatchLimits
+from mert_plugin.core.errors import UserError
+from mert_plugin.data.batches import Batch, RawAudio
+from mert_plugin.data.crops import announcer
+from mert_plugin.data.loader import Loader
+from mert_plugin.data.schedule import BatchOrder, Epoch, Position, crop_limit, shard_of
+from mert_plugin.training.distributed import World
+
+# Copy batches from the CPU to the device asynchronously.
+
+
+class Uploader:
+    """Copies from pinned memory, on a stream beside the computation."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._audio_copied: Any = None  # an event
+
+    def tensor(self, tensor: Tensor) -> Tensor:
+        if self._stream is None or not tensor.is_cpu:
+            return tensor
+        return (tensor if tensor.is_pinned() else tensor.pin_memory()).to(self._device, non_blocking=True)
+
+    def _each(self, map_tensors: Callable[[Callable[[Tensor], Tensor]], Any]) -> Any:
+        assert self._stream is not None
+        computation = torch.cuda.current_stream(self._device)
+
+        def upload(tensor: Tensor) -> Tensor:
+            if (copy := self.tensor(tensor)) is not tensor:
+                copy.record_stream(computation)
+            return copy
+
+        with torch.cuda.stream(self._stream):
+            uploaded = map_tensors(upload)
+        computation.wait_stream(self._stream)
+        return uploaded
+
+    def raw(self, raw: RawAudio) -> RawAudio:
+        if self._stream is not None:
+            raw = self._each(raw.map)
+            self._audio_copied = self._stream.record_event()
+        return raw
+
+    def batch(self, batch: Batch) -> Batch:
+        """Render the batch's audio and move all its tensors to the device."""
+        batch = batch.rendered(self.raw)
+        return batch if self._stream is None else self._each(batch.map)
+
+    def finish(self) -> None:
+        """Wait for the raw audio's copy, before the loader reuses its memory.
+
+        The copy began before the pass that has been queued since, so it has normally finished.
+        """
+        if self._audio_copied is not None and not self._audio_copied.query():
+            self._audio_copied.synchronize()
+
 
 _MOST_BATCH_SAMPLES = 1 << 27  # the buffer size if the config sets no limit; larger batches take a slower path
 

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mert_plugin.config.options.task import TaskOptions
-from mert_plugin.errors import UserError, listed
-from mert_plugin.models.heads.labels.metrics import counts_by_label_set
+from mert_plugin.config.task import TaskOptions
+from mert_plugin.core.errors import UserError, listed
+from mert_plugin.models.heads.labels import counts_by_label_set
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _ROLL_BACK = (
 )
 
 
-class Fault(UserError):
+class TrainingFault(UserError):
     """An error that all ranks hit at the same update, with the weights intact. The run saves before it exits."""
 
 
@@ -49,7 +49,7 @@ class Health:
 
     def check_clips(self) -> None:
         if self._failed_clips > self._options.max_failed_share * max(self._clips, LEAST_CLIPS):
-            raise Fault(
+            raise TrainingFault(
                 f"{self._failed_clips} of {self._clips} clips failed to load, more than task.max_failed_share="
                 f"{self._options.max_failed_share}. The log names them. Fix or remove them; `mert check DATA` helps."
             )

@@ -5,7 +5,7 @@ from typing import Any
 from fairseq.optim.lr_scheduler.reduce_lr_on_plateau import ReduceLROnPlateauLRSchedule
 
 from mert_plugin.config.run import RunConfig
-from mert_plugin.training.lifecycle.run_state import storable
+from mert_plugin.training.checkpointing import storable
 
 HEAD_SHARE = 0.05  # the largest share of a run in which only the new heads train
 

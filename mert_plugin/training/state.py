@@ -1,32 +1,87 @@
 """The objects that the trainer updates: the model, the optimiser, the scheduler and their helpers."""
 
 import dataclasses
+import logging
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mert_plugin.config.run import RunConfig
+from mert_plugin.config.run import RunConfig, shard_names
+from mert_plugin.config.sections import EmaOptions
 from mert_plugin.data.batches import UpdateChoices
-from mert_plugin.data.corpus.layout import shard_names
-from mert_plugin.data.loading.passes import Packer
-from mert_plugin.data.loading.schedule import crop_limit
-from mert_plugin.optim.fused_adam import local
-from mert_plugin.optim.muon import mark_matrices
-from mert_plugin.training.average import Average
-from mert_plugin.training.distributed.strategies import STRATEGY_CLASSES, Buffers
-from mert_plugin.training.distributed.world import World
+from mert_plugin.data.schedule import crop_limit
+from mert_plugin.training.checkpointing import RunState, storable
+from mert_plugin.training.distributed import World
 from mert_plugin.training.learning_rate import LearningRate
-from mert_plugin.training.ledger import PendingUpdate
-from mert_plugin.training.lifecycle.parts import Parts
-from mert_plugin.training.lifecycle.run_state import RunState, storable
-from mert_plugin.training.optimizer_state import OptimizerState
-from mert_plugin.training.progress import Progress
-from mert_plugin.training.reporting.throughput import Throughput
-from mert_plugin.training.step.capture import Capture
-from mert_plugin.training.step.merging import Merging
-from mert_plugin.training.step.module import Step
-from mert_plugin.training.step.precision import Precision
+from mert_plugin.training.optimizers import SkippableOptimizer, local, mark_matrices
+from mert_plugin.training.parts import Parts
+from mert_plugin.training.passes import Merging, Packer
+from mert_plugin.training.progress import PendingUpdate, Progress, Throughput
+from mert_plugin.training.step import Capture, Precision, Step
+from mert_plugin.training.strategies import STRATEGY_CLASSES, Buffers, Replicated, on_host
+
+logger = logging.getLogger(__name__)
+
+
+# Save and load the optimiser's state by parameter name, however it is sharded.
+
+
+class OptimizerState:
+    def __init__(self, optimizer: Any, strategy: Replicated, saves_moments: bool) -> None:
+        """`optimizer` is a fairseq optimiser, which is adapted to `strategy` here."""
+        self._optimizer, self._strategy, self._saves_moments = optimizer, strategy, saves_moments
+        self._local = strategy.share(optimizer)
+        self.gated = self._local if isinstance(self._local, SkippableOptimizer) else None
+        self._first_groups = [{k: repr(v) for k, v in g.items() if k != "params"} for g in self._local.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        by_name = None
+        if self._saves_moments:
+            every = self._strategy.optimizer_state(self._local)
+            by_name = {name: state for name, state in every.items() if not self.gated or state.get("step", 1)}
+        groups = [  # some optimisers keep running values there; options come from the config
+            {k: v for k, v in group.items() if k not in ("params", "lr") and (k not in first or repr(v) != first[k])}
+            for group, first in zip(self._local.param_groups, self._first_groups)
+        ]
+        return {"name": type(self._optimizer).__name__, "state": by_name, **storable("optimiser", {"groups": groups})}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("state") is None:
+            return
+        if (name := type(self._optimizer).__name__) != state["name"]:
+            logger.warning("The optimiser was %s and is now %s, so its state is reset.", state["name"], name)
+            return
+        self._strategy.load_optimizer_state(self._local, state["state"])
+        for optimizer in (self._optimizer.optimizer, self._local):  # under `zero` they are two
+            for group, stored in zip(optimizer.param_groups, state.get("groups", ())):
+                group.update(stored)
+
+
+# `ema.store_ema`: an exponential moving average (EMA) of the weights.
+
+
+class Average:
+    """The EMA of the weights, sharded as they are. As in fairseq, it copies them until `ema_start_update`."""
+
+    def __init__(self, options: EmaOptions, strategy: Replicated) -> None:
+        self._options, self._strategy, self._weights = options, strategy, dict(strategy.step.model.named_parameters())
+        self._means = {name: weight.detach().clone() for name, weight in self._weights.items()}
+
+    @torch.no_grad()
+    def add(self, update: int, halted: Tensor) -> None:
+        if update % self._options.ema_update_freq == 0:
+            share = (1 - halted) * (1 if update < self._options.ema_start_update else 1 - self._options.ema_decay)
+            for name, mean in self._means.items():
+                local(mean).lerp_(local(self._weights[name]), share)
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self._means |= {
+            name: self._strategy.place_like(w, state[name]) for name, w in self._weights.items() if name in state
+        }
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: on_host(getattr(mean, "full_tensor", mean.detach)()) for name, mean in self._means.items()}
 
 
 class TrainingState:

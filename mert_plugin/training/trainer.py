@@ -15,20 +15,19 @@ from fairseq.logging import metrics
 from torch import Tensor
 
 from mert_plugin.config.run import RunConfig
+from mert_plugin.core.errors import UserError
 from mert_plugin.data.batches import Batch, Dropped, UpdateChoices
-from mert_plugin.data.loading.passes import Packer, PassPlan, dropped_by_all
-from mert_plugin.data.loading.schedule import DROPOUT_STREAM, UPDATE_STREAM, generator, seed_globals
-from mert_plugin.errors import UserError
-from mert_plugin.optim.clipping import judge
-from mert_plugin.training import ledger
+from mert_plugin.data.schedule import DROPOUT_STREAM, UPDATE_STREAM, generator, seed_globals
+from mert_plugin.training import progress
 from mert_plugin.training.callbacks import Callbacks
-from mert_plugin.training.distributed.world import World
+from mert_plugin.training.distributed import World
 from mert_plugin.training.feed import Feed, UpdateBatches
-from mert_plugin.training.health import Fault, Health, is_out_of_memory
-from mert_plugin.training.ledger import PassLog, PendingUpdate
-from mert_plugin.training.reporting.throughput import METERS
+from mert_plugin.training.health import Health, TrainingFault, is_out_of_memory
+from mert_plugin.training.optimizers import clip_and_check
+from mert_plugin.training.passes import Packer, PassPlan, dropped_by_all
+from mert_plugin.training.progress import METERS, PassLog, PendingUpdate
 from mert_plugin.training.state import TrainingState
-from mert_plugin.training.step.module import CriterionCall, ScaledBackward, as_vector
+from mert_plugin.training.step import CriterionCall, ScaledBackward, as_vector
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +59,7 @@ class Trainer:
                     self.feed.go_back(self.progress.position, self.progress.updates)
                     taken = self.feed.take()
                     due = callbacks.due(taken.error)
-            except Fault as fault:
+            except TrainingFault as fault:
                 due = callbacks.due(str(fault))
 
     def update(self, taken: UpdateBatches) -> None:
@@ -176,7 +175,9 @@ class Trainer:
         if verdict is None:
             for parameter in idle:
                 parameter.grad = None
-            verdict = judge(state.strategy.squared_norm(), loss, scale, self._halted, self.run.optimization.clip_norm)
+            verdict = clip_and_check(
+                state.strategy.squared_norm(), loss, scale, self._halted, self.run.optimization.clip_norm
+            )
             if state.gated is not None:
                 state.gated.divisor, state.gated.halted = verdict.divisor, verdict.halted
                 state.task.optimizer_step(state.optimizer, state.model, self.progress.updates)
@@ -205,7 +206,7 @@ class Trainer:
     def read_results(self) -> bool:
         """Wait for the device and add the pending updates to the meters. Return False if an update was undone."""
         entries, self._unread, all_applied = self._unread, [], True
-        for result in ledger.read(entries, self.world) if entries else ():
+        for result in progress.read(entries, self.world) if entries else ():
             self.health.clips_read(int(result.counts["clips"]), int(result.counts["failed_clips"]))
             if not self._account(result):
                 self.state.undo_update(result.entry)
@@ -214,7 +215,7 @@ class Trainer:
         self.health.check_clips()
         return all_applied
 
-    def _account(self, result: ledger.Result) -> bool:
+    def _account(self, result: progress.UpdateResult) -> bool:
         """Check and log one update's result. Return False if the update was skipped."""
         state, update, norm = self.state, result.entry.update, result.norm
         if math.isfinite(result.loss) and state.precision.overflowed(norm):

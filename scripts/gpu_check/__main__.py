@@ -8,10 +8,10 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from mert_plugin.errors import UserError
-from mert_plugin.runtime.command import run_command
-from mert_plugin.runtime.devices import visible_gpus
-from mert_plugin.runtime.processes import usable_cores
+from mert_plugin.core.commands import run_command
+from mert_plugin.core.devices import visible_gpus
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.processes import usable_cores
 from scripts.gpu_check.runner import ROOT, Check, run_steps
 from scripts.gpu_check.steps import STEPS
 

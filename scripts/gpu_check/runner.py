@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mert_plugin.runtime.processes import die_with_parent
-from mert_plugin.storage.writes import whole_file, write_text
+from mert_plugin.core.files import whole_file, write_text
+from mert_plugin.core.processes import die_with_parent
 
 ROOT = Path(__file__).resolve().parents[2]
 SUMMARY, ARCHIVE = "summary.txt", "check_gpu.tar.gz"

@@ -19,11 +19,11 @@ from typing import Any
 
 import numpy as np
 
-from mert_plugin.audio.synthesis import write_chord_test, write_music
 from mert_plugin.config.paths import path_override
-from mert_plugin.errors import EXIT_STOPPED
-from mert_plugin.launch.planning.plan import Request, make_plan
-from mert_plugin.runtime.processes import free_port
+from mert_plugin.core.errors import EXIT_STOPPED
+from mert_plugin.core.processes import free_port
+from mert_plugin.dsp.synthesis import write_chord_test, write_music
+from mert_plugin.launch.plan import Request, make_plan
 from scripts.gpu_check.runner import ROOT, Check, Step, require
 
 STEPS: list[Step] = []

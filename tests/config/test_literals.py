@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from mert_plugin.config.options.literals import parse_list
-from mert_plugin.errors import UserError
+from mert_plugin.config.fields import parse_list
+from mert_plugin.core.errors import UserError
 
 
 def test_sums_and_products_of_lists():

@@ -10,17 +10,16 @@ from fairseq.dataclass.initialize import hydra_init
 from hydra.experimental import compose, initialize_config_module
 from omegaconf import OmegaConf
 
-from mert_plugin.checkpoints.format import read_checkpoint
-from mert_plugin.config.options import support
-from mert_plugin.config.options.sections import FAIRSEQ_SECTIONS
-from mert_plugin.config.overrides import apply_overrides
+from mert_plugin.cli.hooks import CARRIER
+from mert_plugin.config import support
 from mert_plugin.config.paths import decode_path, path_override
-from mert_plugin.config.presets import find_preset, load_preset, preset_names
+from mert_plugin.config.presets import apply_overrides, find_preset, load_preset, preset_names
 from mert_plugin.config.run import RunConfig
-from mert_plugin.errors import UserError
-from mert_plugin.hooks.presets import CARRIER
-from mert_plugin.launch.planning.plan import Request, make_plan
-from mert_plugin.training.lifecycle.parts import Parts, fit_sections
+from mert_plugin.config.sections import FAIRSEQ_SECTIONS
+from mert_plugin.core.errors import UserError
+from mert_plugin.encoders.checkpoints.format import read_checkpoint
+from mert_plugin.launch.plan import Request, make_plan
+from mert_plugin.training.parts import Parts, fit_sections
 from tests.helpers import shared
 
 

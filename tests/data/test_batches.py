@@ -5,9 +5,10 @@ import pytest
 import soundfile
 import torch
 
-from mert_plugin.data.loading.collation import load_batches
-from mert_plugin.data.loading.schedule import BatchLimits, CropRequest, Epoch, Position, shard_of
-from mert_plugin.errors import UserError
+from mert_plugin.config.sections import BatchLimits
+from mert_plugin.core.errors import UserError
+from mert_plugin.data.crops import load_batches
+from mert_plugin.data.schedule import CropRequest, Epoch, Position, shard_of
 from mert_plugin.tasks.pretraining import MertPretrainingTask
 from tests.helpers import micro_options, pretrainer, tone
 
@@ -39,7 +40,7 @@ def orders(maker, position, world_size=1):
 @pytest.mark.parametrize("form", ["text", "npy", "zip"])
 def test_crops_and_labels_line_up_exactly(tmp_path, form, label_rate, monkeypatch):
     """A sample holds 100,000 × its clip + its place; a label holds 200 × its clip + its place."""
-    monkeypatch.setattr("mert_plugin.audio.segments.LOUDEST", np.inf)
+    monkeypatch.setattr("mert_plugin.dsp.clips.LOUDEST", np.inf)
     hop, names = round(24000 / label_rate), [f"{clip}.wav" for clip in range(len(LENGTHS))]
     for clip, samples in enumerate(LENGTHS):
         soundfile.write(tmp_path / names[clip], np.arange(samples) + 1e5 * clip, 24000, subtype="FLOAT")

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import soundfile
 
-from mert_plugin.config.options.task import TaskOptions
-from mert_plugin.data.corpus import labels as labels_module
-from mert_plugin.data.corpus.layout import Layout
-from mert_plugin.data.corpus.splits import Corpus
-from mert_plugin.errors import UserError
-from mert_plugin.storage.index_cache import cached_index
+from mert_plugin.config.task import TaskOptions
+from mert_plugin.core.errors import UserError
+from mert_plugin.data import labels as labels_module
+from mert_plugin.data.caches import cached_index
+from mert_plugin.data.corpus import Corpus
+from mert_plugin.data.layout import Layout
 from tests.helpers import mert, tone
 
 

@@ -8,9 +8,8 @@ import pytest
 import soundfile
 import torch
 
-from mert_plugin.data.loading.loader import Loader
-from mert_plugin.data.loading.schedule import BatchOrder, CropRequest
-from mert_plugin.data.loading.slots import Slot
+from mert_plugin.data.loader import Loader, Slot
+from mert_plugin.data.schedule import BatchOrder, CropRequest
 from tests.data.test_batches import maker_for
 from tests.helpers import assert_close, tone
 from tests.runs import TIMEOUT_SECONDS

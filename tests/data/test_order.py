@@ -6,11 +6,11 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mert_plugin.config.options.sections import BatchLimits
-from mert_plugin.config.options.task import TaskOptions
-from mert_plugin.data.corpus.mixture import MixedSplit
-from mert_plugin.data.corpus.splits import Split
-from mert_plugin.data.loading.schedule import MIXTURE_STREAM, ORDER_STREAM, Epoch, Position, crop_limit, generator
+from mert_plugin.config.sections import BatchLimits
+from mert_plugin.config.task import TaskOptions
+from mert_plugin.data.corpus import Split
+from mert_plugin.data.mixture import MixedSplit
+from mert_plugin.data.schedule import MIXTURE_STREAM, ORDER_STREAM, Epoch, Position, crop_limit, generator
 
 
 class Lengths(SimpleNamespace):

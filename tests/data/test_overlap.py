@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import soundfile
 
-from mert_plugin.audio.synthesis import synthesise
-from mert_plugin.config.options.task import TaskOptions
-from mert_plugin.data.corpus.mixture import Mixture
-from mert_plugin.data.packs.corpus import open_corpus
-from mert_plugin.data.packs.layout import layout_of
-from mert_plugin.data.record.reader import open_record
+from mert_plugin.config.task import TaskOptions
+from mert_plugin.data.layout import layout_of
+from mert_plugin.data.mixture import Mixture
+from mert_plugin.data.packed import open_corpus
+from mert_plugin.data.recordings import open_record
+from mert_plugin.dsp.synthesis import synthesise
 from tests.helpers import prepare, write_corpus
 
 SECONDS = 12

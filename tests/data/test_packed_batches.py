@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from mert_plugin.config.options.sections import BatchLimits
-from mert_plugin.data.loading.collation import announcer
-from mert_plugin.data.loading.loader import Loader
-from mert_plugin.data.loading.schedule import Epoch, Position
-from mert_plugin.data.packs.corpus import PackedClips
-from mert_plugin.errors import UserError
-from mert_plugin.storage.stores import Outage, StorageError
+from mert_plugin.config.sections import BatchLimits
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.stores import Outage, StorageError
+from mert_plugin.data.crops import announcer
+from mert_plugin.data.loader import Loader
+from mert_plugin.data.packed import PackedClips
+from mert_plugin.data.schedule import Epoch, Position
 from tests.data.test_batches import maker_for
 from tests.helpers import mert
 from tests.packing import write_twins

@@ -12,12 +12,11 @@ from fairseq.data.audio.audio_utils import parse_path, read_from_stored_zip
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mert_plugin.audio.segments import ClipError
-from mert_plugin.data.packs.generation import Generation, publish, read_generation
-from mert_plugin.data.packs.reader import PackReader
-from mert_plugin.data.packs.writer import PackWriter, Segment
-from mert_plugin.errors import UserError
-from mert_plugin.storage.stores import store_at
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.stores import store_at
+from mert_plugin.data.generations import Generation, publish, read_generation
+from mert_plugin.data.packs import PackedSegment, PackReader, PackWriter
+from mert_plugin.dsp.clips import ClipError
 from tests.packing import encoded
 
 NOISE = np.random.default_rng(0).integers(-32768, 32768, 600_000).astype(np.int16)
@@ -25,7 +24,7 @@ NOISE = np.random.default_rng(0).integers(-32768, 32768, 600_000).astype(np.int1
 
 def packed(folder, content, samples):
     writer = PackWriter(store_at(folder), folder)
-    writer.add_track([Segment("segment", content, samples)])
+    writer.add_track([PackedSegment("segment", content, samples)])
     return PackReader(store_at(folder), writer.finish(), 24000)
 
 

@@ -3,8 +3,7 @@ import pytest
 import torch
 from fairseq.data.data_utils import compute_mask_indices
 
-from mert_plugin.dsp.masking import span_mask
-from mert_plugin.dsp.mixup import add_excerpts, draw_excerpts
+from mert_plugin.dsp.augmentation import add_excerpts, draw_excerpts, span_mask
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import pytest
 import soxr
 import torch
 
-from mert_plugin.audio.synthesis import synthesise
-from mert_plugin.dsp.playback import at_level, draw_coding, draw_filters, filtered
-from mert_plugin.dsp.resampling import Resampler
+from mert_plugin.dsp.augmentation import at_level, draw_coding, draw_filters, filtered
+from mert_plugin.dsp.spectra import Resampler
+from mert_plugin.dsp.synthesis import synthesise
 from tests.helpers import assert_close, tone
 
 

@@ -3,10 +3,9 @@ import pytest
 import torch
 from nnAudio.features import CQT
 
-from mert_plugin.audio.synthesis import synthesise
-from mert_plugin.dsp.cqt import ConstantQ
-from mert_plugin.dsp.mel import LogMel
-from mert_plugin.dsp.statistics import perplexity
+from mert_plugin.data.labels import perplexity
+from mert_plugin.dsp.spectra import ConstantQ, LogMel
+from mert_plugin.dsp.synthesis import synthesise
 from mert_plugin.teachers.base import Setup, build_teacher
 from tests.helpers import assert_close
 

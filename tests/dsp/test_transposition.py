@@ -3,7 +3,7 @@ import pytest
 import soxr
 import torch
 
-from mert_plugin.dsp.transposition import BLOCK, MARGIN, step_for, transposed
+from mert_plugin.dsp.augmentation import BLOCK, MARGIN, step_for, transposed
 
 
 def played(clips, steps, samples, device="cpu"):

@@ -11,14 +11,14 @@ from safetensors.torch import load_file
 from torch import nn
 
 import mert_plugin
-from mert_plugin.checkpoints import muq
-from mert_plugin.checkpoints.sources import read_source
-from mert_plugin.config.options.criterion import CriterionOptions
+from mert_plugin.config.sections import CriterionOptions
+from mert_plugin.core.errors import UserError
 from mert_plugin.data.batches import Batch, Mask
-from mert_plugin.dsp.masking import block_mask
-from mert_plugin.errors import UserError
+from mert_plugin.dsp.augmentation import block_mask
+from mert_plugin.encoders.checkpoints import muq
+from mert_plugin.encoders.checkpoints.sources import read_source
 from mert_plugin.models.pretrainer import Pretrainer
-from mert_plugin.teachers.muq import Stage, training_terms
+from mert_plugin.teachers.projections import Stage, training_terms
 from tests.helpers import assert_close, mert, shared
 
 

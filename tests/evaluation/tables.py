@@ -1,9 +1,9 @@
 """Tables whose audio is never read."""
 
+from mert_plugin.evaluation.annotations import read_annotation
+from mert_plugin.evaluation.sheets import Cell
+from mert_plugin.evaluation.suites import Task
 from mert_plugin.evaluation.table import read_table
-from mert_plugin.tables.annotations import read_annotation
-from mert_plugin.tables.sheet import Cell
-from mert_plugin.tables.suite import Task
 
 
 def table_of(folder, kind, targets, probe="linear", **columns):

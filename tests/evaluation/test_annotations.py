@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
 from tests.evaluation.tables import annotation_of, table_from, table_of
 
 

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from mert_plugin.evaluation.suites import read_suite
 from mert_plugin.evaluation.table import read_table
-from mert_plugin.tables.suite import read_suite
 from tests.helpers import mert
 
 

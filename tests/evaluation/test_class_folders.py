@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
+from mert_plugin.evaluation.suites import Task
 from mert_plugin.evaluation.table import read_table
-from mert_plugin.tables.suite import Task
 from tests.evaluation.conftest import ROWS
 from tests.helpers import mert
 from tests.runs import launch_forked
@@ -63,7 +63,7 @@ def test_another_layout_is_refused(tmp_path, names, kind, message):
 
 def test_a_model_is_finetuned_on_a_folder(notes, fast_run, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("mert_plugin.cli.using.finetune.launch", launch_forked)
+    monkeypatch.setattr("mert_plugin.cli.finetune.launch", launch_forked)
     for name, register, _ in ROWS:
         (tmp_path / "coll" / register).mkdir(parents=True, exist_ok=True)
         shutil.copy(notes / name, tmp_path / "coll" / register)

@@ -8,17 +8,16 @@ import soundfile
 import torch
 import yaml
 
-from mert_plugin.audio.synthesis import synthesise
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.outputs import claimed
+from mert_plugin.dsp.synthesis import synthesise
 from mert_plugin.evaluation import features
+from mert_plugin.evaluation.features import hand_made
 from mert_plugin.evaluation.run import Evaluation
-from mert_plugin.evaluation.sources import hand_made
+from mert_plugin.evaluation.suites import Task, read_suite
+from mert_plugin.evaluation.supervised import write_dataset
 from mert_plugin.evaluation.table import read_table
-from mert_plugin.finetuning.dataset import write_dataset
-from mert_plugin.finetuning.job import Finetuning, Settings
-from mert_plugin.finetuning.recipe import Trained
-from mert_plugin.storage.outputs import claimed
-from mert_plugin.tables.suite import Task, read_suite
+from mert_plugin.launch.finetuning import Finetuning, FinetuningSettings, Trained
 from tests.helpers import mert
 from tests.prepare.corpora import other_version, song
 
@@ -135,7 +134,7 @@ def test_scores_during_training_fingerprint_the_audio_only_once(music, tmp_path,
 
 def planned_splits(finished_run, table, out):
     with claimed(out, "finetune", lambda output: None) as output:
-        Finetuning(Settings(str(finished_run.folder), out, Trained(0), 1, None, []), table, output).plan()
+        Finetuning(FinetuningSettings(str(finished_run.folder), out, Trained(0), 1, None, []), table, output).plan()
     manifests = {split: (out / f"data/{split}.tsv").read_text().splitlines()[1:] for split in ("train", "test")}
     return {split: [int(line.partition(".")[0]) for line in lines] for split, lines in manifests.items()}
 
@@ -194,7 +193,7 @@ def test_five_rows_without_splits_can_be_fine_tuned_on(music, finished_run, tmp_
 def test_a_short_fine_tuning_has_a_short_warm_up(music, finished_run, tmp_path, updates, warmup):
     table = table_with(tmp_path, "path,label", rows(music, "flac", range(16)))
     with claimed(tmp_path / "out", "finetune", lambda output: None) as output:
-        settings = Settings(
+        settings = FinetuningSettings(
             str(finished_run.folder), output.folder, Trained(0), 1, None, [f"optimization.max_update={updates}"]
         )
         Finetuning(settings, table, output).plan()

@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 import torch
 
-from mert_plugin.training.validation.loop import check_best_metric
+from mert_plugin.training.validation import check_best_metric
 from tests.config.test_presets import configure
 from tests.helpers import MICRO, mert, micro_options, pretrainer
 from tests.runs import assert_same_weights, train

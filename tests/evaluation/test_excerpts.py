@@ -5,14 +5,13 @@ import pytest
 import soundfile
 import torch
 
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.files import csv_text
+from mert_plugin.evaluation import clips, report
+from mert_plugin.evaluation.features import hand_made
 from mert_plugin.evaluation.folds import Folds
-from mert_plugin.evaluation.reports import report
 from mert_plugin.evaluation.run import Evaluation
-from mert_plugin.evaluation.sources import hand_made
-from mert_plugin.finetuning.dataset import clip_file, with_splits, with_stored_splits, write_dataset
-from mert_plugin.tables import clips
-from mert_plugin.tables.writing import csv_text
+from mert_plugin.evaluation.supervised import clip_file, with_splits, with_stored_splits, write_dataset
 from tests.evaluation.tables import table_from
 from tests.helpers import tone
 

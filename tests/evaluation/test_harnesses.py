@@ -12,8 +12,8 @@ import yaml
 
 import mert_plugin
 from mert_plugin import hear
+from mert_plugin.core.errors import UserError
 from mert_plugin.encoders import family_of
-from mert_plugin.errors import UserError
 from mert_plugin.harnesses import MarbleEncoder, XaresEncoder
 from tests.helpers import ROOT, assert_close, micro_options
 

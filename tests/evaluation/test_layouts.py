@@ -7,10 +7,10 @@ import time
 import numpy as np
 import pytest
 
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
 from mert_plugin.evaluation.folds import Folds
+from mert_plugin.evaluation.suites import read_suite
 from mert_plugin.evaluation.table import Table, read_table, read_tables
-from mert_plugin.tables.suite import read_suite
 from tests.evaluation.tables import table_from, table_of
 
 AB = "ab" * 6

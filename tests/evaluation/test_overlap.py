@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import soundfile
 
-from mert_plugin.audio.synthesis import synthesise
-from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.cli.main import main
+from mert_plugin.dsp.synthesis import synthesise
+from mert_plugin.encoders.checkpoints.sources import read_source
 from mert_plugin.evaluation.overlap import corpus_overlaps
 from tests.helpers import FAST, mert
 from tests.runs import train

@@ -15,11 +15,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import mert_plugin
-from mert_plugin.evaluation import builders, features, probes
-from mert_plugin.evaluation.features import Extraction, Job
-from mert_plugin.evaluation.sources import ModelSource, hand_made
-from mert_plugin.evaluation.store import Store
-from mert_plugin.tables import clips
+from mert_plugin.evaluation import builders, clips, features, probes
+from mert_plugin.evaluation.features import Extraction, Job, ModelSource, hand_made
+from mert_plugin.evaluation.store import FeatureCache
 from tests.evaluation.conftest import ROWS, pitch_hz
 from tests.helpers import assert_close, mert, tone
 
@@ -122,7 +120,7 @@ def test_two_models_share_one_pass_and_a_second_run_needs_none(finished_run, not
 
 
 def extracted(sources, files, folder, rates):
-    store, jobs = Store(folder, 24000), [Job(None, file, file.stem * 2, set(rates)) for file in files]
+    store, jobs = FeatureCache(folder, 24000), [Job(None, file, file.stem * 2, set(rates)) for file in files]
     Extraction(sources, store, CPU, lambda: None).run(jobs, threads=1)
     return lambda source, rate, job: np.stack(
         list(store.layers(source.key, rate, [jobs[job].digest], store.counts(source.key, rate, [jobs[job].digest])))

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
 from tests.evaluation.tables import annotation_of, table_from
 
 quick = settings(max_examples=60, derandomize=True, database=None, deadline=None)

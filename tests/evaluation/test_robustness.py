@@ -7,10 +7,10 @@ import pytest
 import soundfile
 import torch
 
-from mert_plugin.audio.changes import CHANGES
+from mert_plugin.dsp.degradations import CHANGES
+from mert_plugin.evaluation import clips
+from mert_plugin.evaluation.features import hand_made
 from mert_plugin.evaluation.run import Evaluation
-from mert_plugin.evaluation.sources import hand_made
-from mert_plugin.tables import clips
 from tests.evaluation.tables import table_from
 from tests.helpers import mert
 

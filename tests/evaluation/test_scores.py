@@ -7,13 +7,13 @@ from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from mert_plugin.dsp.music import KEYS
 from mert_plugin.evaluation import probes
 from mert_plugin.evaluation.copies import Copies
 from mert_plugin.evaluation.folds import Folds
-from mert_plugin.evaluation.reports.report import differences
-from mert_plugin.evaluation.run import Outcome
+from mert_plugin.evaluation.report import differences
+from mert_plugin.evaluation.run import TaskResults
 from mert_plugin.evaluation.scoring import Scorer, transposed_copies
-from mert_plugin.music.keys import KEYS
 from tests.evaluation.tables import table_of
 
 SECONDS = 8
@@ -172,6 +172,6 @@ def test_intervals_are_over_groups_and_differences_are_paired(tmp_path):
     one, half_width = result(table, layers, 1000), 1.96 * (0.8 * 0.2 / 100) ** 0.5
     assert one.interval == pytest.approx((0.8 - half_width, 0.8 + half_width), abs=0.015)
     layers[0, ::20] = 1 - layers[0, ::20]
-    outcome = Outcome(table, Copies([]), folds_of(table), {"one": one}, {"other": result(table, layers, 1000)})
+    outcome = TaskResults(table, Copies([]), folds_of(table), {"one": one}, {"other": result(table, layers, 1000)})
     (paired,) = differences(outcome)
     assert 0 < paired["low"] < paired["difference"] < paired["high"] < paired["low"] + half_width / 2

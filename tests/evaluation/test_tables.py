@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
+from mert_plugin.dsp.music import KEYS
+from mert_plugin.evaluation.suites import Task, read_suite
 from mert_plugin.evaluation.table import read_table
-from mert_plugin.music.keys import KEYS
-from mert_plugin.tables.suite import Task, read_suite
 from tests.evaluation.conftest import ROWS
 from tests.evaluation.tables import table_of
 

@@ -5,7 +5,7 @@ import pytest
 import soundfile
 
 from mert_plugin.cli.main import main
-from mert_plugin.music.keys import NOTES
+from mert_plugin.dsp.music import NOTES
 from tests.helpers import tone
 from tests.runs import launch_forked
 
@@ -45,7 +45,7 @@ KINDS = {"beats": "beats", "chords": "segments", "key": "key"}
 def finetune(checkpoint, table, target, out, *more):
     words = ("finetune", checkpoint, table, "common.cpu=true", "dataset.num_workers=0", *more)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mert_plugin.cli.using.finetune.launch", launch_forked)
+        patch.setattr("mert_plugin.cli.finetune.launch", launch_forked)
         assert main([*map(str, words), f"--target={target}", f"--kind={KINDS[target]}", f"--out={out}"]) == 0
     return out
 

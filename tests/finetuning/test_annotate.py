@@ -13,14 +13,14 @@ from matplotlib.image import imread
 
 import mert_plugin
 from benchmarks import annotation
-from mert_plugin.checkpoints.sources import read_source
+from mert_plugin.core.files import as_cell
+from mert_plugin.dsp.music import KEYS
+from mert_plugin.encoders.checkpoints.sources import read_source
+from mert_plugin.evaluation.suites import Task
 from mert_plugin.evaluation.table import read_table
-from mert_plugin.inference.annotation_files import AnnotationFolder
-from mert_plugin.inference.silence import PeakMeter
+from mert_plugin.inference.answers import AnnotationFolder
+from mert_plugin.inference.predict import PeakMeter
 from mert_plugin.models.heads.tasks import head_of
-from mert_plugin.music.keys import KEYS
-from mert_plugin.tables.suite import Task
-from mert_plugin.tables.writing import as_cell
 from tests.finetuning.conftest import KINDS, finetune, write_song
 from tests.helpers import assert_close, files_of, mert, tone
 from tests.runs import Run, assert_same_weights

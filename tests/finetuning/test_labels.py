@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 import yaml
 
-from mert_plugin.checkpoints.format import TARGET
-from mert_plugin.data.loading.schedule import BatchOrder, CropRequest
-from mert_plugin.data.timed_labels import BEAT, NO_BEAT, UNLABELLED, Grid, beat_labels
-from mert_plugin.errors import UserError
-from mert_plugin.music.keys import NOTES
+from mert_plugin.core.errors import UserError
+from mert_plugin.data.schedule import BatchOrder, CropRequest
+from mert_plugin.data.targets import BEAT, NO_BEAT, UNLABELLED, Grid, beat_labels
+from mert_plugin.dsp.music import NOTES
+from mert_plugin.encoders.checkpoints.format import TARGET
 
 
 def crops(folder, samples=60000, **changes):
     """Return the task of a run, and for each of some training crops its audio, its labels and its transposition."""
-    from mert_plugin.dsp.corruption import Corruption
+    from mert_plugin.dsp.augmentation import Corruption
     from mert_plugin.encoders.loading import load_encoder
     from mert_plugin.tasks.finetuning import MertFinetuningTask
 

@@ -1,7 +1,7 @@
 import pytest
 
-from mert_plugin.checkpoints.format import read_checkpoint
-from mert_plugin.models.heads.tasks.base import GAIN
+from mert_plugin.encoders.checkpoints.format import read_checkpoint
+from mert_plugin.models.heads.tasks import GAIN
 from tests.finetuning.conftest import finetune
 from tests.helpers import CNN
 from tests.runs import train

@@ -6,10 +6,8 @@ import pytest
 import torch
 
 import mert_plugin
-from mert_plugin.checkpoints.format import read_checkpoint
-from mert_plugin.checkpoints.weights import merged_low_rank
-from mert_plugin.encoders.backbone import Backbone
-from mert_plugin.encoders.low_rank import train_low_rank
+from mert_plugin.encoders.checkpoints.format import merged_low_rank, read_checkpoint
+from mert_plugin.encoders.family import Backbone, train_low_rank
 from tests.finetuning.conftest import finetune
 from tests.helpers import CNN, FAST, assert_close, mert, micro_options, tone
 from tests.inference.test_handover import MUQ

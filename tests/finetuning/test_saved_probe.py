@@ -9,7 +9,7 @@ import pytest
 import mert_plugin
 from mert_plugin.encoders.loading import open_model
 from mert_plugin.evaluation.run import evaluate
-from mert_plugin.tables.suite import Task
+from mert_plugin.evaluation.suites import Task
 from tests.encoders.external.models import save_onnx
 from tests.helpers import files_of, mert
 

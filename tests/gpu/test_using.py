@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 import torch
 
-from mert_plugin.audio.synthesis import synthesise, write_chord_test, write_music
 from mert_plugin.cli.main import main
 from mert_plugin.data.batches import Batch, Mask
-from mert_plugin.encoders.layers.rotary import rotated, rotation_tables
-from mert_plugin.training.step.module import Step
+from mert_plugin.dsp.synthesis import synthesise, write_chord_test, write_music
+from mert_plugin.encoders.conformer import rotated, rotation_tables
+from mert_plugin.training.step import Step
 from tests.gpu import emulator
 from tests.gpu.device import CUDA
 from tests.gpu.helpers import ENVIRON, needs_emulator, on_emulated_gpu
@@ -126,7 +126,7 @@ def test_the_mlp_probe_learns_on_it():
 
 
 def memory_at_the_launch(*arguments):
-    from mert_plugin.cli.using import finetune
+    from mert_plugin.cli import finetune
 
     held = []
     finetune.launch = lambda plan: held.append((emulator.gpu.peak, emulator.gpu.reserved)) or 75

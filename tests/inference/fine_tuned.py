@@ -4,12 +4,12 @@ import dataclasses
 
 import torch
 
-from mert_plugin.checkpoints.format import TARGET, checkpoint_state, read_checkpoint
-from mert_plugin.data.corpus.targets import Target
+from mert_plugin.data.targets import Target
+from mert_plugin.dsp.music import KEYS
 from mert_plugin.encoders import family_of
+from mert_plugin.encoders.checkpoints.format import TARGET, checkpoint_state, read_checkpoint
 from mert_plugin.models.heads import HeadSetup
 from mert_plugin.models.heads.tasks import BeatHead, ClassifierHead, KeyClassifierHead, SegmentHead
-from mert_plugin.music.keys import KEYS
 from tests.inference.test_export import saved
 
 OUTPUTS = {

@@ -4,7 +4,7 @@ import soundfile
 import torch
 
 import mert_plugin
-from mert_plugin.audio.decode import decode
+from mert_plugin.dsp.decoding import decode
 from mert_plugin.encoders.loading import States
 from mert_plugin.inference.embed import Embedder
 from tests.helpers import assert_close, files_of, mert, tone

@@ -11,9 +11,9 @@ import torch
 import transformers
 
 import mert_plugin
-from mert_plugin.checkpoints.format import Checkpoint, checkpoint_state
-from mert_plugin.config.options.task import TaskOptions
-from mert_plugin.errors import UserError
+from mert_plugin.config.task import TaskOptions
+from mert_plugin.core.errors import UserError
+from mert_plugin.encoders.checkpoints.format import Checkpoint, checkpoint_state
 from tests.helpers import assert_close, mert, micro_options, pretrainer, shared
 from tests.runs import train
 

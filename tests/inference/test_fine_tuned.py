@@ -11,9 +11,9 @@ import soundfile
 import transformers
 
 import mert_plugin
-from mert_plugin.audio.synthesis import synthesise
-from mert_plugin.checkpoints.sources import read_source
-from mert_plugin.checkpoints.weights import weights_identity
+from mert_plugin.dsp.synthesis import synthesise
+from mert_plugin.encoders.checkpoints.format import weights_identity
+from mert_plugin.encoders.checkpoints.sources import read_source
 from mert_plugin.inference.export.model_card import is_edited
 from tests.helpers import FAST, mert, tone
 from tests.inference.fine_tuned import OUTPUTS, saved_fine_tuned

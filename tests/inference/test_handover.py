@@ -14,14 +14,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import mert_plugin
-from mert_plugin.audio.synthesis import synthesise
-from mert_plugin.checkpoints.format import Checkpoint, checkpoint_state
-from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.cli.main import main
-from mert_plugin.config.options.task import TaskOptions
-from mert_plugin.dsp.fitting import fitted_tensors
-from mert_plugin.encoders.backbone import Backbone
-from mert_plugin.errors import UserError
+from mert_plugin.config.task import TaskOptions
+from mert_plugin.core.errors import UserError
+from mert_plugin.dsp.spectra import fitted_tensors
+from mert_plugin.dsp.synthesis import synthesise
+from mert_plugin.encoders.checkpoints.format import Checkpoint, checkpoint_state
+from mert_plugin.encoders.checkpoints.sources import read_source
+from mert_plugin.encoders.family import Backbone
 from mert_plugin.inference.export.remote_code import CODE_FILES, standalone_source
 from tests.helpers import CNN, FAST, ROOT, assert_close, files_of, mert, micro_options, prepare, tone
 from tests.inference.fine_tuned import saved_fine_tuned
@@ -142,8 +142,10 @@ def test_the_code_is_the_packages_own_and_imports_only_torch_and_transformers(ex
 
 
 def test_two_definitions_of_one_name_are_not_gathered():
-    with pytest.raises(NameError, match="FeedForward from both"):
-        standalone_source([(f"mert_plugin.encoders.{name}", "FeedForward") for name in ("muq", "layers.conformer")])
+    with pytest.raises(NameError, match="MertModel from both"):
+        standalone_source(
+            [(f"mert_plugin.{name}", "MertModel") for name in ("models.mert", "inference.export.modeling")]
+        )
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -13,9 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mert_plugin
-from mert_plugin.audio.synthesis import synthesise
 from mert_plugin.dsp.framing import Framing
-from mert_plugin.encoders.external import ExternalEncoder, register_loader, registry
+from mert_plugin.dsp.synthesis import synthesise
+from mert_plugin.encoders import external
+from mert_plugin.encoders.external import ExternalEncoder, register_loader
 from mert_plugin.encoders.loading import load_encoder
 from tests.encoders.external.models import save_onnx
 from tests.helpers import assert_close, mert, tone
@@ -154,7 +155,7 @@ def test_a_model_can_be_pickled(model):
 
 
 def test_a_submodule_that_a_method_would_hide_is_named(monkeypatch):
-    monkeypatch.setattr(registry, "_LOADERS", {})
+    monkeypatch.setattr(external, "_LOADERS", {})
     (encoder := ExternalEncoder(Framing(8000, 80, 80), width=3)).embed = torch.nn.Linear(80, 3)
     register_loader("mine")(lambda name: encoder)
     with pytest.raises(mert_plugin.UserError, match=r"ExternalEncoder\.embed .* Rename it"):

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import mert_plugin
-from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.cli.main import main
-from mert_plugin.encoders.external.onnx_file import open_session
+from mert_plugin.encoders.checkpoints.sources import read_source
 from mert_plugin.encoders.loading import MusicEncoder
+from mert_plugin.encoders.onnx_file import open_session
 from mert_plugin.models.heads.tasks import head_of
 from tests.encoders.external.models import noise
 from tests.helpers import CNN, ROOT, assert_close, mert, tone

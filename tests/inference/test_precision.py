@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import mert_plugin
-from mert_plugin.audio.synthesis import synthesise
-from mert_plugin.dsp.products import plain_linear
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
+from mert_plugin.dsp.spectra import plain_linear
+from mert_plugin.dsp.synthesis import synthesise
 from tests.helpers import CNN, FAST
 from tests.inference.test_export import saved
 from tests.inference.test_handover import MUQ

@@ -2,11 +2,10 @@ import json
 
 import pytest
 
-from mert_plugin.bench.corpus import write_corpus
-from mert_plugin.bench.run import Timing
 from mert_plugin.cli.main import main
-from mert_plugin.data.corpus.manifest import Manifest
-from mert_plugin.launch.planning.plan import Request, make_plan
+from mert_plugin.data.unpacked import Manifest
+from mert_plugin.launch.bench import Timing, write_corpus
+from mert_plugin.launch.plan import Request, make_plan
 from tests.helpers import MICRO, mert
 
 

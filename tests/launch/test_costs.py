@@ -6,7 +6,7 @@ import shlex
 import pytest
 from fairseq.checkpoint_utils import load_model_ensemble_and_task
 
-from mert_plugin.launch.planning import loading
+from mert_plugin.launch import costs
 from tests.helpers import FAST, MICRO, ROOT, mert
 from tests.launch.test_plan import dry_run
 
@@ -77,7 +77,7 @@ def test_the_papers_smallest_corpus_is_not(capsys, tmp_path):
 
 
 def test_a_dry_run_that_needs_many_cores_names_the_remedy(capsys, monkeypatch):
-    monkeypatch.setattr(loading, "usable_cores", lambda: 64)
+    monkeypatch.setattr(costs, "usable_cores", lambda: 64)
     assert "--codec pcm (which needs 24 cores), or raise task.reuse_crops" in str(
         dry_run(capsys, "MERT_fast_95M")["notes"]
     )

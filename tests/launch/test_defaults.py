@@ -5,9 +5,9 @@ import re
 import pytest
 import yaml
 
-from mert_plugin.launch.planning import loading, plan
-from mert_plugin.launch.planning.summary import describe, summary
-from mert_plugin.runtime.devices import Gpu
+from mert_plugin.core.devices import Gpu
+from mert_plugin.launch import costs, plan
+from mert_plugin.launch.summary import describe, summary
 from tests.config.test_presets import configure
 from tests.helpers import FAST, mert
 from tests.launch.test_plan import dry_run
@@ -109,14 +109,14 @@ def test_and_the_run_writes_no_more_of_them(corpus, tmp_path, stretches, updates
 
 def test_the_plan_shows_the_cores_and_the_reading_that_its_gpus_need(monkeypatch, corpus):
     monkeypatch.setattr(plan, "visible_gpus", lambda environ: [Gpu("NVIDIA H100 80GB HBM3", 80 << 30, 9)] * 8)
-    monkeypatch.setattr(loading, "usable_cores", lambda: 64)
+    monkeypatch.setattr(costs, "usable_cores", lambda: 64)
 
     def planned(*overrides):
         return plan.make_plan(plan.Request("MERT_fast_95M", overrides=overrides), {}, for_this_machine=True)
 
     flac, reused, wav = map(summary, (planned(), planned("task.reuse_crops=2"), planned(f"task.data={corpus}")))
     per_gpu = 25_200  # seconds of audio a second: 40% of 989 TFLOP/s, at 15.7 GFLOP for each
-    assert flac["cores_needed"] == pytest.approx(8 * (1 + per_gpu / loading.AUDIO_PER_CORE["flac"]), abs=8)
+    assert flac["cores_needed"] == pytest.approx(8 * (1 + per_gpu / costs.AUDIO_PER_CORE["flac"]), abs=8)
     assert (flac["cores_available"], flac["loader_workers"]) == (64, 7)
     assert "--codec pcm" in str(flac["notes"]) and "--codec pcm" not in str(wav["notes"])
     assert reused["read_mb_per_second_needed"] == pytest.approx(flac["read_mb_per_second_needed"] / 2)

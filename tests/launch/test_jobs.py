@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from mert_plugin.runtime.processes import free_port
+from mert_plugin.core.processes import free_port
 from tests.helpers import MICRO, mert, write_corpus
 from tests.runs import Run
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from mert_plugin.runtime.processes import free_port
+from mert_plugin.core.processes import free_port
 from tests.helpers import MICRO, ROOT, mert, write_corpus
 from tests.runs import UNMERGED, Launcher, assert_all_gone, assert_same_weights, family, train
 

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from mert_plugin.config.batch import hours_per_update
-from mert_plugin.errors import UserError
-from mert_plugin.launch.planning import environment, plan
-from mert_plugin.launch.planning.summary import describe
-from mert_plugin.launch.planning.topology import Placement, first_host, with_environment
-from mert_plugin.runtime.devices import Gpu
+from mert_plugin.config.run import hours_per_update
+from mert_plugin.core.devices import Gpu
+from mert_plugin.core.errors import UserError
+from mert_plugin.launch import plan
+from mert_plugin.launch import plan as environment
+from mert_plugin.launch.plan import Placement, first_host, with_environment
+from mert_plugin.launch.summary import describe
 from tests.helpers import MICRO, ROOT, mert
 
 ENCODEC = [f"encodec_{index}" for index in range(8)]

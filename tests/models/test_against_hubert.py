@@ -8,9 +8,9 @@ import torch
 from fairseq.criterions.hubert_criterion import HubertCriterion
 from fairseq.models.hubert import HubertConfig, HubertModel, hubert
 
-from mert_plugin.checkpoints.stored_names import renamed
 from mert_plugin.data.batches import Batch, Mask
-from mert_plugin.dsp.masking import span_mask
+from mert_plugin.dsp.augmentation import span_mask
+from mert_plugin.encoders.checkpoints.migration import renamed
 from tests.helpers import assert_close, assert_gradients_close, criterion_for, micro_options, pretrainer
 
 

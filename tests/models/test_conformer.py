@@ -6,13 +6,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from mert_plugin.data.batches import Batch, Mask
-from mert_plugin.data.loading.collation import load_batches
-from mert_plugin.data.loading.passes import Packer
-from mert_plugin.data.loading.schedule import CropRequest
-from mert_plugin.dsp.cqt import ConstantQ
-from mert_plugin.training.distributed.world import World
-from mert_plugin.training.lifecycle.fitting import fit_to_corpus
-from mert_plugin.training.lifecycle.parts import Parts, fit_sections
+from mert_plugin.data.crops import load_batches
+from mert_plugin.data.schedule import CropRequest
+from mert_plugin.dsp.spectra import ConstantQ
+from mert_plugin.training.distributed import World
+from mert_plugin.training.parts import Parts, fit_sections
+from mert_plugin.training.passes import Packer
+from mert_plugin.training.start import fit_to_corpus
 from tests.config.test_presets import configure
 from tests.data.test_batches import maker_for
 from tests.helpers import CNN, FAST, MICRO, assert_close, criterion_for, micro_options, pretrainer

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from mert_plugin.audio.synthesis import synthesise
 from mert_plugin.dsp.framing import Framing
-from mert_plugin.models.heads.distill.teacher import FeatureTeacher, at_frames
+from mert_plugin.dsp.synthesis import synthesise
+from mert_plugin.models.heads.distill import FeatureTeacher, at_frames
 from tests.helpers import ROOT
 
 STUDENT = Framing(24000, 960, 1025, 1025)  # 25 frames a second, the first at time 0

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from mert_plugin.encoders.backbone import Backbone
-from mert_plugin.encoders.family import FAMILY_OPTIONS
+from mert_plugin.encoders.family import FAMILY_OPTIONS, Backbone
 from tests.helpers import FAST, mert, micro_options
 from tests.runs import train
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from fairseq.checkpoint_utils import load_model_ensemble_and_task
 
-from mert_plugin.checkpoints.format import read_checkpoint
 from mert_plugin.data.batches import Batch, Mask
+from mert_plugin.encoders.checkpoints.format import read_checkpoint
 from mert_plugin.models.heads import Encoded
 from tests.helpers import FAST, MICRO, assert_close, tone
 from tests.models.test_conformer import model_of

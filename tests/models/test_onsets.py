@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from mert_plugin.config.options.task import TaskOptions
+from mert_plugin.config.task import TaskOptions
 from mert_plugin.encoders import family_of
 from mert_plugin.models.heads import HeadSetup
-from mert_plugin.models.heads.songs.onsets import OnsetHead
+from mert_plugin.models.heads.songs import OnsetHead
 from tests.helpers import assert_close, micro_options, tone
 
 BANDS = 4

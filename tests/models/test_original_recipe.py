@@ -14,10 +14,10 @@ from fairseq.data import Dictionary
 from fairseq.models.hubert import HubertConfig, HubertModel, hubert
 from nnAudio.features import CQT
 
-from mert_plugin.audio.synthesis import synthesise
-from mert_plugin.checkpoints.format import read_checkpoint
 from mert_plugin.data.batches import Batch, Mask
-from mert_plugin.dsp.masking import span_mask
+from mert_plugin.dsp.augmentation import span_mask
+from mert_plugin.dsp.synthesis import synthesise
+from mert_plugin.encoders.checkpoints.format import read_checkpoint
 from tests.helpers import assert_close, assert_gradients_close, criterion_for, micro_options, pretrainer
 
 BINS, CODES = 14, 9

@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from mert_plugin.data.batches import Batch, Clips, Mask, UpdateChoices
-from mert_plugin.data.loading.passes import Packer
-from mert_plugin.dsp.mixup import add_excerpts
-from mert_plugin.encoders.layers.dropout import Dropout, attention
-from mert_plugin.launch.planning.plan import Request, make_plan
-from mert_plugin.models.heads.labels import cross_entropy
+from mert_plugin.dsp.augmentation import add_excerpts
+from mert_plugin.encoders.layers import Dropout, attention
+from mert_plugin.launch.plan import Request, make_plan
+from mert_plugin.models.heads import labels as cross_entropy
+from mert_plugin.training.passes import Packer
 from tests.helpers import assert_close, criterion_for, micro_options, pretrainer
 
 NO_DROPOUT = {"dropout": 0, "attention_dropout": 0, "dropout_input": 0}

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from mert_plugin.checkpoints.format import read_checkpoint
-from mert_plugin.config.options.criterion import CriterionOptions
+from mert_plugin.config.sections import CriterionOptions
 from mert_plugin.data.batches import Batch, Mask
+from mert_plugin.encoders.checkpoints.format import read_checkpoint
 from tests.helpers import assert_close, assert_gradients_close, criterion_for, pretrainer, shared
 
 

@@ -6,14 +6,14 @@ import soundfile
 import torch
 import torch.nn.functional as F
 
-from mert_plugin.audio.synthesis import write_music
+from mert_plugin.core.errors import UserError
 from mert_plugin.data.batches import Batch
-from mert_plugin.data.loading.collation import load_batches
-from mert_plugin.data.loading.schedule import CropRequest
-from mert_plugin.errors import UserError
+from mert_plugin.data.crops import load_batches
+from mert_plugin.data.schedule import CropRequest
+from mert_plugin.dsp.synthesis import write_music
 from mert_plugin.models.heads import Encoded
-from mert_plugin.models.heads.songs.key import KeyHead
-from mert_plugin.training.lifecycle.parts import Parts, fit_sections
+from mert_plugin.models.heads.songs import KeyHead
+from mert_plugin.training.parts import Parts, fit_sections
 from tests.config.test_presets import configure
 from tests.helpers import SONGS, assert_close, prepare
 

@@ -19,13 +19,13 @@ from typing import NamedTuple
 import numpy as np
 import soundfile
 
-from mert_plugin.audio.synthesis import synthesise
 from mert_plugin.cli.main import main
-from mert_plugin.data.packs.generation import read_generation
-from mert_plugin.data.record.header import parse_header, read_published
-from mert_plugin.data.record.record import Record
-from mert_plugin.prepare import transaction
-from mert_plugin.storage.stores import RemoteStore, store_at
+from mert_plugin.core.stores import RemoteStore, store_at
+from mert_plugin.data.catalog import Catalog
+from mert_plugin.data.catalog_header import parse_header, read_published
+from mert_plugin.data.generations import read_generation
+from mert_plugin.dsp.synthesis import synthesise
+from mert_plugin.prepare import destination
 from mert_plugin.teachers import register_teacher
 from mert_plugin.teachers.base import Teacher
 from tests.helpers import tone
@@ -122,7 +122,7 @@ def _packed_clips(store, generation, pack):
 def recorded_tracks(data, condition="1"):
     store = store_at(data)
     header = parse_header(read_published(store).stored, store)
-    with tempfile.TemporaryDirectory() as scratch, closing(Record(store, header, Path(scratch))) as record:
+    with tempfile.TemporaryDirectory() as scratch, closing(Catalog(store, header, Path(scratch))) as record:
         record.load_all()
         return list(record.tracks.each(condition))
 
@@ -178,7 +178,7 @@ def start_prepare(at, *arguments, has_links=True, environ=()):
         for name in ("write", "create", "delete"):
             setattr(RemoteStore, name, audited(getattr(RemoteStore, name)))
         sys.addaudithook(watch)
-        transaction.sync_disk = os.fsync = lambda *_: None  # a kill loses nothing that the kernel has
+        destination.sync_disk = os.fsync = lambda *_: None  # a kill loses nothing that the kernel has
         try:
             status = main(["prepare", *map(str, arguments)])
         finally:

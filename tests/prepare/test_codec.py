@@ -3,8 +3,8 @@
 import numpy as np
 import soundfile
 
-from mert_plugin.audio.synthesis import write_music
-from mert_plugin.data.corpus.manifest import Manifest
+from mert_plugin.data.unpacked import Manifest
+from mert_plugin.dsp.synthesis import write_music
 from tests.helpers import mert, prepare
 
 

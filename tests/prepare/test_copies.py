@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import soxr
 
-from mert_plugin.audio import matching
-from mert_plugin.audio.fingerprint import fingerprint_of
-from mert_plugin.data.record.reader import open_record
-from mert_plugin.prepare import draft
-from mert_plugin.storage.digests import file_digest
+from mert_plugin.core.files import file_digest
+from mert_plugin.data.recordings import open_record
+from mert_plugin.dsp import fingerprints
+from mert_plugin.dsp.fingerprints import fingerprint_of
+from mert_plugin.prepare import pending
 from tests.helpers import files_of, mert, prepare, tone
 from tests.prepare.corpora import clips_of, downgrade_to_format_2, other_version, song, splits_of, write_song
 
@@ -102,7 +102,7 @@ def test_copies_in_both_splits_of_an_older_corpus_are_named_and_go_with_prune(mu
     (held_out,) = numbers_in(data, "valid")
     write_song(music / "twin.wav", song(held_out) / 2)
     with monkeypatch.context() as patch:  # as the releases of format 2 did
-        patch.setattr(draft, "find_copies", lambda record, prune, rechecks: None)
+        patch.setattr(pending, "find_copies", lambda record, prune, rechecks: None)
         prepare(capsys, music, data)
     before, splits = clips_of(data), splits_of(data)
     downgrade_to_format_2(data)
@@ -125,7 +125,7 @@ def test_a_version_that_an_earlier_release_left_out_comes_back(music, data, caps
     before = splits_of(data)
     write_song(music / "version.flac", other_version(song(1), "solo")[:-1])
     with monkeypatch.context() as patch:  # as the release of format 3 did
-        patch.setattr(matching, "_is_even", lambda errors: True)
+        patch.setattr(fingerprints, "_is_even", lambda errors: True)
         assert "version.flac: a copy of 1.flac" in prepare(capsys, music, data)
     header = json.loads((data / "corpus.json").read_text())
     (data / "corpus.json").write_text(json.dumps(header | {"format": 3}))

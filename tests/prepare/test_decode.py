@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import soundfile
 
-from mert_plugin.audio.decode import Damage, decode, windows
-from mert_plugin.data.record.header import Cutting
-from mert_plugin.data.record.tracks import Track
-from mert_plugin.prepare.cutting.cutter import Cutter
+from mert_plugin.data.catalog import Track
+from mert_plugin.data.catalog_header import Cutting
+from mert_plugin.dsp.decoding import Damage, decode, windows
 from mert_plugin.prepare.library import find_audio
+from mert_plugin.prepare.scan import Cutter
 from tests.helpers import shared, tone
 
 

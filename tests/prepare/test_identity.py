@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 
-from mert_plugin.audio.synthesis import write_music
 from mert_plugin.cli.main import main
+from mert_plugin.dsp.synthesis import write_music
 from tests.helpers import mert, write_corpus
 from tests.runs import train
 

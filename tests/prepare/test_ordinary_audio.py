@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import soundfile
 
-from mert_plugin.audio.decode import Damage, DecodeError, decode, resampled, soundfile_blocks
-from mert_plugin.data.record.tracks import Database
-from mert_plugin.prepare.cutting import cutter
-from mert_plugin.prepare.sources.listing import Listing
+from mert_plugin.data.catalog import Database
+from mert_plugin.dsp.decoding import Damage, DecodeError, decode, resampled, soundfile_blocks
+from mert_plugin.prepare import scan
+from mert_plugin.prepare.sources import Listing
 from tests.helpers import mert, shared, tone
 from tests.prepare.corpora import downgrade_to_format_2, recorded_tracks
 from tests.prepare.test_decode import decoded, rising, write_with_av
@@ -172,7 +172,7 @@ def test_tracks_that_libsndfile_cut_keep_their_identity_and_side(tmp_path, capsy
         soundfile.write(music / f"{number}.ogg", rising(8)[::-1] * (1 - number / 9), 48000, subtype)
     soundfile.write(music / "padded.wav", np.r_[tone(2), np.zeros(70_000)], 24000)
     with monkeypatch.context() as patch:
-        patch.setattr(cutter, "decode", by_libsndfile)
+        patch.setattr(scan, "decode", by_libsndfile)
         assert mert(capsys, "prepare", music, data)[0] == 0
     before = downgrade_to_format_2(data)
     assert [track["source"] for track in before["unused"]] == ["padded.wav"]

@@ -6,14 +6,13 @@ import shutil
 
 import pytest
 
-from mert_plugin.data.corpus.versions import reading
-from mert_plugin.data.packs import writer
-from mert_plugin.data.packs.generation import read_generation
-from mert_plugin.prepare import corpus as building
-from mert_plugin.prepare.cutting.cutter import Cutter
-from mert_plugin.runtime.parallel import Share
-from mert_plugin.storage.stores import store_at
-from mert_plugin.storage.urls import location
+from mert_plugin.core.parallel import RankInfo
+from mert_plugin.core.stores import store_at
+from mert_plugin.core.urls import location
+from mert_plugin.data import packs
+from mert_plugin.data.generations import read_generation, reading
+from mert_plugin.prepare import pipeline as building
+from mert_plugin.prepare.scan import Cutter
 from tests.helpers import files_of, mert, prepare
 from tests.prepare.corpora import (
     OPTIONS,
@@ -45,7 +44,7 @@ def unpacked(music, tmp_path, capsys):
 
 @pytest.fixture
 def small_packs(monkeypatch):
-    monkeypatch.setattr(writer, "PACK_BYTES", 40_000)
+    monkeypatch.setattr(packs, "PACK_BYTES", 40_000)
 
 
 @pytest.fixture(params=["folder", "url"])
@@ -190,7 +189,7 @@ def test_of_two_writers_one_is_told_to_run_again_and_its_work_is_kept(music, pla
 
 def test_tasks_of_a_slurm_array_each_write_their_own_packs(music, unpacked, place, capsys, monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_TASK_COUNT", "3")
-    monkeypatch.setattr(Share, "with_absent", lambda share, marks: [share])  # as if the others had begun
+    monkeypatch.setattr(RankInfo, "with_absent", lambda share, marks: [share])  # as if the others had begun
     for done, task in enumerate((2, 0, 1), start=1):
         assert read_generation(store_at(place)) is None
         monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 import soundfile
 
-from mert_plugin.audio.synthesis import write_music
-from mert_plugin.data.record.tracks import Database, Track, TrackTable
-from mert_plugin.prepare import transaction
-from mert_plugin.prepare.cutting.scan import Scan
-from mert_plugin.prepare.planning.splits import Grouping, assign_splits
-from mert_plugin.runtime.processes import free_port
-from mert_plugin.storage.writes import sync_disk
+from mert_plugin.core.files import sync_disk
+from mert_plugin.core.processes import free_port
+from mert_plugin.data.catalog import Database, Track, TrackTable
+from mert_plugin.dsp.synthesis import write_music
+from mert_plugin.prepare import destination
+from mert_plugin.prepare.scan import Scan
+from mert_plugin.prepare.splits import Grouping, assign_splits
 from tests.helpers import files_of, mert, prepare, tone
 from tests.prepare.corpora import splits_of, write_piece
 
@@ -236,7 +236,7 @@ def test_only_the_file_system_of_the_corpus_is_flushed(tmp_path, capsys, monkeyp
     write_piece(tmp_path / "music/1.wav", 1)
     flushed = []
     monkeypatch.setattr(os, "sync", lambda: flushed.append("all"))
-    monkeypatch.setattr(transaction, "sync_disk", lambda folder: flushed.append(folder) or sync_disk(folder))
+    monkeypatch.setattr(destination, "sync_disk", lambda folder: flushed.append(folder) or sync_disk(folder))
     prepare(capsys, tmp_path / "music", tmp_path / "data", "--min-seconds=0.5")
     assert flushed == [tmp_path / "data"]
 

@@ -9,14 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mert_plugin.audio.fingerprint import fingerprint_of
-from mert_plugin.data.record import record, sounds
-from mert_plugin.data.record.files import RecordFiles
-from mert_plugin.data.record.reader import open_record
-from mert_plugin.data.record.tracks import Database, Track, TrackTable
-from mert_plugin.prepare.cutting.cutter import Cutter
-from mert_plugin.runtime.parallel import Share
-from mert_plugin.storage.stores import store_at
+from mert_plugin.core.parallel import RankInfo
+from mert_plugin.core.stores import store_at
+from mert_plugin.data import catalog
+from mert_plugin.data.catalog import CatalogFiles, Database, Track, TrackTable
+from mert_plugin.data.recordings import open_record
+from mert_plugin.dsp.fingerprints import fingerprint_of
+from mert_plugin.prepare.scan import Cutter
 from tests.helpers import ROOT, files_of, mert, prepare
 from tests.prepare.corpora import clips_of, splits_of, write_piece, write_song
 
@@ -34,7 +33,7 @@ def music(tmp_path):
 @pytest.fixture
 def data(music, tmp_path, capsys, monkeypatch):
     """Its record has 16 parts, and one for validation."""
-    monkeypatch.setattr(record, "PART_TRACKS", 4)
+    monkeypatch.setattr(catalog, "PART_TRACKS", 4)
     prepare(capsys, music, tmp_path / "data", *SHORT)
     return tmp_path / "data"
 
@@ -53,13 +52,13 @@ def test_adding_a_track_rewrites_one_part(music, data, capsys):
 def test_a_rank_reads_only_its_share_of_the_record_and_of_the_source(music, data, capsys, monkeypatch):
     write_piece(music / "new.wav", 50)
     monkeypatch.setenv("SLURM_ARRAY_TASK_COUNT", "8")
-    monkeypatch.setattr(Share, "with_absent", lambda share, marks: [share])  # as if the others had begun
-    fetch, stat = RecordFiles.local, os.stat
+    monkeypatch.setattr(RankInfo, "with_absent", lambda share, marks: [share])  # as if the others had begun
+    fetch, stat = CatalogFiles.local, os.stat
     for task in range(7):
         fetched, examined = set(), set()
         with monkeypatch.context() as patch:
             patch.setenv("SLURM_ARRAY_TASK_ID", str(task))
-            patch.setattr(RecordFiles, "local", lambda files, name, to=fetched: to.add(name) or fetch(files, name))
+            patch.setattr(CatalogFiles, "local", lambda files, name, to=fetched: to.add(name) or fetch(files, name))
             patch.setattr(os, "stat", lambda path, to=examined, **given: to.add(str(path)) or stat(path, **given))
             assert "has cut its tracks" in prepare(capsys, music, data)
         assert 1 < len(fetched) <= 7
@@ -114,10 +113,13 @@ def test_any_names_are_stored_exactly_and_in_their_order(tmp_path):
 
 @pytest.mark.parametrize("queried", [1, 300])
 def test_the_index_finds_what_a_comparison_of_all_keys_finds(tmp_path, monkeypatch, queried):
-    monkeypatch.setattr(sounds, "_BLOCK_PAIRS", 4)
-    monkeypatch.setattr(sounds, "_MOST_PAIRS", 1000)
-    monkeypatch.setattr(sounds, "_MOST_BLOCKS_READ", 16)
-    rng, index = np.random.default_rng(0), sounds.SoundIndex(RecordFiles(store_at(tmp_path), tmp_path / "new"), [], [])
+    monkeypatch.setattr(catalog, "_BLOCK_PAIRS", 4)
+    monkeypatch.setattr(catalog, "_MOST_PAIRS", 1000)
+    monkeypatch.setattr(catalog, "_MOST_BLOCKS_READ", 16)
+    rng, index = (
+        np.random.default_rng(0),
+        catalog.SoundIndex(CatalogFiles(store_at(tmp_path), tmp_path / "new"), [], []),
+    )
     stored = [set(rng.integers(2000, size=8).tolist()) for _ in range(300)]
     for number, keys in enumerate(stored):
         index.add(f"{number:016x}", b"fingerprint", list(keys))

@@ -21,11 +21,9 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mert_plugin.prepare.sources.items import Reader
-from mert_plugin.prepare.sources.listing import Unit
-from mert_plugin.prepare.sources.members import MOST_MEMBER_BYTES
-from mert_plugin.storage.stores import store_at
-from mert_plugin.storage.stores.local import LocalStore
+from mert_plugin.core.stores import LocalStore, store_at
+from mert_plugin.prepare.archives import MOST_MEMBER_BYTES
+from mert_plugin.prepare.sources import Reader, SourceFile
 from tests.helpers import files_of, mert, prepare, shared, tone, web_server
 from tests.prepare.corpora import clips_of, recorded_tracks, splits_of
 
@@ -204,7 +202,7 @@ def test_a_damaged_archive_gives_reasons_and_never_an_exception(tmp_path, suffix
     @given(st.integers(0, len(whole)), st.binary(min_size=1, max_size=4), st.booleans())
     def check(position, junk, is_cut):
         path.write_bytes(whole[:position] + (b"" if is_cut else junk + whole[position + len(junk) :]))
-        items = list(Reader(store_at(tmp_path), tmp_path).items(Unit(path.name, [])))
+        items = list(Reader(store_at(tmp_path), tmp_path).items(SourceFile(path.name, [])))
         assert [item.is_archive for item in items] == [False] * (len(items) - 1) + [True]
         problems.update(item.problem.partition(":")[0] for item in items)
 
@@ -271,7 +269,7 @@ def test_json_files_may_lie_anywhere_and_share_only_a_key(tmp_path, capsys, suff
 
 def read_items(path):
     """The content or the problem of each member, by its name; and the archive's own item."""
-    *items, end = Reader(store_at(path.parent), path.parent).items(Unit(path.name, []))
+    *items, end = Reader(store_at(path.parent), path.parent).items(SourceFile(path.name, []))
     assert len({item.source for item in items}) == len(items)
     return {item.source: item.problem or item.copy.read_bytes() for item in items}, end
 

@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 import soundfile
 
-from mert_plugin.audio.changes import mp3
-from mert_plugin.audio.fingerprint import fingerprint_of
-from mert_plugin.audio.matching import compare
-from mert_plugin.audio.synthesis import synthesise
-from mert_plugin.errors import UserError
-from mert_plugin.prepare.planning import suite_audio
-from mert_plugin.prepare.planning.suite_audio import suite_clips
-from mert_plugin.storage.digests import file_digest
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.files import file_digest
+from mert_plugin.dsp.degradations import mp3
+from mert_plugin.dsp.fingerprints import compare, fingerprint_of
+from mert_plugin.dsp.synthesis import synthesise
+from mert_plugin.evaluation import suite_audio
+from mert_plugin.evaluation.suite_audio import suite_clips
 from tests.helpers import tone
 
 TRACK, OTHER = (synthesise(np.random.default_rng(seed), 12) for seed in (0, 1))

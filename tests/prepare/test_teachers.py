@@ -6,15 +6,15 @@ import pytest
 import soundfile
 import torch
 
-from mert_plugin.audio.synthesis import synthesise, write_music
-from mert_plugin.config.options.task import TaskOptions
-from mert_plugin.data.corpus.layout import Layout
-from mert_plugin.data.corpus.splits import Corpus
-from mert_plugin.dsp.mel import LogMel
+from mert_plugin.config.task import TaskOptions
+from mert_plugin.data.corpus import Corpus
+from mert_plugin.data.layout import Layout
+from mert_plugin.dsp.spectra import LogMel
+from mert_plugin.dsp.synthesis import synthesise, write_music
 from mert_plugin.teachers import clustering
 from mert_plugin.teachers.base import Setup, build_teacher
-from mert_plugin.training.distributed.world import World
-from mert_plugin.training.lifecycle.fitting import fit_to_corpus
+from mert_plugin.training.distributed import World
+from mert_plugin.training.start import fit_to_corpus
 from tests.helpers import files_of, mert, prepare, tone
 from tests.runs import train
 

@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 import soundfile
 
-from mert_plugin.config.options.task import TaskOptions
-from mert_plugin.data.corpus.layout import Layout
-from mert_plugin.data.corpus.splits import Corpus
-from mert_plugin.data.corpus.versions import reading
+from mert_plugin.config.task import TaskOptions
+from mert_plugin.core.stores import store_at
+from mert_plugin.data.corpus import Corpus
+from mert_plugin.data.generations import reading
+from mert_plugin.data.layout import Layout
 from mert_plugin.prepare.check import check_corpus
-from mert_plugin.storage.stores import store_at
 from tests.helpers import files_of, mert, prepare
 from tests.prepare.corpora import OPTIONS, clips_of, downgrade_to_format_2, is_packed, killed_prepare, write_piece
 

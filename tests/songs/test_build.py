@@ -16,7 +16,7 @@ import soundfile
 from benchmarks.songs import build, packages, recorded, rendered
 from benchmarks.songs.clips import CLIP_SECONDS, spread_starts
 from benchmarks.songs.midi import DRUMS, Key, Note, Score, estimate_key, read_score
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
 from tests.helpers import ROOT
 
 SOUNDFONT = Path("/usr/share/sounds/sf2/TimGM6mb.sf2")  # the default one depends on what else is installed

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from mert_plugin.audio.synthesis import write_music
-from mert_plugin.config.options.sections import BatchLimits
-from mert_plugin.config.options.task import TaskOptions
-from mert_plugin.data.corpus.layout import Layout
-from mert_plugin.data.corpus.mixture import Mixture
-from mert_plugin.data.corpus.splits import Corpus
-from mert_plugin.data.loading.schedule import Epoch, Position
+from mert_plugin.config.sections import BatchLimits
+from mert_plugin.config.task import TaskOptions
+from mert_plugin.data.corpus import Corpus
+from mert_plugin.data.layout import Layout
+from mert_plugin.data.mixture import Mixture
+from mert_plugin.data.schedule import Epoch, Position
+from mert_plugin.dsp.synthesis import write_music
 from tests.helpers import FAST, ROOT, mert, prepare, write_corpus
 from tests.runs import assert_same_weights, train
 

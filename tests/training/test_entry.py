@@ -10,10 +10,10 @@ import pytest
 import torch
 import yaml
 
-from mert_plugin.checkpoints.format import read_checkpoint
-from mert_plugin.config.options.model import ModelOptions
-from mert_plugin.runtime.processes import free_port
-from mert_plugin.training.validation.loop import effective_rank
+from mert_plugin.config.model import ModelOptions
+from mert_plugin.core.processes import free_port
+from mert_plugin.encoders.checkpoints.format import read_checkpoint
+from mert_plugin.training.validation import effective_rank
 from tests.helpers import MICRO, ROOT, shared, write_corpus
 from tests.runs import Run, hydra_train, train
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import mert_plugin
-from mert_plugin.audio.synthesis import write_music
-from mert_plugin.checkpoints.sources import read_source
+from mert_plugin.dsp.synthesis import write_music
+from mert_plugin.encoders.checkpoints.sources import read_source
 from mert_plugin.encoders.loading import encoder_of
-from mert_plugin.optim.muon import MATRICES, MuonWithAdam
+from mert_plugin.training.optimizers import MATRICES, MuonWithAdam
 from tests.helpers import FAST, assert_close, mert, prepare
 from tests.runs import assert_same_weights, train
 from tests.training.test_step import ROUNDING, with_backend
@@ -65,7 +65,7 @@ def test_a_run_that_is_extended_from_before_its_decay_is_the_longer_run(corpus, 
 
 @pytest.mark.parametrize("has_bf16", [True, False])
 def test_muon_is_torchs_for_the_marked_matrices_and_adam_for_the_rest(has_bf16, monkeypatch):
-    monkeypatch.setattr("mert_plugin.optim.muon.cpu_has_bf16", lambda: has_bf16)
+    monkeypatch.setattr("mert_plugin.training.optimizers.cpu_has_bf16", lambda: has_bf16)
     torch.manual_seed(0)
     ours = [torch.nn.Parameter(torch.randn(6, 4)) for _ in range(2)]
     theirs, ours[0].param_group = [torch.nn.Parameter(p.detach().clone()) for p in ours], MATRICES

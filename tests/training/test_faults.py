@@ -13,7 +13,7 @@ import pytest
 import soundfile
 import torch
 
-from mert_plugin.config.options.task import TaskOptions
+from mert_plugin.config.task import TaskOptions
 from mert_plugin.training.health import Health
 from tests.helpers import tone
 from tests.runs import Run, assert_same_weights, train

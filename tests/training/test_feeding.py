@@ -4,8 +4,8 @@ import logging
 
 import pytest
 
-from mert_plugin.runtime import processes
-from mert_plugin.training.reporting.throughput import DataWait
+from mert_plugin.core import processes
+from mert_plugin.training.progress import DataWait
 from tests.config.test_presets import configure
 from tests.helpers import FAST
 from tests.runs import assert_same_weights, signal_at, train
@@ -63,11 +63,11 @@ def test_only_a_lasting_wait_for_data_is_told_and_only_once(caplog):
 def slow_reading(trainer):
     import time
 
-    from mert_plugin.data.corpus import splits
-    from mert_plugin.training.reporting import throughput
+    from mert_plugin.data import corpus as splits
+    from mert_plugin.training import progress
 
     if trainer.progress.updates == 0:
-        throughput.LONGEST_WAIT_SECONDS, read = 0.1, splits.read_into
+        progress.LONGEST_WAIT_SECONDS, read = 0.1, splits.read_into
         splits.read_into = lambda *arguments: time.sleep(0.1) or read(*arguments)
 
 

@@ -7,11 +7,11 @@ import torch
 import yaml
 
 import mert_plugin
-from mert_plugin.audio.synthesis import write_music
-from mert_plugin.checkpoints.sources import read_source
 from mert_plugin.config.presets import find_preset
-from mert_plugin.launch.planning.plan import Request, make_plan
-from mert_plugin.launch.planning.summary import summary
+from mert_plugin.dsp.synthesis import write_music
+from mert_plugin.encoders.checkpoints.sources import read_source
+from mert_plugin.launch.plan import Request, make_plan
+from mert_plugin.launch.summary import summary
 from tests.gpu.helpers import emulated_run, needs_emulator
 from tests.helpers import assert_close, mert, prepare, shared
 from tests.runs import assert_same_weights, train

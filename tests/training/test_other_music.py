@@ -6,7 +6,7 @@ import pytest
 import soundfile
 import torch
 
-from mert_plugin.training.lifecycle.music import Music
+from mert_plugin.training.start import Music
 from tests.config.test_presets import configure
 from tests.helpers import MICRO, tone
 from tests.packing import write_twins

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import mert_plugin
-from mert_plugin.config.options.model import ModelOptions
-from mert_plugin.config.options.task import TaskOptions
-from mert_plugin.errors import UserError
+from mert_plugin.config.model import ModelOptions
+from mert_plugin.config.task import TaskOptions
+from mert_plugin.core.errors import UserError
 from mert_plugin.training import progress
-from mert_plugin.training.validation.validator import Validator
+from mert_plugin.training.callbacks import Validator
 from tests.helpers import FAST, assert_close, mert
 from tests.runs import assert_same_weights, signal_at, train
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from mert_plugin.checkpoints.sources import read_source
+from mert_plugin.encoders.checkpoints.sources import read_source
 from tests.helpers import CNN, FAST, MICRO, ROOT, SONGS, mert
 from tests.launch.test_plan import dry_run
 from tests.runs import assert_same_weights, train

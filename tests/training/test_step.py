@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from mert_plugin.training.lifecycle import saver
-from mert_plugin.training.step.merging import balanced, fitting
+from mert_plugin.training import checkpointing
+from mert_plugin.training.passes import balanced, fitting
 from tests.helpers import write_corpus
 from tests.runs import UNMERGED, assert_same_weights, signal_at, train
 
@@ -178,7 +178,7 @@ def test_bf16_on_a_cpu(corpus, tmp_path, finished_run, override):
 def slow_disk(trainer):
     """The first save ends only once two more updates have begun."""
     if trainer.progress.updates == 0:
-        saver.BACKGROUND_BYTES, trainer.go_on, save = 0, threading.Event(), torch.save
+        checkpointing.BACKGROUND_BYTES, trainer.go_on, save = 0, threading.Event(), torch.save
 
         def waiting(*arguments):
             assert trainer.go_on.wait(20)

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from transformers import AutoFeatureExtractor, PretrainedConfig, PreTrainedModel, SequenceFeatureExtractor
 from transformers.modeling_outputs import BaseModelOutput, SequenceClassifierOutput
 
-from mert_plugin.checkpoints.huggingface import OWN_NAMES
-from mert_plugin.config.options.model import ModelOptions
+from mert_plugin.config.model import ModelOptions
 from mert_plugin.dsp.framing import within
-from mert_plugin.dsp.mel import set_exact_fft
-from mert_plugin.encoders.backbone import Backbone, States, normalised_clips
+from mert_plugin.dsp.spectra import set_exact_fft
+from mert_plugin.encoders.checkpoints.huggingface import OWN_NAMES
+from mert_plugin.encoders.family import Backbone, States, normalised_clips
 
 
 class MertConfig(PretrainedConfig):

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from mert_plugin import __version__
-from mert_plugin.audio.synthesis import synthesise
+from mert_plugin.core.errors import UserError, listed
+from mert_plugin.dsp.synthesis import synthesise
 from mert_plugin.encoders.audio_encoder import AudioEncoder
-from mert_plugin.encoders.external.onnx_file import open_session
-from mert_plugin.errors import UserError, listed
+from mert_plugin.encoders.onnx_file import open_session
 from mert_plugin.models.heads.tasks import TaskHead, TimedHead
 
 ONNX_FILE = "model.onnx"

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mert_plugin import __version__
-from mert_plugin.checkpoints.huggingface import Layout
 from mert_plugin.encoders import Family
+from mert_plugin.encoders.checkpoints.huggingface import HuggingFaceFiles
 
 _MODELING, _EXTRACTION = "modeling_mert", "feature_extraction_mert"
 CODE_FILES = (f"{_MODELING}.py", f"{_EXTRACTION}.py")
@@ -22,7 +22,7 @@ def is_built_in(family: Family) -> bool:
     return type(family).__module__.startswith(_PACKAGE)
 
 
-def write_code(folder: Path, family: Family, layout: Layout, is_classifier: bool) -> Layout:
+def write_code(folder: Path, family: Family, layout: HuggingFaceFiles, is_classifier: bool) -> HuggingFaceFiles:
     """Write the code of one family, and return `layout` with the entries that lead transformers to it."""
     model = [(f"{__package__}.modeling", _CLASSIFIER), (type(family).__module__, type(family).__name__)]
     for file, wanted in zip(CODE_FILES, (model, [(f"{__package__}.feature_extraction", _EXTRACTOR)])):
@@ -35,7 +35,7 @@ def write_code(folder: Path, family: Family, layout: Layout, is_classifier: bool
         "feature_extractor_type": _EXTRACTOR,
         "auto_map": {"AutoFeatureExtractor": f"{_EXTRACTION}.{_EXTRACTOR}"},
     }
-    return Layout(layout.weights, layout.config | config, layout.extractor | extractor)
+    return HuggingFaceFiles(layout.weights, layout.config | config, layout.extractor | extractor)
 
 
 class _Module:

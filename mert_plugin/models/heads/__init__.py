@@ -1,14 +1,10 @@
-"""Heads: one module for each training objective and each task head."""
+"""Heads: the training objectives, and the heads of fine-tuning."""
 
-from mert_plugin.config.options.fields import option
-from mert_plugin.models.heads.base import Head, HeadOptions, HeadSetup
-from mert_plugin.models.heads.encoded import Encoded
-from mert_plugin.models.heads.registry import register_head
+from mert_plugin.config.fields import option
+from mert_plugin.models.heads.base import Encoded, Head, HeadOptions, HeadSetup, register_head
 
 # isort: off
 # Heads are built in the order of these imports, which therefore decides the initial weights for a seed.
-from mert_plugin.models.heads import feature_penalty, labels, cqt, chroma, register, mel, tasks  # noqa: F401
-from mert_plugin.models.heads.songs import contrastive, key, onsets  # noqa: F401
-from mert_plugin.models.heads import distill  # noqa: F401
+from mert_plugin.models.heads import feature_penalty, labels, spectral, tasks, songs, distill  # noqa: F401
 
 __all__ = ["Encoded", "Head", "HeadOptions", "HeadSetup", "option", "register_head"]

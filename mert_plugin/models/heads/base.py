@@ -1,26 +1,89 @@
 """What a head is. The model, the criterion, validation and the resume check loop over heads, and name none."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mert_plugin.checkpoints.format import Checkpoint
-from mert_plugin.config.label_sets import LabelSet
-from mert_plugin.config.options import fields
-from mert_plugin.config.options.changes import differences
-from mert_plugin.config.options.criterion import CriterionOptions
-from mert_plugin.config.options.fields import option
-from mert_plugin.config.options.model import ModelOptions
-from mert_plugin.config.options.task import TaskOptions
-from mert_plugin.data.batches import Batch, UpdateChoices
-from mert_plugin.data.corpus.targets import Target
+from mert_plugin.config import fields
+from mert_plugin.config.fields import option
+from mert_plugin.config.model import ModelOptions, differences
+from mert_plugin.config.sections import CriterionOptions
+from mert_plugin.config.task import LabelSet, TaskOptions
+from mert_plugin.core.errors import UserError, listed, suggestion
+from mert_plugin.data.batches import Batch, Mask, UpdateChoices
+from mert_plugin.data.targets import Target
+from mert_plugin.dsp.framing import within
 from mert_plugin.encoders import Family
-from mert_plugin.errors import UserError, listed, suggestion
-from mert_plugin.models.heads.encoded import Encoded
+from mert_plugin.encoders.checkpoints.format import Checkpoint
+from mert_plugin.encoders.layers import autocast_dtype
+
+# What the heads get from the encoder, and the means over frames that their losses need.
+
+
+class Encoded:
+    """Each mean is for every clip, [clips], or one for all clips, [1], where they weigh the same."""
+
+    def __init__(self, batch: Batch, features: Tensor, layers: list[Tensor], frames: Tensor | None) -> None:
+        self.batch = batch
+        self.product_dtype = autocast_dtype(layers[-1])  # in which the encoder computed its matrix products
+        self.features = features  # of the front end, [clips, frames, channels]
+        self.layers = layers  # the first layer's input, then each layer's output: [clips, frames, width]
+        self.frames = frames  # the length of each clip; None if no clip is padded
+        self._shared: dict[Hashable, Tensor] = {}
+
+    @property
+    def mask(self) -> Mask:
+        assert self.batch.mask is not None, "Only pretraining masks its input."
+        return self.batch.mask
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.batch.mask is not None and self.batch.mask.masked.is_uniform
+
+    def shared(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        """A target that several heads need is computed once."""
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return self._shared[key]
+
+    def at_masked(self, values: Tensor) -> Tensor:
+        """From [clips, frames, ...] to [masked places, ...]."""
+        return values.flatten(0, 1).index_select(0, self.mask.masked.places)
+
+    def mean(self, losses: Tensor) -> Tensor:
+        """The mean of `losses` [clips, frames] over all frames, masked or not."""
+        if self.is_uniform:
+            return losses.mean()[None]
+        if self.frames is None:
+            return losses.mean(dim=1)
+        return (losses * within(self.frames, losses.shape[1])).sum(dim=1) / self.frames
+
+    def masked_mean(self, losses: Tensor) -> Tensor:
+        """The mean of `losses` [masked places] over the masked frames."""
+        if self.is_uniform:
+            return losses.mean()[None]
+        masked = self.mask.masked
+        clips = masked.places // self.mask.is_masked.shape[1]
+        sums = losses.new_zeros(len(masked.counts)).index_add(0, clips, losses * masked.weights)
+        return sums / masked.counts.clamp(min=1)
+
+    def masked_squared_error(self, predicted: Tensor, target: Tensor) -> Tensor:
+        """The mean squared error between `predicted` [masked places, bins] and `target` [clips, frames, bins]."""
+        if self.is_uniform:
+            return F.mse_loss(predicted, self.at_masked(target))[None]
+        return self.masked_mean((predicted - self.at_masked(target)).square().mean(dim=1))
+
+    def pooled(self, states: Tensor) -> Tensor:
+        """The mean over time: from [clips, frames, width] to [clips, width]."""
+        if self.frames is None:
+            return states.sum(dim=1) / states.shape[1]
+        return (states * within(self.frames, states.shape[1])[..., None]).sum(dim=1) / self.frames[:, None]
+
 
 HEADS = "loss_heads"  # the model's attribute, and so the start of each head's tensor names
 START_ANEW = "start a new run in another folder (task.run_dir), with checkpoint.finetune_from_model to keep what fits"
@@ -170,3 +233,37 @@ class Head(nn.Module):
     def prefix(cls) -> str:
         """The start of its tensors' names in the model."""
         return f"{HEADS}.{cls.name}."
+
+
+# The heads by name.
+
+H = TypeVar("H", bound=type[Head])
+
+REGISTERED: dict[str, type[Head]] = {}
+
+
+def register_head(name: str) -> Callable[[H], H]:
+    """Offer a head as `model.heads.NAME`. Its loss is logged as `loss/NAME`."""
+
+    def register(head: H) -> H:
+        if not name.isidentifier() or REGISTERED.setdefault(name, head) is not head:
+            raise UserError(f"Give the head {head.__name__} an unused name of letters, digits and _, not {name!r}.")
+        head.name = name
+        return head
+
+    return register
+
+
+def build_heads(setup: HeadSetup) -> dict[str, Head]:
+    """The heads that the options turn on: first those with flat options, then the others by name."""
+    named = [name for name, head in REGISTERED.items() if not head.has_flat_options]
+    for name in setup.model.named_heads.keys() - set(named):
+        if name in REGISTERED:
+            switch = f", such as model.{REGISTERED[name].enabled_by}" if REGISTERED[name].enabled_by else ""
+            raise UserError(f"Remove model.heads.{name}: that head has options directly under `model`{switch}.")
+        raise UserError(
+            f"model.heads.{name} is not a registered head.{suggestion(name, named)} For a head of your own, name its "
+            "folder in common.user_dir, and import it in that folder's __init__.py."
+        )
+    names = [*(name for name in REGISTERED if name not in named), *sorted(named)]
+    return {name: REGISTERED[name](setup) for name in names if REGISTERED[name].is_enabled(setup)}

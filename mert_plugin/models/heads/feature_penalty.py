@@ -2,10 +2,8 @@
 
 from torch import Tensor
 
-from mert_plugin.config.options.criterion import CriterionOptions
-from mert_plugin.models.heads.base import Head, HeadSetup
-from mert_plugin.models.heads.encoded import Encoded
-from mert_plugin.models.heads.registry import register_head
+from mert_plugin.config.sections import CriterionOptions
+from mert_plugin.models.heads.base import Encoded, Head, HeadSetup, register_head
 
 
 @register_head("feature_penalty")

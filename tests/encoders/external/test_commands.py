@@ -12,10 +12,10 @@ import transformers
 
 import mert_plugin
 from mert_plugin import hear
-from mert_plugin.audio.synthesis import write_music
-from mert_plugin.checkpoints.teacher_files import EXTERNAL_MODEL, paths_in, read_files, without_paths
 from mert_plugin.cli.main import main
-from mert_plugin.evaluation.sources import ModelSource
+from mert_plugin.dsp.synthesis import write_music
+from mert_plugin.encoders.checkpoints.format import EXTERNAL_MODEL, paths_in, read_files, without_paths
+from mert_plugin.evaluation.features import ModelSource
 from mert_plugin.harnesses import MarbleEncoder
 from mert_plugin.inference.embed import Embedder
 from mert_plugin.teachers.base import Setup, build_teacher

@@ -11,7 +11,7 @@ import huggingface_hub
 import pytest
 
 import mert_plugin
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
 from tests.encoders.external.models import edit_json
 from tests.helpers import MICRO, ROOT, mert
 

@@ -13,7 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import mert_plugin
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
 from tests.encoders.external.models import noise, save_onnx
 from tests.helpers import assert_close, shared
 

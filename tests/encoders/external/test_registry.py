@@ -5,10 +5,11 @@ import pytest
 import torch
 
 import mert_plugin
+from mert_plugin.core.commands import import_user_dir
+from mert_plugin.core.errors import UserError
 from mert_plugin.dsp.framing import Framing
-from mert_plugin.encoders.external import ExternalEncoder, register_loader, registry
-from mert_plugin.errors import UserError
-from mert_plugin.runtime.user_code import import_user_dir
+from mert_plugin.encoders import external
+from mert_plugin.encoders.external import ExternalEncoder, register_loader
 from tests.encoders.external.models import noise
 from tests.helpers import assert_close, mert
 
@@ -40,7 +41,7 @@ def mine(tmp_path_factory):
 
 @pytest.fixture
 def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_LOADERS", {})
+    monkeypatch.setattr(external, "_LOADERS", {})
 
 
 @pytest.mark.parametrize("samples", [1025, 1985, 24_000])

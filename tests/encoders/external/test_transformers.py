@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import mert_plugin
-from mert_plugin.errors import UserError
+from mert_plugin.core.errors import UserError
 from tests.encoders.external.models import STOCK, edit_json, noise, save_stock
 from tests.encoders.test_attention_kernels import allowed_kernels
 from tests.helpers import assert_close

@@ -3,7 +3,7 @@
 import re
 import sys
 
-from mert_plugin.runtime import devices
+from mert_plugin.core import devices
 
 devices.visible_gpus = lambda environ: [devices.Gpu("emulated H100", 80 * 10**9, 9)]
 

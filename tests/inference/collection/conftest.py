@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from mert_plugin.audio.synthesis import write_music
+from mert_plugin.dsp.synthesis import write_music
 from tests.helpers import ROOT, mert
 
 MODEL = ROOT / "tests/format_1/fast_export"

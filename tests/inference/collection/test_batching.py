@@ -9,10 +9,10 @@ import soundfile
 import torch
 
 import mert_plugin
-from mert_plugin.audio.decode import blocks_of
-from mert_plugin.encoders.extractor import Extractor
+from mert_plugin.core.parallel import interleaved
+from mert_plugin.dsp.decoding import blocks_of
+from mert_plugin.encoders.audio_encoder import Extractor
 from mert_plugin.inference.embed import Embedder
-from mert_plugin.runtime.parallel import interleaved
 from tests.helpers import ROOT, assert_close, mert
 from tests.inference.fine_tuned import saved_fine_tuned
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from mert_plugin.inference.collection.journal import Entry, Journal, entry_line, parse_entry
+from mert_plugin.inference.results import Journal, JournalEntry, entry_line, parse_entry
 
 QUICK = settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 VALUES = st.recursive(st.none() | st.integers() | st.text(max_size=3), lambda each: st.lists(each, max_size=10))
@@ -13,7 +13,7 @@ VALUES = st.recursive(st.none() | st.integers() | st.text(max_size=3), lambda ea
 @QUICK
 @given(st.text(st.characters(exclude_characters="\0/", exclude_categories=["Cs"]) | st.just("\udcff")), st.data())
 def test_a_line_is_read_back_whole_or_not_at_all(name, data):
-    line = entry_line(entry := Entry(f"{name}.npy", f"/{name}", "digest", twins={name: "stamp"}))
+    line = entry_line(entry := JournalEntry(f"{name}.npy", f"/{name}", "digest", twins={name: "stamp"}))
     assert parse_entry(line) == entry
     assert parse_entry(line[: data.draw(st.integers(0, len(line) - 2))]) is None
 
@@ -27,10 +27,10 @@ def test_any_json_gives_a_usable_entry_or_none(value):
 
 @pytest.mark.parametrize("name", ["../a.npy", "/a.npy", "b/../../a.npy"])
 def test_a_name_outside_the_folder_is_ignored(name):
-    assert parse_entry(entry_line(Entry(name, "/a.wav", "digest"))) is None
+    assert parse_entry(entry_line(JournalEntry(name, "/a.wav", "digest"))) is None
 
 
 def test_the_later_command_counts_whichever_rank_it_had(tmp_path):
     for rank, digest in ((3, "first"), (0, "second")):
-        Journal(tmp_path, rank).add(Entry("a.npy", "/a.wav", digest))
+        Journal(tmp_path, rank).add(JournalEntry("a.npy", "/a.wav", digest))
     assert Journal(tmp_path).entries["a.npy"].audio_digest == "second"

@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 import mert_plugin
-from mert_plugin.inference.tracks import Means, Piece
+from mert_plugin.inference.tracks import Means, WindowOutput
 from tests.helpers import assert_close, files_of, mert
 from tests.inference.fine_tuned import saved_fine_tuned
 
@@ -79,7 +79,7 @@ def test_stretches_neither_drift_nor_depend_on_the_pieces(seed):
     halves, frames = rng.integers(2, 80), np.arange(count := rng.integers(1, 900), dtype=np.float32)
     means = Means(halves / 2)
     for piece in np.split(frames, np.unique(rng.integers(count, size=9))):
-        means.add(Piece(piece[None, :, None], len(piece)))
+        means.add(WindowOutput(piece[None, :, None], len(piece)))
     places = 2 * np.arange(count) // halves
     assert_close(means.array()[0, :, 0], np.bincount(places, frames) / np.bincount(places), 1e-6)
 

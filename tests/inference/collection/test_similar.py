@@ -14,10 +14,10 @@ from scipy.spatial.distance import cdist
 from tensorboard.plugins.projector.projector_plugin import ProjectorPlugin
 from werkzeug.test import Client
 
-from mert_plugin.audio.changes import mp3
 from mert_plugin.cli.main import main
-from mert_plugin.inference.collection.search import index
-from mert_plugin.inference.collection.search.similarity import Whitening, default_layer
+from mert_plugin.dsp.degradations import mp3
+from mert_plugin.inference import search
+from mert_plugin.inference.search import Whitening, default_layer
 from tests.helpers import ROOT, assert_close, files_of, mert, tone
 from tests.prepare.corpora import other_version, song
 from tests.test_recipes import code_blocks, run_commands
@@ -142,8 +142,8 @@ def test_a_mistake_gets_a_message(embed, capsys, arguments, message):
 
 def test_a_search_opens_no_embedding_and_an_update_only_the_new_one(embed, names, monkeypatch, pieces):
     embed("--pool")
-    opened, original = [], index.open_result
-    monkeypatch.setattr(index, "open_result", lambda file: opened.append(Path(file).name) or original(file))
+    opened, original = [], search.open_result
+    monkeypatch.setattr(search, "open_result", lambda file: opened.append(Path(file).name) or original(file))
     shutil.copy(pieces[3], "music/d.flac")
     embed("--pool")
     assert sorted(names("music/a.flac")) == ["b.flac", "c.flac", "d.flac"]

@@ -10,10 +10,10 @@ import pytest
 from scipy.cluster.vq import vq
 
 import mert_plugin
-from mert_plugin.inference.collection.folder import EmbeddingFolder
-from mert_plugin.inference.collection.tokens import read_tokenizer
+from mert_plugin.inference.results import EmbeddingFolder
+from mert_plugin.inference.tokens import read_tokenizer
+from tests.core.test_outputs import Command, pause
 from tests.helpers import ROOT, files_of, mert
-from tests.test_outputs import Command, pause
 
 SMALL = ("--codebooks=3", "--size=16", "--precision=fp32")
 

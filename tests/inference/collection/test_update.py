@@ -11,15 +11,14 @@ import numpy as np
 import pytest
 import torch
 
-from mert_plugin.encoders.extractor import Extractor
-from mert_plugin.inference.collection import computing
-from mert_plugin.inference.collection.folder import EmbeddingFolder
-from mert_plugin.inference.collection.journal import Journal
-from mert_plugin.inference.collection.search.index import Index
-from mert_plugin.inference.collection.update import Update
-from mert_plugin.runtime.processes import free_port
+from mert_plugin.core.processes import free_port
+from mert_plugin.encoders.audio_encoder import Extractor
+from mert_plugin.inference import computing
+from mert_plugin.inference.results import EmbeddingFolder, Journal
+from mert_plugin.inference.search import Index
+from mert_plugin.inference.update import Update
+from tests.core.test_outputs import Command, pause
 from tests.helpers import ROOT, assert_close, files_of
-from tests.test_outputs import Command, pause
 
 ENVIRON = os.environ | {"PYTHONPATH": str(ROOT)}
 

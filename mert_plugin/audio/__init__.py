@@ -1,1 +1,0 @@
-"""Decoding users' audio files, and reading a corpus's segments."""

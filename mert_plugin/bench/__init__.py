@@ -1,1 +1,0 @@
-"""Timing the real trainer on this machine."""

@@ -1,1 +1,0 @@
-"""Stored weights: their formats, and the checkpoint folder of a run."""

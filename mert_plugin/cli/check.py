@@ -1,0 +1,63 @@
+"""`mert check`."""
+
+import argparse
+import sys
+
+from mert_plugin.config.paths import absolute, encode_path
+from mert_plugin.config.presets import find_preset, load_preset
+from mert_plugin.config.task import TaskOptions
+from mert_plugin.core.commands import table
+from mert_plugin.core.errors import EXIT_FAILED
+from mert_plugin.core.urls import location
+
+_MOST_SHOWN = 50
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    task = load_preset(find_preset("MERT_95M")).config["task"]
+    add, default = parser.add_argument, "(default: %(default)s)"
+    add("data", metavar="DATA", help="the corpus: a folder or a URL")
+    add("--label-dir", metavar="DIR", help="the folder of the labels and dictionaries, if they are not in the corpus")
+    add("--labels", metavar="A,B", help="the label sets to check (default: all that are found)")
+    add("--label-rate", type=float, default=task["label_rate"], metavar="HZ", help=f"labels in each second {default}")
+    add(
+        "--sample-rate",
+        type=int,
+        default=task["sample_rate"],
+        metavar="HZ",
+        help=f"the rate that the clips must have {default}",
+    )
+    add(
+        "--min-samples",
+        type=int,
+        default=task["min_sample_size"],
+        metavar="N",
+        help=f"clips with fewer samples are not trained on {default}",
+    )
+    add("--quick", action="store_true", help="read each clip's header and end, not all of it")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from mert_plugin.prepare.check import check_corpus
+
+    options = TaskOptions.of(
+        {
+            "data": encode_path(location(arguments.data)),
+            "label_dir": arguments.label_dir and encode_path(absolute(arguments.label_dir)),
+            "label_rate": arguments.label_rate,
+            "sample_rate": arguments.sample_rate,
+            "min_sample_size": arguments.min_samples,
+        }
+    )
+    options.labels = arguments.labels.strip("[]").split(",") if arguments.labels else []
+    findings = check_corpus(options, decode=not arguments.quick)
+    rows = [(name, clips, kept, f"{hours:.2f}") for name, (clips, kept, hours) in findings.splits.items()]
+    print(table([("Split", "Clips", "Long enough", "Hours"), *rows]))
+    print(f"Labels: {', '.join(findings.labels) or 'none; MERT_fast, MERT_tiny and MERT_95M_bestrq need none'}")
+    for problem in findings.problems[:_MOST_SHOWN]:
+        print(f"error: {problem}", file=sys.stderr)
+    if findings.problems:
+        print(f"Problems: {len(findings.problems)}.", file=sys.stderr)
+        return EXIT_FAILED
+    print("The corpus can be trained on.")
+    return 0

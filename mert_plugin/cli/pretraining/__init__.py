@@ -1,1 +1,0 @@
-"""The commands that lead from music to a pretrained model."""

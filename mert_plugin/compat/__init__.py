@@ -1,1 +1,0 @@
-"""Patches to fairseq and Hydra, each with its reason. `hooks` applies them."""

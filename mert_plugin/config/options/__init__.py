@@ -1,1 +1,0 @@
-"""The options of each section of a config, typed and checked."""

@@ -1,1 +1,0 @@
-"""From a corpus to batches, in worker processes."""

@@ -1,1 +1,0 @@
-"""Packed corpora: immutable archives of segments, their labels, and the generations that list them."""

@@ -1,1 +1,0 @@
-"""The record that `mert prepare` keeps of every track that a corpus has known."""

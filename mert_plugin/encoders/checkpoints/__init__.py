@@ -1,0 +1,1 @@
+"""Stored weights: checkpoint files, Hugging Face folders, and their migrations."""

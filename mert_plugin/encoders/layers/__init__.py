@@ -1,1 +1,0 @@
-"""The layers from which the encoder families are built."""

@@ -1,1 +1,0 @@
-"""Scores as tables and files, and runs side by side."""

@@ -1,1 +1,0 @@
-"""Search a folder of embeddings for similar tracks and for copies."""

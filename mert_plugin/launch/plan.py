@@ -1,0 +1,413 @@
+"""From what the user asked for to the plan of a run and its torchrun command. Writes nothing."""
+
+import dataclasses
+import functools
+import io
+import itertools
+import math
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dotenv.parser import parse_stream
+
+from mert_plugin.config.checkpoint_folder import is_model_name, resumed_config
+from mert_plugin.config.paths import absolute, path_override, path_value
+from mert_plugin.config.presets import (
+    MOST_JOBS,
+    PRESET_DIR,
+    Preset,
+    apply_overrides,
+    find_preset,
+    load_preset,
+    override_key,
+    sweep_folder,
+    sweep_values,
+)
+from mert_plugin.config.run import RunConfig, with_batch_for, with_begun_recipe
+from mert_plugin.config.task import STRATEGIES, TaskOptions
+from mert_plugin.core.devices import Gpu, unusable_gpus, visible_gpus
+from mert_plugin.core.errors import UserError, suggestion
+from mert_plugin.core.files import open_text
+from mert_plugin.core.processes import free_port, usable_cores
+from mert_plugin.core.remote_stores import BACKENDS
+from mert_plugin.core.urls import Url, location
+from mert_plugin.data.layout import AnyLayout, PackedLayout, layouts_of
+from mert_plugin.launch.sizes import adaptation
+
+# How many nodes and processes there are, and which of them this node is.
+
+DEFAULT_PORT = 29500
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What the user or a scheduler has said about the topology. None stands for not given."""
+
+    nnodes: int | None = None
+    nproc_per_node: int | None = None
+    node_rank: int | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+
+
+@dataclass(frozen=True)
+class Topology:
+    nnodes: int
+    nproc_per_node: int
+    node_rank: int
+    master_addr: str | None
+    master_port: int
+
+    @property
+    def world_size(self) -> int:
+        return self.nnodes * self.nproc_per_node
+
+    @property
+    def first_rank(self) -> int:
+        return self.node_rank * self.nproc_per_node
+
+
+# In order of precedence.
+_NUMBER_VARIABLES = {
+    "nnodes": ("NNODES", "SKYPILOT_NUM_NODES", "SLURM_JOB_NUM_NODES"),
+    "nproc_per_node": ("NPROC", "SKYPILOT_NUM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"),
+    "node_rank": ("NODE_RANK", "SKYPILOT_NODE_RANK", "SLURM_NODEID"),
+    "master_port": ("MASTER_PORT",),
+}
+
+
+def with_environment(given: Placement, environ: Mapping[str, str]) -> Placement:
+    """`given`, completed from the plain variables, then from SkyPilot's and Slurm's."""
+    numbers = {}
+    for name, variables in _NUMBER_VARIABLES.items():
+        numbers[name] = getattr(given, name)
+        for variable in variables:
+            text = environ.get(variable, "").strip()
+            if numbers[name] is None and text and not ("GPUS" in variable and text == "0"):
+                if not re.fullmatch(r"[0-9]{1,9}", text):
+                    raise UserError(f"The variable {variable}={text} must be a whole number. Correct it, or unset it.")
+                numbers[name] = int(text)
+    address = given.master_addr or environ.get("MASTER_ADDR", "").strip()
+    address = address or next(iter(environ.get("SKYPILOT_NODE_IPS", "").split()), "")
+    if not address and environ.get("SLURM_JOB_NODELIST") and numbers["nnodes"] != 1:
+        address = _slurm_address(first_host(environ["SLURM_JOB_NODELIST"]))
+    return Placement(master_addr=address or None, **numbers)
+
+
+def first_host(node_list: str) -> str:
+    """The first host of a Slurm node list: `gpu[07-09,12],login1` gives `gpu07`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0].strip()
+
+
+def _slurm_address(node: str) -> str:
+    """Ask Slurm for a node's address, which need not be its name."""
+    try:
+        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True, timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return node
+    match = re.search(r"NodeAddr=(\S+)", shown)
+    return match[1] if match else node
+
+
+def resolve(placement: Placement, preset_world: int, preset_nproc: int, gpus: int | None) -> tuple[Topology, list[str]]:
+    """The topology, and remarks on it. `gpus` is None when the plan is not for this machine."""
+    preset_nproc = min(preset_nproc, preset_world)
+    preset_nodes = -(-preset_world // preset_nproc)
+    nnodes = preset_nodes if placement.nnodes is None else placement.nnodes
+    nproc, notes = placement.nproc_per_node, []
+    if nproc is None:
+        nproc = preset_nproc
+        if gpus == 0 or (gpus is not None and gpus < nproc and 1 in (preset_nodes, nnodes)):
+            nproc = max(1, gpus)
+            notes.append(
+                f"The preset names {preset_nproc} for each node, and {gpus} GPUs are visible: using those."
+                if gpus
+                else "No GPU is visible: using one process on the CPU."
+            )
+    rank = placement.node_rank or 0
+    port = DEFAULT_PORT if placement.master_port is None else placement.master_port
+    if nnodes < 1 or nproc < 1:
+        raise UserError(f"{nnodes} nodes of {nproc} processes: --nnodes and --nproc-per-node must be at least 1.")
+    if not 0 <= rank < nnodes:
+        raise UserError(
+            f"Node rank {rank} is out of range: it counts nodes, not GPUs, and runs from 0 to {nnodes - 1} here. "
+            "For more nodes, give --nnodes."
+        )
+    if gpus and nproc > gpus:
+        raise UserError(f"{nproc} processes need as many GPUs, but {gpus} are visible. Give --nproc-per-node {gpus}.")
+    if not 0 < port < 2**16:
+        raise UserError(f"The master port {port} must be between 1 and 65535.")
+    return Topology(nnodes, nproc, rank, placement.master_addr or (LOOPBACK if nnodes == 1 else None), port), notes
+
+
+# The workers' environment: the user's own variables, over those of `--env-file`, over our defaults.
+
+SAVE_GRACE_SECONDS = 600
+
+_OTHER_NAMES = {
+    "PYTORCH_ALLOC_CONF": "PYTORCH_CUDA_ALLOC_CONF",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "NCCL_ASYNC_ERROR_HANDLING",
+}
+
+
+def read_env_file(path: Path) -> dict[str, str]:
+    """`NAME=value` lines. Nothing is expanded or run, and no error shows a line: it may hold a key."""
+    variables = {}
+    with open_text(path) as file:
+        content = file.read()
+    if "\0" in content:
+        raise UserError(f"{path} is not text. Write one NAME=value on each line.")
+    for entry in parse_stream(io.StringIO(content.replace("\\", "\0"))):  # a backslash in a key is no escape
+        if entry.error or (entry.key is not None and entry.value is None):
+            text = entry.original.string
+            line = entry.original.line + text[: len(text) - len(text.lstrip())].count("\n")
+            raise UserError(f"{path}, line {line}: expected NAME=value, with any quotes closed.")
+        if entry.key is not None and entry.value is not None:
+            variables[entry.key.replace("\0", "\\")] = entry.value.replace("\0", "\\")
+    return variables
+
+
+def defaults(environ: Mapping[str, str], processes: int, on_gpus: bool) -> dict[str, str]:
+    """Default values for the variables that `environ` does not set."""
+    threads = max(1, usable_cores() // processes)
+    wanted = {
+        "OMP_NUM_THREADS": str(min(threads, 4) if on_gpus else threads),
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVE_GRACE_SECONDS),  # torchrun's 30 s may not cover a step and a save
+    }
+    if on_gpus:
+        wanted |= {"PYTORCH_ALLOC_CONF": "expandable_segments:True", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    return {name: value for name, value in wanted.items() if not {name, _OTHER_NAMES.get(name, name)} & environ.keys()}
+
+
+# What a plan can learn of its corpora. A dry run needs none of them to be there.
+
+
+class Corpora(NamedTuple):
+    layouts: list[AnyLayout | None]  # None for a packed corpus that was not read
+    notes: list[str]
+
+
+def why_unread(layout: AnyLayout, is_dry_run: bool) -> str | None:
+    """None if the corpus is a folder, or its generation has been read.
+
+    A dry run contacts a server only where variables hold keys for it, so it never waits for a search for keys.
+    """
+    if not isinstance(layout, PackedLayout):
+        return None
+    url = layout.data
+    if is_dry_run and isinstance(url, Url) and not (url.scheme in BACKENDS and BACKENDS[url.scheme].is_configured()):
+        return f"{url} was not read, so the plan has no figures for it. The run checks it when it starts."
+    try:
+        _ = layout.generation
+    except UserError as error:
+        if not is_dry_run:
+            raise
+        return str(error)
+    return None
+
+
+def look_at(options: TaskOptions, is_dry_run: bool) -> Corpora:
+    found = [(layout, why_unread(layout, is_dry_run)) for layout in layouts_of(options)]
+    return Corpora([None if reason else layout for layout, reason in found], [reason for _, reason in found if reason])
+
+
+ADDRESS_PLACEHOLDER = "ADDRESS_OF_NODE_0"
+
+# The options that hold paths, which may differ between nodes, by the name of their flag.
+PATH_OPTIONS = {
+    "data": "task.data",
+    "label_dir": "task.label_dir",
+    "cache": "task.cache_dir",
+    "run_dir": "task.run_dir",
+    "init_from": "checkpoint.finetune_from_model",
+    "resume_from": "checkpoint.continue_once",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for on the launcher's command line."""
+
+    preset: str
+    placement: Placement = field(default_factory=Placement)
+    overrides: Sequence[str] = ()
+    paths: Mapping[str, str] = field(default_factory=dict)  # by the keys of PATH_OPTIONS
+    strategy: str | None = None
+    seed_offset: int = 0
+    env_file: Path | None = None
+    more_data: Sequence[str] = ()  # the corpora after the first
+    data_weights: Sequence[float] = ()  # of all corpora, the first included
+    hours: float | None = None
+    batch_hours: float | None = None
+    is_sweep: bool = False
+    cache_gb: float | None = None
+
+    def absolute_paths(self) -> dict[str, str]:
+        hub = {name for name, path in self.paths.items() if name == "init_from" and is_model_name(path)}
+        return {
+            name: path if name in hub else str(location(path) if name == "data" else absolute(path))
+            for name, path in self.paths.items()
+        }
+
+
+@dataclass(frozen=True)
+class Plan:
+    preset: Preset
+    run: RunConfig  # with its batch for the topology
+    topology: Topology
+    gpus: list[Gpu] | None  # None in a dry run
+    update_freq: int
+    overrides: list[str]
+    env_defaults: dict[str, str]
+    environ: Mapping[str, str] = field(repr=False)  # may hold keys
+    notes: list[str]
+
+    @property
+    def has_remote_corpus(self) -> bool:
+        return any(isinstance(data, Url) for data in self.run.task.corpora)
+
+    @property
+    def requested(self) -> RunConfig:
+        """The run as the workers get it, before they fit its batch to the world size and to node 0's checkpoint."""
+        return _configure(self.preset, self.overrides)
+
+    @functools.cached_property
+    def corpora(self) -> Corpora:
+        return look_at(self.run.task, is_dry_run=self.gpus is None)
+
+    @property
+    def argv(self) -> list[str]:
+        topology, file = self.topology, self.preset.file
+        return [
+            *(sys.executable, "-m", "torch.distributed.run"),
+            *(f"--nnodes={topology.nnodes}", f"--nproc-per-node={topology.nproc_per_node}"),
+            f"--node-rank={topology.node_rank}",
+            f"--master-addr={topology.master_addr or ADDRESS_PLACEHOLDER}",
+            f"--master-port={topology.master_port}",
+            *("-m", "mert_plugin.launch.worker"),
+            *(() if file.parent == PRESET_DIR else ("--config-dir", str(file.parent))),
+            *("--config-name", self.preset.name if file.parent == PRESET_DIR else file.name),
+            *self.overrides,
+        ]
+
+    @property
+    def command(self) -> str:
+        return shlex.join([*(f"{name}={value}" for name, value in self.env_defaults.items()), *self.argv])
+
+
+def configure(request: Request) -> tuple[Preset, RunConfig, list[str]]:
+    """Return the preset, the run, and the overrides that lead from one to the other."""
+    preset = load_preset(find_preset(request.preset))
+    given = [path_override(PATH_OPTIONS[name], path) for name, path in request.absolute_paths().items()]
+    given += [f"task.strategy={_strategy(request.strategy)}"] if request.strategy else []
+    given += [f"task.train_hours={request.hours!r}"] if request.hours else []
+    given += [f"task.batch_hours={request.batch_hours!r}"] if request.batch_hours else []
+    given += [f"task.cache_gb={request.cache_gb!r}"] if request.cache_gb else []
+    if request.more_data:
+        given.append(f"task.more_data=[{','.join(path_value(location(path)) for path in request.more_data)}]")
+        given.append(f"task.data_weights=[{','.join(map(repr, request.data_weights))}]")
+    users = {override_key(override) for override in request.overrides}
+    overrides = [override for override in given if override_key(override) not in users] + list(request.overrides)
+    run = _configure(preset, overrides)
+    if request.seed_offset:
+        seed = f"common.seed={run.common.seed + request.seed_offset}"
+        overrides = [override for override in overrides if override_key(override) != "common.seed"] + [seed]
+        run = _configure(preset, overrides)
+    return preset, run, overrides
+
+
+def make_plan(request: Request, environ: Mapping[str, str], for_this_machine: bool) -> Plan:
+    """Unless it is `for_this_machine`, the plan keeps the preset's topology and looks for no GPU."""
+    if request.env_file is not None:
+        environ = {**read_env_file(request.env_file), **environ}
+    preset, run, overrides = configure(request)
+    gpus = ([] if run.common.cpu else visible_gpus(environ)) if for_this_machine else None
+    placement = with_environment(request.placement, environ)
+    preset_world = run.distributed.distributed_world_size
+    preset_nproc = run.distributed.nprocs_per_node or 8
+    topology, notes = resolve(placement, preset_world, preset_nproc, None if gpus is None else len(gpus))
+    if gpus == [] and not run.common.cpu and (warning := unusable_gpus(environ, preset_world > 1)):
+        notes.append(warning)
+    if for_this_machine and topology.nnodes == 1 and placement.master_port is None:
+        topology = dataclasses.replace(topology, master_port=free_port())  # so that two runs can share a machine
+    stored = resumed_config(run)
+    run, begun = with_begun_recipe(run, stored)
+    notes += begun
+    if run.is_pretraining and (stored or run.config).get("checkpoint", {}).get("finetune_from_model"):
+        run, adapting = run.adapted(adaptation(run))
+        notes += adapting
+    run, batch_notes = with_batch_for(run, topology.world_size, stored)  # as the workers will
+    notes += batch_notes
+    env_defaults = defaults(environ, topology.nproc_per_node, on_gpus=gpus != [])
+    return Plan(preset, run, topology, gpus, run.optimization.update_freq[-1], overrides, env_defaults, environ, notes)
+
+
+def _configure(preset: Preset, overrides: Sequence[str]) -> RunConfig:
+    keys = {override_key(override) for override in overrides}
+    if "hydra.run.dir" in keys or preset.config["hydra"]["run"]["dir"] != ".":
+        raise UserError("hydra.run.dir has no place in the launcher. Remove it, and give the folder with --run-dir.")
+    config: dict[str, Any] = apply_overrides(preset.config, overrides)
+    return RunConfig.of(config, keys, preset.users_keys)
+
+
+def _strategy(name: str) -> str:
+    if name.lower() == "deepspeed":
+        raise UserError("DeepSpeed is not needed: --strategy zero shards the optimiser state with torch's own ZeRO.")
+    if name not in STRATEGIES:
+        raise UserError(f"--strategy must be one of {', '.join(STRATEGIES)}, not {name}.{suggestion(name, STRATEGIES)}")
+    return name
+
+
+# `-m`: one job for each combination of values.
+
+_FOLDER_OPTIONS = ("task.run_dir", "checkpoint.save_dir", "common.tensorboard_logdir")
+
+
+def shared_part(request: Request) -> Request:
+    """The request without its swept options."""
+    fixed = [override for override in request.overrides if sweep_values(override) == [override]]
+    return dataclasses.replace(request, overrides=fixed, is_sweep=False)
+
+
+def jobs(request: Request) -> list[Request]:
+    """One request for each job. Each gets a folder below the run folder, named after its values."""
+    if not request.is_sweep:
+        return [request]
+    shared = shared_part(request)
+    swept = [sweep_values(override) for override in request.overrides if override not in shared.overrides]
+    if not swept:
+        raise UserError("-m needs an option with several values, such as common.seed=1,2.")
+    if not 0 < math.prod(map(len, swept)) <= MOST_JOBS:
+        raise UserError(f"A sweep has 1 to {MOST_JOBS} jobs. Give other values.")
+    for key in {override_key(override) for override in request.overrides} & set(_FOLDER_OPTIONS):
+        raise UserError(f"{key} would be the same for all jobs of a sweep. Give their parent folder with --run-dir.")
+    run = configure(shared)[1]
+    pinned = _same_validation(run, {override_key(values[0]) for values in swept})
+    return [
+        dataclasses.replace(
+            shared,
+            overrides=[*shared.overrides, *pinned, *own],
+            paths={**request.paths, "run_dir": str(run.folders().run / sweep_folder(own))},
+        )
+        for own in itertools.product(*swept)
+    ]
+
+
+def _same_validation(run: RunConfig, swept: set[str]) -> list[str]:
+    """Overrides that keep validation's crops and masks as they are without the `swept` options."""
+    model, task, limits = run.model, run.task, run.dataset.valid_limits
+    pins = {
+        "model.mask_prob": ("model.valid_mask_prob", model.valid_mask_prob or model.mask_prob),
+        "model.mask_length": ("model.valid_mask_length", model.valid_mask_length or model.mask_length),
+        "task.max_sample_size": ("task.valid_sample_size", task.valid_sample_size or task.max_sample_size or 2**40),
+        "dataset.max_tokens": ("dataset.max_tokens_valid", limits.max_tokens or 2**40),
+        "dataset.batch_size": ("dataset.batch_size_valid", limits.batch_size or 2**40),
+    }
+    return [f"{key}={value}" for name, (key, value) in pins.items() if name in swept and key not in swept]

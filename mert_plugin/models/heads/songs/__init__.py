@@ -1,1 +1,0 @@
-"""Objectives for songs: their rhythm, their key, and what two crops of one track share."""

@@ -1,1 +1,0 @@
-"""Labelling a corpus with teachers."""

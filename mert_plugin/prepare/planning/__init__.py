@@ -1,1 +1,0 @@
-"""Deciding which tracks the corpus has, and in which split."""

@@ -1,1 +1,0 @@
-"""Making a new state of the corpus visible, all at once."""

@@ -1,1 +1,0 @@
-"""Finding tracks in a folder or at a URL, also inside archives."""

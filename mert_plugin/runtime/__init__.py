@@ -1,1 +1,0 @@
-"""The running process: its command line, cores, devices, stop signals and user code."""

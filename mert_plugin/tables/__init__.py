@@ -1,1 +1,0 @@
-"""Tables of labels and annotation files, as people save them."""

@@ -1,1 +1,0 @@
-"""Starting, saving and restoring a run."""

@@ -1,1 +1,0 @@
-"""The log, TensorBoard and Weights & Biases."""

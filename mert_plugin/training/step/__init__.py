@@ -1,1 +1,0 @@
-"""One forward and backward pass: its size, its precision and its compilation."""

@@ -1,1 +1,0 @@
-"""Validation, downstream scores and the best checkpoints."""
