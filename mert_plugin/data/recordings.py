@@ -1,84 +1,28 @@
 """Which recordings a corpus has, by their sound or their digests."""
 
+import itertools
 import os
-import tempfile
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mert_plugin.core.errors import UserError
-from mert_plugin.core.files import read_json
+from mert_plugin.core.files import cache_folder, digest, locked, node_cache_folder, read_json, write_json
 from mert_plugin.core.parallel import in_threads
-from mert_plugin.core.stores import store_at
-from mert_plugin.core.urls import Location
-from mert_plugin.data.catalog import DUPLICATE, IN_MANIFESTS, MANIFEST_ORDER, SEGMENT, Catalog, Track
-from mert_plugin.data.catalog_header import parse_header, read_published
+from mert_plugin.data.catalog import (
+    CatalogReader,
+    open_record,
+)
 from mert_plugin.data.corpus import REMOTE_THREADS, Corpus
+from mert_plugin.data.generations import RECORD
 from mert_plugin.data.layout import PackedLayout
 from mert_plugin.data.packed import PackedManifest
 from mert_plugin.data.unpacked import AnyManifest, track_folder_of
-from mert_plugin.dsp.fingerprints import Fingerprint, Match
-
-# Asking a corpus which recordings it has, by their sound or their digests.
-
-
-class CatalogReader:
-    """Gives only the tracks that are in the manifests. It reads only the parts of the record that a question needs."""
-
-    def __init__(self, record: Catalog) -> None:
-        self._record, self._has_rows = record, False
-
-    def tracks(self, split: str) -> Iterator[Track]:
-        """In the order of the manifest. For `train` this reads the whole record."""
-        self._record.load_validation() if split == "valid" else self._record.load_all()
-        return self._record.tracks.each(f"{IN_MANIFESTS} AND split = ?", split)
-
-    def fingerprint(self, track: Track) -> Fingerprint | None:
-        """None for audio that is too short or too plain to be recognised."""
-        return self._record.sounds.load(track.fingerprint) if track.fingerprint else None
-
-    def find(self, fingerprint: Fingerprint) -> list[tuple[Track, Match]]:
-        return self.find_all([fingerprint])[0]
-
-    def find_all(self, prints: Sequence[Fingerprint]) -> list[list[tuple[Track, Match]]]:
-        """Searches for several fingerprints in one pass over the index."""
-        return [[pair for pair in found if pair[0].is_in_manifests] for found in self._record.matches(prints)]
-
-    def with_digest(self, digest: str) -> list[Track]:
-        """The tracks with this digest of their source file or of their samples."""
-        by_file = self._record.having("file", digest)
-        contents = {digest, *(track.content for track in by_file if track.state == DUPLICATE)}
-        tracks = by_file + [track for content in contents for track in self._record.having("content", content)]
-        return list({track.id: track for track in tracks if track.is_in_manifests}.values())
-
-    def rows(self, track: Track) -> range:
-        """The rows of a track in its split's manifest. The first call reads the whole record."""
-        database = self._record.database
-        if not self._has_rows:
-            self._record.load_all()
-            count = f"length(segments) / {SEGMENT.size}"
-            end = f"sum({count}) OVER (PARTITION BY split ORDER BY {MANIFEST_ORDER} ROWS UNBOUNDED PRECEDING)"
-            database.run("CREATE TABLE ends (id INTEGER PRIMARY KEY, row)")
-            database.run(f"INSERT INTO ends SELECT id, {end} FROM tracks WHERE {IN_MANIFESTS}")
-            self._has_rows = True
-        last = database.value("SELECT row FROM ends WHERE id = ?", track.id)
-        return range(last - len(track.segments), last)
-
-
-@contextmanager
-def open_record(corpus: str | Location) -> Iterator[CatalogReader | None]:
-    """None if the corpus has no fingerprints: another tool made it, or an older `mert prepare` did."""
-    published = read_published(store := store_at(corpus))
-    if published.stored is None or published.is_before(3):
-        yield None
-        return
-    header = parse_header(published.stored, store)
-    with tempfile.TemporaryDirectory() as scratch, closing(Catalog(store, header, Path(scratch))) as record:
-        yield CatalogReader(record)
-
 
 # Which recordings a corpus has, in a form that another corpus can be searched for.
 
@@ -187,3 +131,94 @@ class _BySound(Catalogue):
 def open_catalogue(corpus: Corpus) -> Iterator[Catalogue]:
     with open_record(corpus.layout.data) as record:
         yield _BySound(record, isinstance(corpus.layout, PackedLayout)) if record else _ByDigest(corpus)
+
+
+# Music that the corpora of a mixture share.
+# No corpus's validation track is trained on through another corpus. A recording in several training sets counts once:
+# it stays in the smallest, so that a small corpus that was given a high weight keeps all its music.
+
+_VERSION = 2  # of the rule, and of the cached answers
+_SEARCHED_AT_ONCE = 10_000  # recordings, whose fingerprints are in memory together
+
+
+class SharedMusic:
+    """Every rank gets the same answer. One of them works it out, and later starts reuse it."""
+
+    def __init__(self, corpora: Sequence[Corpus]) -> None:
+        self._corpora, self._key = corpora, digest(_VERSION, [_state(corpus) for corpus in corpora])
+        found = _cached(self._key, self._compare)
+        self._left_out = [{*each["validation"], *each["copies"]} for each in found]
+        for corpus, each in zip(corpora, found):
+            if each["validation"] or each["copies"]:
+                logger.info(
+                    "%s: left out of training are %d tracks that another corpus validates on, and %d that another "
+                    "corpus trains on.",
+                    *(corpus.layout.data, len(each["validation"]), len(each["copies"])),
+                )
+
+    def rows_left_out(self, position: int, manifest: AnyManifest) -> np.ndarray:
+        """The rows of a training manifest of the corpus at `position` that must not be trained on."""
+        keys = self._left_out[position]
+
+        def find() -> list[tuple[int, int]]:
+            return [(rows.start, rows.stop) for key, rows in tracks_of(manifest) if key in keys]
+
+        spans = _cached(digest(self._key, position, str(manifest.path), manifest.content()), find) if keys else []
+        return np.fromiter(itertools.chain.from_iterable(itertools.starmap(range, spans)), np.int64)
+
+    def _compare(self) -> list[dict[str, list[str]]]:
+        logger.info("Looking for music that the corpora share; later starts reuse the result.")
+        count, sizes = len(self._corpora), [_training_samples(corpus) for corpus in self._corpora]
+        validation: list[set[str]] = [set() for _ in range(count)]
+        copies: list[set[str]] = [set() for _ in range(count)]
+        with ExitStack() as stack:
+            catalogues = [stack.enter_context(open_catalogue(corpus)) for corpus in self._corpora]
+            for one, other in itertools.permutations(range(count), 2):
+                validation[other] |= _trained_on(catalogues[one], "valid", catalogues[other])
+                if (sizes[one], one) < (sizes[other], other):
+                    copies[other] |= _trained_on(catalogues[one], "train", catalogues[other])
+        return [{"validation": sorted(held), "copies": sorted(same - held)} for held, same in zip(validation, copies)]
+
+
+def _trained_on(source: Catalogue, split: str, target: Catalogue) -> set[str]:
+    """The training tracks of `target` that `split` of `source` has too. For validation, a shared excerpt is enough."""
+    recordings, keys = source.recordings(split), set()
+    while some := list(itertools.islice(recordings, _SEARCHED_AT_ONCE)):
+        found = itertools.chain.from_iterable(target.find(some, source))
+        keys |= {each.key for each in found if each.split == "train" and (each.is_copy or split == "valid")}
+    return keys
+
+
+def _training_samples(corpus: Corpus) -> int:
+    if isinstance(corpus.layout, PackedLayout):
+        return corpus.layout.generation.splits["train"].samples
+    names = [name for name in corpus.layout.splits_found() if name.startswith("train")]
+    return sum(int(corpus.manifest(name).samples.sum()) for name in (["train"] if "train" in names else names))
+
+
+def _state(corpus: Corpus) -> object:
+    """A value that changes when the corpus does."""
+    if isinstance(layout := corpus.layout, PackedLayout):
+        return layout.generation.id
+    files = [layout.data / RECORD, *map(layout.manifest, layout.splits_found())]
+    return [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files if file.is_file()]
+
+
+def _cache() -> Path:
+    """In the user's cache, where a job that is queued again on other nodes finds it; or else on this node."""
+    with suppress(OSError):
+        (folder := cache_folder() / "overlaps").mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    return node_cache_folder()
+
+
+def _cached(key: str, compute: Callable[[], Any]) -> Any:
+    file = _cache() / f"{key}.json"
+    with locked(file.with_suffix(".lock")):
+        with suppress(UserError):
+            return read_json(file)
+        result = compute()
+        with suppress(OSError):  # a full disk only costs the next start some time
+            write_json(file, result)
+        return result

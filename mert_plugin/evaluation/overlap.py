@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mert_plugin.config.task import TaskOptions
 from mert_plugin.core.errors import UserError
 from mert_plugin.core.urls import Location
-from mert_plugin.data.recordings import open_record
+from mert_plugin.data.catalog import open_record
 from mert_plugin.dsp.fingerprints import Fingerprint
 from mert_plugin.encoders.checkpoints.format import TARGET, Checkpoint
 from mert_plugin.encoders.loading import OpenModel

@@ -8,10 +8,10 @@ import pytest
 import soundfile
 
 from mert_plugin.config.task import TaskOptions
+from mert_plugin.data.catalog import open_record
 from mert_plugin.data.layout import layout_of
 from mert_plugin.data.mixture import Mixture
 from mert_plugin.data.packed import open_corpus
-from mert_plugin.data.recordings import open_record
 from mert_plugin.dsp.synthesis import synthesise
 from tests.helpers import prepare, write_corpus
 

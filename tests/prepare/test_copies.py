@@ -10,7 +10,7 @@ import pytest
 import soxr
 
 from mert_plugin.core.files import file_digest
-from mert_plugin.data.recordings import open_record
+from mert_plugin.data.catalog import open_record
 from mert_plugin.dsp import fingerprints
 from mert_plugin.dsp.fingerprints import fingerprint_of
 from mert_plugin.prepare import pending

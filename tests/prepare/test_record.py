@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from mert_plugin.core.parallel import RankInfo
 from mert_plugin.core.stores import store_at
 from mert_plugin.data import catalog
-from mert_plugin.data.catalog import CatalogFiles, Database, Track, TrackTable
-from mert_plugin.data.recordings import open_record
+from mert_plugin.data.catalog import CatalogFiles, Database, Track, TrackTable, open_record
 from mert_plugin.dsp.fingerprints import fingerprint_of
 from mert_plugin.prepare.scan import Cutter
 from tests.helpers import ROOT, files_of, mert, prepare
