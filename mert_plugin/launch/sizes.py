@@ -1,21 +1,21 @@
-"""What only a run's real model can tell. It is asked in another process, since the launcher stays free of torch."""
+"""What only a run's real model can tell. It is built on the meta device, where tensors take no memory.
 
-import importlib
-import json
-import pickle
-import subprocess
+torch is imported only when a model is asked, so that `--help` and a mistyped option are answered at once.
+"""
+
 import sys
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import mert_plugin
 from mert_plugin.config.run import RunConfig
-from mert_plugin.config.task import SPECIAL_ROWS
+from mert_plugin.config.task import CLASSIFIER, SPECIAL_ROWS, LabelSet
+from mert_plugin.core.commands import import_user_dir
 from mert_plugin.core.errors import UserError
-from mert_plugin.core.files import cache_folder, digest, read_json, write_json
 from mert_plugin.data.layout import AnyLayout, is_remote, layout_of, read_dictionary
+
+T = TypeVar("T")
 
 _USUAL_CODES = 1024  # of label files that are not there yet
 _USUAL_CROP_SECONDS = 10  # where the config sets none
@@ -50,33 +50,85 @@ def model_size(run: RunConfig, corpus: AnyLayout | None = None) -> ModelSize | N
 
     The dictionaries of a corpus at a URL are fetched only if it is given as `corpus`.
     """
-    crop = run.task.max_sample_size or _USUAL_CROP_SECONDS * run.task.sample_rate
-    rows = {
-        name: _dictionary_rows(corpus or layout_of(run.task), name, corpus is not None) for name in run.task.file_labels
-    }
-    task = run.task.label_names, run.task.online_labels, run.task.label_rate, run.task.sample_rate
-    model_keys = sorted(key for key in run.users_keys if key.startswith("model."))
-    file = cache_folder() / "sizes" / f"{digest(run.config['model'], model_keys, task, rows, crop, _code(run))}.json"
-    try:
-        answer = read_json(file)
-    except UserError:
-        if (answer := _ask("measure", run, rows, crop)) is not None:
-            with suppress(OSError):  # a home that is read-only
-                file.parent.mkdir(parents=True, exist_ok=True)
-                write_json(file, answer)
-    return ModelSize(**answer) if answer else None
+    layout, rate_hz = corpus or layout_of(run.task), run.task.label_rate
+    rows = {label: _dictionary_rows(layout, label, corpus is not None) for label in run.task.file_labels}
+    label_sets = {label: LabelSet(label, rate_hz, ("",) * count) for label, count in rows.items()}
+    return _with_user_code(run, lambda: _measure(run, label_sets))
 
 
 def adaptation(run: RunConfig) -> dict[str, Any]:
     """The options that the run takes from the model that it starts from. The checks before a start report faults."""
+    from mert_plugin.training import transfer
+
     with suppress(UserError):
-        return _ask("adaptation", run) or {}
+        return _with_user_code(run, lambda: transfer.adaptation(run, transfer.stored_options(run))) or {}
     return {}
 
 
 def check_warm_start(run: RunConfig) -> None:
-    """Raise the `UserError` that the run would for the weights of `--init-from`."""
-    _ask("check_warm_start", run)
+    """Refuse weights that the run cannot start from. Of those on the hub, only the config is fetched."""
+    import torch
+
+    from mert_plugin.encoders.checkpoints.sources import read_outline
+    from mert_plugin.encoders.family import Backbone
+    from mert_plugin.training import transfer
+
+    def check() -> None:
+        transfer.adaptation(run, transfer.stored_options(run))
+        stored = read_outline(str(run.init_from))
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+            if not stored.weights:
+                stored.weights = Backbone(stored.model, stored.task.sample_rate).state_dict()
+            if run.config["model"]["_name"] == "mert":
+                transfer.require_shared_layers(
+                    stored, run.model, Backbone(run.model, run.task.sample_rate).state_dict()
+                )
+
+    _with_user_code(run, check)
+
+
+def _with_user_code(run: RunConfig, ask: Callable[[], T]) -> T | None:
+    """None if a user's own code fails here: it may need the nodes' GPUs, or real tensors. The run itself will tell."""
+    try:
+        with redirect_stdout(sys.stderr):  # that code may print, and a plan may be JSON
+            import_user_dir(run.user_dir)
+            return ask()
+    except Exception as error:
+        if isinstance(error, UserError) or run.user_dir is None:
+            raise
+        return None
+
+
+def _measure(run: RunConfig, label_sets: dict[str, LabelSet]) -> ModelSize | None:
+    import numpy as np
+    import torch
+
+    from mert_plugin.data.batches import Batch, Mask, UpdateChoices
+    from mert_plugin.encoders.family import Backbone, family_of, train_low_rank
+    from mert_plugin.models.pretrainer import Pretrainer
+
+    family_of(run.model, run.task.sample_rate).check(run.users_keys)
+    if (name := run.config["model"]["_name"]) not in ("mert", CLASSIFIER):
+        return None
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        if name == CLASSIFIER:  # without its head, which is small
+            (model := Backbone(run.model, run.task.sample_rate)).freeze_lower_layers()
+            train_low_rank(model)
+        else:
+            model = Pretrainer(run.model, run.task, label_sets)
+    family, samples = model.family, run.task.max_sample_size or _USUAL_CROP_SECONDS * run.task.sample_rate
+    flops = 6.0 * family.products(samples, model.framing.frames(samples), family.layers)
+    if isinstance(model, Pretrainer):
+        samples = max(samples, model.corruption.shortest_samples)
+        mask = Mask.of(model.corruption.mask(np.random.default_rng(0), 1, model.framing.frames(samples)))
+        flops = model.flops(Batch.of(torch.empty(1, samples, device="meta"), mask=mask), UpdateChoices())
+    return ModelSize(
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        frozen_parameters=sum(each.numel() for each in model.parameters() if not each.requires_grad),
+        flops_per_audio_second=flops * run.task.sample_rate / samples,
+        fp32_clip_bytes=family.activation_bytes(samples, 4),
+        half_clip_bytes=family.activation_bytes(samples, 2),
+    )
 
 
 def _dictionary_rows(layout: AnyLayout, label: str, may_fetch: bool) -> int:
@@ -84,22 +136,3 @@ def _dictionary_rows(layout: AnyLayout, label: str, may_fetch: bool) -> int:
         if may_fetch or not is_remote(layout):
             return len(read_dictionary(layout.dictionary(label), layout.labels("train", label)))
     return SPECIAL_ROWS + _USUAL_CODES
-
-
-def _code(run: RunConfig) -> list[tuple[str, int]]:
-    """A value that changes whenever the package or the user's folder does."""
-    folders = filter(None, [Path(mert_plugin.__file__).parent, run.user_dir])
-    return sorted((str(file), file.lstat().st_mtime_ns) for folder in folders for file in folder.rglob("*.py"))
-
-
-def _ask(function: str, run: RunConfig, *arguments: Any) -> dict[str, Any] | None:
-    """Call a function of `model_size`. None if its process fails, which the run itself will then explain."""
-    module = "mert_plugin.launch.model_size"
-    if "torch" in sys.modules and run.user_dir is None:
-        return dict(getattr(importlib.import_module(module), function)(run, *arguments))
-    question = pickle.dumps((function, run, *arguments))
-    result = subprocess.run([sys.executable, "-m", module], input=question, capture_output=True)
-    answer = None if result.returncode else dict(json.loads(result.stdout))
-    if answer and "error" in answer:
-        raise UserError(answer["error"])
-    return answer
