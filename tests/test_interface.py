@@ -1,7 +1,6 @@
 """What programs and stored files may rely on. `interface.json` may gain entries, but never lose one."""
 
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -96,12 +95,3 @@ def test_a_corpus_of_format_2_knows_its_tracks_under_other_names(tmp_path, capsy
         shutil.copy(file, tmp_path / "music" / f"{9 - number}.flac")
     assert "0 added, 2 moved, 0 changed, 0 missing" in prepare(capsys, tmp_path / "music", data)
     assert {split: (data / f"{split}.tsv").read_text() for split in before} == before
-
-
-def test_the_manual_names_every_option_and_flag():
-    manual = "".join(file.read_text() for file in (ROOT / "docs").rglob("*.md"))
-    options = [name for section in (*support.HONOURED, *support.FIXED) for name in support.known_options(section)]
-    flags = [flag for name in COMMANDS for flag in command_parser(name)._option_string_actions if flag[:3] != "--h"]
-    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
-    words = set(re.findall(r"[\w-]+", code))
-    assert [name for name in (*options, *flags) if name not in {*words, "_name", "-h"}] == []

@@ -1,18 +1,27 @@
 """The manual agrees with the code, and its links lead somewhere."""
 
+import pkgutil
 import re
 import sys
 
 import pytest
 from matplotlib.image import imread
 
-from mert_plugin.config.presets import preset_names
+from mert_plugin.cli.main import COMMANDS, command_parser
+from mert_plugin.config.options import support
+from mert_plugin.config.presets import find_preset, preset_names
 from scripts import plot_run, write_reference
 from tests.helpers import ROOT
 from tests.launch.test_plan import dry_run
 
 PAGES = sorted((ROOT / "docs").rglob("*.md"))
-LINKING = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "data/README.md", *PAGES]
+WRITTEN = [
+    ROOT / "README.md",
+    ROOT / "benchmarks/README.md",
+    *(page for page in PAGES if not page.read_text(encoding="utf-8").startswith(write_reference.NOTICE)),
+]
+LINKING = sorted({ROOT / "CHANGELOG.md", ROOT / "data/README.md", *WRITTEN, *PAGES})
+FLAG = r"(?<![\w-])--?[a-z][\w-]*"
 
 
 def prose(page):
@@ -29,6 +38,22 @@ def anchors(page):
     """The anchors that GitHub gives the headings of a page."""
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def shown(pattern, language="sh"):
+    """The matches in the written pages' inline code, and in the lines of their code blocks in that language."""
+    code = []
+    for page in WRITTEN:
+        blocks = re.findall(f"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+        code += [line.partition("  #")[0] for line in "".join(blocks).splitlines()]
+        code += [span.replace("\n", " ") for span in re.findall(r"`([^`]+)`", prose(page))]
+    matches = {match for text in code for match in re.findall(pattern, text)}
+    assert matches, f"No page shows anything like {pattern}."
+    return sorted(matches)
+
+
+def flags_of(command):
+    return set(command_parser(command)._option_string_actions)
 
 
 @pytest.mark.parametrize("page", ["options.md", "commands.md"])
@@ -60,6 +85,45 @@ def test_the_pages_that_code_and_configs_name_exist():
     assert [name for name in named if not (ROOT / name).is_file()] == []
 
 
+def test_the_written_pages_show_every_command_and_no_other():
+    assert shown(r"^mert ([a-z]+)") == sorted(COMMANDS)
+
+
+def test_each_command_line_has_only_flags_of_its_command():
+    lines = shown(r"(?:^mert |-m mert_plugin[ .])([a-z]+)(.*)")
+    wrong = [(name, flag) for name, rest in lines for flag in re.findall(FLAG, rest) if flag not in flags_of(name)]
+    assert wrong == []
+
+
+def test_each_flag_in_the_prose_belongs_to_a_command_or_a_script():
+    scripts = "".join(
+        file.read_text() for folder in ("scripts", "benchmarks") for file in (ROOT / folder).rglob("*.py")
+    )
+    known = {"--config-dir"}.union(re.findall(f'"({FLAG})"', scripts), *map(flags_of, COMMANDS))
+    assert [flag for words in shown(r"^-.*") for flag in re.findall(FLAG, words) if flag not in known] == []
+
+
+def test_each_option_that_a_page_shows_exists():
+    known = {f"{section}.{name}" for section in support.HONOURED for name in support.known_options(section)}
+    known.add("criterion.energy_weight")  # of examples/my_mert
+    files_and_attributes = {"task.yaml", "model.onnx", "model.sample_rate"}
+    options = shown(rf"(?<![\w./])(?:{'|'.join(support.HONOURED)})\.\w+")
+    assert [option for option in options if option not in known | files_and_attributes] == []
+
+
+def test_each_preset_that_a_page_shows_exists():
+    others = {"MERT_fast", "MERT_name", "MERT_CHECKPOINT", "MERT_STORAGE_PATIENCE"}
+    names = [name for name in shown(r"\b(?:MERT|MuQ)_[\w-]+") if name not in others]
+    assert [name for name in names if find_preset(name).stem not in preset_names()] == []
+
+
+def test_each_python_name_that_a_page_shows_can_be_imported():
+    imports = shown(r"^from (mert_plugin\S*) import (.*)", "python")
+    imported = [f"{module}:{name}" for module, names in imports for name in names.split(", ")]
+    for name in (*imported, *shown(r"\bmert_plugin(?:\.\w+)+", "python")):
+        pkgutil.resolve_name(name)
+
+
 def test_the_manual_shows_the_example_head_as_it_is():
     assert (ROOT / "examples/my_mert/head.py").read_text() in (ROOT / "docs/how-to/extend.md").read_text()
 
@@ -73,7 +137,8 @@ def test_the_plot_of_a_run_comes_with_its_logged_validation_loss(fast_run, tmp_p
 
 @pytest.mark.parametrize("preset", [name for name in preset_names() if re.search(r"\dM", name) and "debug" not in name])
 def test_the_table_of_presets_has_the_plans_gpu_hours(preset, capsys):
-    (row,) = re.findall(rf"^\| `{preset}` .*", (ROOT / "docs/reference/presets.md").read_text(), re.MULTILINE)
+    choices, _ = (ROOT / "docs/reference/presets.md").read_text().split("## Sizes")
+    (row,) = re.findall(rf"^\| `{preset}` .*", choices, re.MULTILINE)
     assert float(row.split("|")[-2]) == pytest.approx(dry_run(capsys, preset)["gpu_hours"], rel=0.04)
 
 

@@ -26,20 +26,24 @@ SMALL = {
 
 @pytest.fixture
 def recipe(tmp_path, monkeypatch, capfd):
-    """Runs the first block of commands on a how-to page, and returns what each printed."""
+    """Runs the first block of commands under a heading of a how-to page, and returns what each printed."""
     monkeypatch.chdir(tmp_path)
     for module in ("launch.command", "cli.using.finetune"):
         monkeypatch.setattr(f"mert_plugin.{module}.launch", launch_forked)
 
-    def run(page):
-        block = code_blocks(f"how-to/{page}.md", "sh")[0]
+    def run(page, heading=None):
+        block = code_blocks(f"how-to/{page}.md", "sh", heading)[0]
         return run_commands(capfd, block.replace("MERT_fast_95M", str(FAST)).splitlines(), SMALL)
 
     return run
 
 
-def code_blocks(page, language):
-    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+def code_blocks(page, language, heading=None):
+    """The blocks of a page, or of one of its sections with its subsections."""
+    text = (ROOT / "docs" / page).read_text()
+    if heading:
+        text = text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return re.findall(f"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def run_commands(capfd, lines, extra_arguments):
@@ -69,14 +73,15 @@ def test_continuing(recipe, corpus, fast_run, tmp_path):
     write_music(tmp_path / "my_music", tracks=3, seconds=4)
     shutil.copytree(corpus, tmp_path / "data/old")
     shutil.copytree(fast_run.folder, tmp_path / "runs/first")
-    *_, printed = recipe("continue-pretraining")
+    *_, printed = recipe("adapt-a-model", "Continue one of your own runs")
     assert '{"split": "valid_old", "num_updates": 0' in printed and "Finished at update 8" in printed
 
 
 def test_adapting_a_published_model(recipe, songs, tmp_path, capfd):  # noqa: F811
     write_music(tmp_path / "my_music", tracks=3, seconds=4)
     (tmp_path / "suite.yaml").write_text(f"tasks: {{task: {{table: {songs}, target: key, kind: key}}}}")
-    block = code_blocks("how-to/continue-pretraining.md", "sh")[1].replace("=5000", "=2 task.batch_hours=0.01")
+    (block,) = code_blocks("how-to/adapt-a-model.md", "sh", "Adapt a published model")
+    block = block.replace("=5000", "=2 task.batch_hours=0.01")
     *lines, _ = block.replace("OpenMuQ/MuQ-large-msd-iter", str(shared("reference") / "muq")).splitlines()
     *_, table = run_commands(capfd, lines, SMALL)
     assert "adapted - merged" in table
@@ -84,7 +89,8 @@ def test_adapting_a_published_model(recipe, songs, tmp_path, capfd):  # noqa: F8
 
 def test_planning(recipe, corpus, tmp_path, capfd):
     shutil.copytree(corpus, tmp_path / "data/corpus")
-    bench, launch = code_blocks("how-to/plan-a-run.md", "sh")[0].replace("MERT_95M", str(FAST)).splitlines()
+    (block,) = code_blocks("how-to/train-on-gpus.md", "sh", "Plan the run")
+    bench, launch = block.replace("MERT_95M", str(FAST)).splitlines()
     timing, plan = run_commands(capfd, [bench, f"{launch} --hours 48 --batch-hours 1.6 --data large"], SMALL)
     seconds = float(re.search(r"clips in (\S+) s", timing)[1]) * int(re.search(r"update_freq (\d+)", plan)[1])
     updates = int(re.search(r"Updates +about (\S+)", plan)[1].replace(",", ""))
@@ -93,7 +99,7 @@ def test_planning(recipe, corpus, tmp_path, capfd):
 
 def test_comparing(recipe, corpus, tmp_path, capfd):
     shutil.copytree(corpus, tmp_path / "data/corpus")
-    launched, compared = recipe("compare-settings")
+    launched, compared = recipe("train-on-gpus", "Compare settings")
     folders = sorted(path.name for path in (tmp_path / "runs/masks").iterdir())
     assert folders == [f"model.mask_prob={prob},common.seed={seed}" for prob in (0.5, 0.9) for seed in (1, 2)]
     entries = [
@@ -109,7 +115,7 @@ def test_comparing(recipe, corpus, tmp_path, capfd):
     )
     assert f"{np.mean(losses):.3f} ± {np.std(losses, ddof=1):.3f}" in compared and "different" not in compared
     shutil.rmtree(tmp_path / "runs/masks" / folders[2])
-    launched, again = recipe("compare-settings")
+    launched, again = recipe("train-on-gpus", "Compare settings")
     assert launched.count("already finished") == 3 and again == compared
 
 
@@ -137,9 +143,9 @@ def test_deploying(recipe, tmp_path):
     (tmp_path / "new_music").mkdir()
     soundfile.write(tmp_path / "song.mp3", synthesise(np.random.default_rng(0), 2), 44100)
     shutil.copy(tmp_path / "song.mp3", tmp_path / "new_music")
-    exported, _ = recipe("deploy")
+    exported, _ = recipe("export", "Deploy a model")
     assert "In onnxruntime" in exported
-    exec("".join(code_blocks("how-to/deploy.md", "python")), page := {})
+    exec("".join(code_blocks("how-to/export.md", "python", "Deploy a model")), page := {})
     assert_close(np.load("embeddings/song.npy"), page["vectors"], 1e-3)
     assert page["scores"] == pytest.approx(page["prediction"].scores, abs=1e-3)
     assert_close(page["states"].last_hidden_state, page["model"](page["waveform"]).last_hidden_state)
@@ -147,6 +153,20 @@ def test_deploying(recipe, tmp_path):
     exec(code_blocks("../README.md", "python")[0], readme := {})
     assert_close(readme["vectors"], np.load("embeddings/song.npy"))
     assert readme["genre"] == page["prediction"].label
+
+
+def test_embedding_searching_and_tokenizing(recipe, fast_run, tmp_path, capfd):
+    shutil.copytree(fast_run.folder, tmp_path / "runs/MERT_fast_95M")
+    for folder in ("music", "more_music"):
+        write_music(tmp_path / folder, tracks=3, seconds=4)
+    soundfile.write(tmp_path / "music/song.mp3", synthesise(np.random.default_rng(0), 4), 24000)
+    shutil.copy(tmp_path / "music/song.mp3", tmp_path)
+    lines = "".join(code_blocks("how-to/embed.md", "sh")).replace("~/", "").splitlines()
+    lines[-2] += " --size 16"  # there are too few frames for the default
+    _, nearest, *_ = run_commands(capfd, lines, {})
+    assert "music/song.mp3" in nearest
+    exec(code_blocks("how-to/embed.md", "python", "Tokens")[0], page := {})
+    assert page["states"].shape == (page["codes"].shape[1], np.load("embeddings/song.npy").shape[1])
 
 
 def answers(path):
