@@ -17,7 +17,7 @@ from mert_plugin.launch.bench import write_corpus
 from mert_plugin.training.feed import Uploader
 from mert_plugin.training.parts import Parts, fit_sections
 from mert_plugin.training.passes import Packer
-from mert_plugin.training.step import Step
+from mert_plugin.training.trainer import Step
 from tests.gpu import emulator
 from tests.gpu.device import CUDA, Kernel
 

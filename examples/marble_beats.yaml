@@ -1,4 +1,4 @@
-# MARBLE's GTZAN beat tracking for a MERT_fast_95M model. docs/how-to/use-harnesses.md has the steps.
+# MARBLE's GTZAN beat tracking for a MERT_fast_95M model. docs/how-to/evaluate.md has the steps.
 # The probe and its training have the settings of MARBLE's configs for MERT and MuQ, so that the scores compare.
 # For another preset, change the three marked values.
 

@@ -1,4 +1,4 @@
-# Small enough to train on one CPU core. docs/explanation/recipe.md gives the reasons, and docs/reference/scores.md the
+# Small enough to train on one CPU core. docs/explanation/design.md gives the reasons, and benchmarks/README.md the
 # time and the scores.
 extends: base_fast
 

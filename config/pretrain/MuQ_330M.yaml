@@ -1,4 +1,4 @@
-# The first stage of MuQ's published recipe. docs/how-to/train-muq.md lists where it differs.
+# The first stage of MuQ's published recipe. docs/explanation/design.md lists where it differs.
 extends: base
 
 task:

@@ -1,4 +1,4 @@
-# What the MERT_fast presets share. It is not a preset itself. docs/explanation/recipe.md gives the reasons.
+# What the MERT_fast presets share. It is not a preset itself. docs/explanation/design.md gives the reasons.
 extends: base
 
 task:

@@ -1,1 +1,1 @@
-"""One thin module a command."""
+"""One thin module for each command, and the hooks into fairseq's own commands."""

@@ -1,1 +1,1 @@
-"""Options, presets and overrides. Imports neither torch nor fairseq."""
+"""Options, presets, and the patches to fairseq and Hydra. It imports neither torch nor fairseq."""

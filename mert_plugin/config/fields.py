@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 
 from mert_plugin.core.errors import UserError
 
-# A section of a config as a typed record, with each value checked.
+# A section of a config as a dataclass, with each value checked.
 
 Self = TypeVar("Self", bound="Options")
 

@@ -283,7 +283,7 @@ def differing(then: ModelOptions, now: ModelOptions, names: Iterable[str]) -> li
     return [(key, old, new) for key, old, new in values if old != new]
 
 
-# The windows in which long audio is encoded. This imports nothing, so that a command can show them without torch.
+# The windows in which long audio is encoded.
 
 WINDOW_SECONDS = 10
 OVERLAP_SECONDS = 2.0

@@ -13,8 +13,6 @@ from typing import Any
 
 from mert_plugin.core.errors import EXIT_MISTAKE, UserError
 
-# Runs one command, and turns a user's mistake into a message.
-
 _EXIT_INTERRUPTED = 130
 
 
@@ -71,10 +69,8 @@ def run_command(build_parser: Callable[[], argparse.ArgumentParser], words: Sequ
     return EXIT_MISTAKE
 
 
-# Importing a user's own folder, which registers its tasks, models, criterions, encoders and teachers.
-
-
 def import_user_dir(folder: Path | None) -> None:
+    """Import a user's own folder, which registers its tasks, models, criterions, encoders and teachers."""
     if not folder:
         return
     if not folder.exists():
@@ -84,10 +80,8 @@ def import_user_dir(folder: Path | None) -> None:
     import_user_module(Namespace(user_dir=str(folder)))
 
 
-# Aligned columns for the terminal.
-
-
 def table(rows: Sequence[Sequence[object]]) -> str:
+    """Aligned columns for the terminal."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return "\n".join("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells)

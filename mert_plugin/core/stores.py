@@ -1,4 +1,7 @@
-"""One way to read and write files in a local folder or at a URL."""
+"""One way to read and write files in a local folder or at a URL.
+
+A new kind of store is one class in `remote_stores.BACKENDS`.
+"""
 
 import functools
 import io
@@ -325,15 +328,9 @@ class LocalStore(Store):
         (self.location / name).unlink(missing_ok=True)
 
 
-# One way to read and write files in a local folder or at a URL. A new kind of storage is one class in `BACKENDS`.
-
-
 @functools.lru_cache(maxsize=64)
 def _remote(url: Location) -> Store:
-    from mert_plugin.core.remote_stores import (
-        BACKENDS,  # these stores derive from the classes above
-        FsspecStore,
-    )
+    from mert_plugin.core.remote_stores import BACKENDS, FsspecStore  # they derive from the classes above
 
     assert not isinstance(url, Path)
     return BACKENDS.get(url.scheme, FsspecStore)(url)

@@ -1,1 +1,1 @@
-"""Signal processing: tensors in, tensors out."""
+"""Audio and music: decoding, spectra, augmentation, fingerprints, beats and chords."""

@@ -163,7 +163,7 @@ def downmixed(blocks: Iterator[tuple[np.ndarray, int]]) -> Iterator[tuple[np.nda
         before = weights
 
 
-# Stream any audio file as mono at one sample rate. Every command reads users' audio through this module.
+# Stream any audio file as mono at one sample rate.
 
 T = TypeVar("T")
 Blocks = Iterator[tuple[np.ndarray, int]]  # float32 with time first, and its sample rate

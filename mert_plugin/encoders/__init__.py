@@ -2,5 +2,16 @@
 
 from mert_plugin.encoders import convolutional, mel_cnn, mel_conformer, muq
 from mert_plugin.encoders.family import Family, family_of, register_encoder
+from mert_plugin.encoders.layers import Stack
 
-__all__ = ["Family", "convolutional", "family_of", "log_mel", "mel_cnn", "mel_conformer", "muq", "register_encoder"]
+__all__ = [
+    "Family",
+    "Stack",
+    "convolutional",
+    "family_of",
+    "log_mel",
+    "mel_cnn",
+    "mel_conformer",
+    "muq",
+    "register_encoder",
+]

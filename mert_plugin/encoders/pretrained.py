@@ -267,9 +267,7 @@ ARCHITECTURES: dict[str, type[TransformersEncoder]] = {  # by the model_type of 
 
 
 WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
-_OTHER_WAYS = (
-    "Export it as an .onnx file, or register a loader for it in a user_dir; see docs/how-to/use-other-models.md."
-)
+_OTHER_WAYS = "Export it as an .onnx file, or register a loader for it in a user_dir; see docs/reference/models.md."
 # Settings that say how a model was saved or should be loaded. Some could name a kernel on the hub, or a pickle.
 _NOT_OF_THE_NETWORK = re.compile(r"_.*|transformers_.*|.*_implementation|(torch_)?dtype|architectures|processor_class")
 

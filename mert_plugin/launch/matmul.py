@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from mert_plugin.training.step import DTYPES
+from mert_plugin.training.trainer import DTYPES
 
 _LEAST_GPU_RATE = 2e12  # below this, larger matrices would take minutes and gain nothing
 

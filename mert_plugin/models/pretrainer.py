@@ -20,7 +20,7 @@ from mert_plugin.encoders.layers import full_precision
 from mert_plugin.models.heads import Encoded, HeadSetup
 from mert_plugin.models.heads.base import build_heads
 
-# An encoder with the heads that its options turn on. It needs no fairseq.
+# An encoder with the heads that its options turn on.
 
 
 class Terms(NamedTuple):

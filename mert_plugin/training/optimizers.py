@@ -114,17 +114,19 @@ class FusedAdam(SkippableOptimizer):
 # Compute the divisor that averages and clips an update's gradients, without synchronising with the device.
 
 
-class Verdict(NamedTuple):
+class GradientCheck(NamedTuple):
     norm: Tensor  # of the mean gradient, before clipping
     divisor: Tensor  # turns the gradients into that mean, clipped
     halted: Tensor  # 1 if this update, or an earlier one that the CPU has not yet read, was not finite
 
 
-def clip_and_check(squared_norm: Tensor, loss: Tensor, scale: Tensor, halted: Tensor, clip_norm: float) -> Verdict:
+def clip_and_check(
+    squared_norm: Tensor, loss: Tensor, scale: Tensor, halted: Tensor, clip_norm: float
+) -> GradientCheck:
     """Compute the norm, the divisor and the halt flag for gradients that are `scale` times their mean."""
     norm = squared_norm.sqrt() / scale
     clipping = ((norm + 1e-6) / clip_norm).clamp(min=1) if clip_norm > 0 else 1.0
-    return Verdict(norm, (scale * clipping).float(), torch.where((loss + norm).isfinite(), halted, 1.0))
+    return GradientCheck(norm, (scale * clipping).float(), torch.where((loss + norm).isfinite(), halted, 1.0))
 
 
 # Gradient clipping and `FusedAdam` as one `torch.compile` graph, whichever parameters an update skips.
@@ -157,21 +159,21 @@ class CapturedAdam(nn.Module):
         grads = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in self.weights]
         return grads, torch.tensor(rows, dtype=torch.float32)
 
-    def forward(self, grads: list[Tensor], table: Tensor, loss: Tensor, scale: Tensor, halted: Tensor) -> Verdict:
+    def forward(self, grads: list[Tensor], table: Tensor, loss: Tensor, scale: Tensor, halted: Tensor) -> GradientCheck:
         squared_norm = torch.stack([grad.square().sum() for grad in grads]).double().sum()
-        verdict, (beta1, beta2) = clip_and_check(squared_norm, loss, scale, halted, self._clip_norm), self._betas
-        moves = (table[:, 0] > 0) & (verdict.halted == 0)
+        check, (beta1, beta2) = clip_and_check(squared_norm, loss, scale, halted, self._clip_norm), self._betas
+        moves = (table[:, 0] > 0) & (check.halted == 0)
         for index, (weight, grad) in enumerate(zip(self.weights, grads)):
             first, second, grad = (
                 getattr(self, f"first_{index}"),
                 getattr(self, f"second_{index}"),
-                grad / verdict.divisor,
+                grad / check.divisor,
             )
             first.copy_(torch.where(moves[index], beta1 * first + (1 - beta1) * grad, first))
             second.copy_(torch.where(moves[index], beta2 * second + (1 - beta2) * grad * grad, second))
             change = table[index, 2] * weight + table[index, 1] * first / (second.sqrt() + self._eps)
             weight.copy_(torch.where(moves[index], weight - change, weight))
-        return verdict
+        return check
 
 
 # The fairseq optimiser `mert_adam`, which MERT runs use for `adam`.
@@ -244,11 +246,11 @@ class MuonWithAdam(SkippableOptimizer):
             self._adam.divisor, self._adam.halted = self.divisor, self.halted
             self._adam.step()
         if self._muon is not None:
-            with self._gated(), _WithoutBf16() if self._in_fp32 else nullcontext():
+            with self._undone_if_halted(), _WithoutBf16() if self._in_fp32 else nullcontext():
                 self._muon.step()
 
     @contextmanager
-    def _gated(self) -> Iterator[None]:
+    def _undone_if_halted(self) -> Iterator[None]:
         """Make Muon's step a no-op when halted, since torch's Muon cannot skip one.
 
         It then gets the momentum as its gradient, which leaves the momentum unchanged, and the weights are restored

@@ -212,9 +212,9 @@ class Merging:
             self.count = state["count"]
 
     def choose(
-        self, flops: float, samples: int, rehearse: Callable[[int], None], reserved_bytes: int, communicates: bool
+        self, flops: float, samples: int, trial_pass: Callable[[int], None], reserved_bytes: int, communicates: bool
     ) -> None:
-        """Choose the count: from the micro-batch size on a CPU, and on a GPU by trial passes, run by `rehearse`.
+        """Choose the count: from the micro-batch size on a CPU, and on a GPU by trial passes, run by `trial_pass`.
 
         A pass that `communicates` needs all ranks, so each decision uses the figures of the worst rank.
         """
@@ -223,7 +223,7 @@ class Merging:
         def peak_bytes(count: int) -> float:
             torch.cuda.reset_peak_memory_stats(device)
             try:
-                rehearse(count)
+                trial_pass(count)
                 peak: float = torch.cuda.max_memory_allocated(device)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):

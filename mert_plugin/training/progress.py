@@ -105,7 +105,7 @@ class UpdateResult(NamedTuple):
     suspects: list[str]  # the clips of the passes whose loss is not finite
 
 
-def read(entries: list[PendingUpdate], world: World) -> list[UpdateResult]:
+def read_updates(entries: list[PendingUpdate], world: World) -> list[UpdateResult]:
     """Read the updates' results with a single device synchronisation. All ranks must call this together."""
     tensors = [tensor for entry in entries for tensor in entry.tensors()]
     flat = torch.cat([tensor.double().reshape(-1) for tensor in tensors])

@@ -29,8 +29,10 @@ from mert_plugin.config.run import RunConfig
 from mert_plugin.core.errors import UserError
 from mert_plugin.core.files import append, unused_name, whole_file, write_text
 from mert_plugin.training.progress import METERS, DataWait, Progress, Throughput
-from mert_plugin.training.step import Precision
 from mert_plugin.training.validation import RETRIEVAL, SCORE_PREFIX, Validation
+
+if TYPE_CHECKING:
+    from mert_plugin.training.state import Precision
 
 logger = logging.getLogger(__name__)
 
@@ -274,7 +276,7 @@ class TrainingLog:
         run: RunConfig,
         progress: Progress,
         throughput: Throughput,
-        precision: Precision,
+        precision: "Precision",
         reporter: Reporter | None,
     ) -> None:
         self._run, self._progress, self._throughput, self._precision = run, progress, throughput, precision

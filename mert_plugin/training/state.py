@@ -5,12 +5,16 @@ import logging
 from typing import Any
 
 import torch
+from fairseq.optim.dynamic_loss_scaler import DynamicLossScaler
 from torch import Tensor
 
 from mert_plugin.config.run import RunConfig, shard_names
 from mert_plugin.config.sections import EmaOptions
+from mert_plugin.core.errors import UserError
+from mert_plugin.core.processes import cpu_has_bf16
 from mert_plugin.data.batches import UpdateChoices
 from mert_plugin.data.schedule import crop_limit
+from mert_plugin.training.capture import Capture
 from mert_plugin.training.checkpointing import RunState, storable
 from mert_plugin.training.distributed import World
 from mert_plugin.training.learning_rate import LearningRate
@@ -18,8 +22,8 @@ from mert_plugin.training.optimizers import SkippableOptimizer, local, mark_matr
 from mert_plugin.training.parts import Parts
 from mert_plugin.training.passes import Merging, Packer
 from mert_plugin.training.progress import PendingUpdate, Progress, Throughput
-from mert_plugin.training.step import Capture, Precision, Step
 from mert_plugin.training.strategies import STRATEGY_CLASSES, Buffers, Replicated, on_host
+from mert_plugin.training.trainer import Step
 
 logger = logging.getLogger(__name__)
 
@@ -32,14 +36,14 @@ class OptimizerState:
         """`optimizer` is a fairseq optimiser, which is adapted to `strategy` here."""
         self._optimizer, self._strategy, self._saves_moments = optimizer, strategy, saves_moments
         self._local = strategy.share(optimizer)
-        self.gated = self._local if isinstance(self._local, SkippableOptimizer) else None
+        self.skippable = self._local if isinstance(self._local, SkippableOptimizer) else None
         self._first_groups = [{k: repr(v) for k, v in g.items() if k != "params"} for g in self._local.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
         by_name = None
         if self._saves_moments:
             every = self._strategy.optimizer_state(self._local)
-            by_name = {name: state for name, state in every.items() if not self.gated or state.get("step", 1)}
+            by_name = {name: state for name, state in every.items() if not self.skippable or state.get("step", 1)}
         groups = [  # some optimisers keep running values there; options come from the config
             {k: v for k, v in group.items() if k not in ("params", "lr") and (k not in first or repr(v) != first[k])}
             for group, first in zip(self._local.param_groups, self._first_groups)
@@ -84,6 +88,53 @@ class Average:
         return {name: on_host(getattr(mean, "full_tensor", mean.detach)()) for name, mean in self._means.items()}
 
 
+# The precision of matrix products. Weights, the waveform, targets and the loss stay in fp32.
+
+
+class Precision:
+    def __init__(self, run: RunConfig, device: torch.device, micro_batches: int) -> None:
+        self.name = run.precision_on(torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None)
+        if self.name == "bf16" and device.type == "cpu" and not cpu_has_bf16():
+            logger.warning("This CPU has no bf16 instructions, so task.precision=fp32 would be faster.")
+        self._scaler = None
+        if self.name == "fp16":
+            self._scaler = DynamicLossScaler(
+                init_scale=run.common.fp16_init_scale,
+                scale_window=run.common.fp16_scale_window or max(1, 2**14 // micro_batches),
+                tolerance=run.common.fp16_scale_tolerance,
+                threshold=run.common.threshold_loss_scale,
+                min_loss_scale=run.common.min_loss_scale,
+            )
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self._scaler.loss_scale) if self._scaler else 1.0
+
+    def overflowed(self, gradient_norm: float) -> bool:
+        """Update the loss scale. Return True if fp16 overflowed, in which case the update is skipped."""
+        if self._scaler is None:
+            return False
+        try:
+            self._scaler.check_overflow(gradient_norm)
+        except OverflowError:
+            return True
+        except FloatingPointError:
+            raise UserError(
+                "The gradient overflows fp16 at any loss scale. Lower optimization.lr, or set task.precision=fp32."
+            ) from None
+        self._scaler.update()
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._scaler is None:
+            return {}
+        return {name: value for name, value in vars(self._scaler).items() if name[0] == "_" or name == "loss_scale"}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._scaler is not None:
+            vars(self._scaler).update(state)
+
+
 class TrainingState:
     """The trainer's own state. Logging, validation and saving are given only the parts that they need."""
 
@@ -113,7 +164,9 @@ class TrainingState:
         mark_matrices(model)
         self.optimizer = parts.optimizer(self.strategy.parameters)
         saves_moments = not run.checkpoint.no_save_optimizer_state
-        self.gated = track("optimizer", OptimizerState(self.optimizer, self.strategy, saves_moments)).gated
+        self.skippable_optimizer = track(
+            "optimizer", OptimizerState(self.optimizer, self.strategy, saves_moments)
+        ).skippable
         self.capture.take_over(self.optimizer.optimizer, self.task)
         self.average = track("average", Average(run.ema, self.strategy)) if run.ema.store_ema else None
         rate = LearningRate(parts.scheduler(self.optimizer), self.optimizer, run, head_updates)
@@ -160,8 +213,8 @@ class TrainingState:
         """Undo a skipped update and all later ones, none of which changed the weights. Its batches stay consumed."""
         self.progress.updates, self.progress.epoch, self.progress.position = entry.update - 1, entry.epoch, entry.after
         self.learning_rate.go_back(entry.learning_rate)
-        if self.gated is not None:
-            self.gated.set_step_counts(entry.step_counts)
+        if self.skippable_optimizer is not None:
+            self.skippable_optimizer.set_step_counts(entry.step_counts)
 
     def zero_gradients(self) -> None:
         for parameter in self.strategy.parameters:
@@ -177,4 +230,4 @@ class TrainingState:
         """The memory still to be allocated after the first pass: lazy optimiser state and the CUDA graphs' pool."""
         weights = sum(local(parameter).nbytes for parameter in self.strategy.parameters)
         graphs = torch.cuda.mem_get_info()[1] // 2 if self.capture.is_on and self._device.type == "cuda" else 0
-        return weights * (1 if self.gated else 3) + graphs
+        return weights * (1 if self.skippable_optimizer else 3) + graphs

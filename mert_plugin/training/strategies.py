@@ -14,7 +14,7 @@ from mert_plugin.config.run import RunConfig
 from mert_plugin.encoders.checkpoints.format import CRITERION_PREFIX
 from mert_plugin.training.distributed import World
 from mert_plugin.training.optimizers import gradient_norm
-from mert_plugin.training.step import Step
+from mert_plugin.training.trainer import Step
 
 State = dict[str, dict[str, Any]]
 

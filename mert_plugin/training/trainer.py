@@ -1,36 +1,44 @@
-"""The training loop and the steps of one update.
+"""The training loop, and one update from top to bottom: `Trainer.update`.
+
+A pass calls the task's `train_step`, so that a user's task can override it as in fairseq. The criterion and the
+optimiser that it is given stand at the end of this file, beside `Step`, the module that DDP or FSDP wraps.
 
 A normal update never waits for the device. The gradient is checked on the device, and once one is not finite the
 optimiser stops changing the weights. The CPU finds out when it next reads the results, and rewinds to just after that
 update's batches.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import logging
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from fairseq.logging import metrics
-from torch import Tensor
+from torch import Tensor, nn
 
 from mert_plugin.config.run import RunConfig
 from mert_plugin.core.errors import UserError
 from mert_plugin.data.batches import Batch, Dropped, UpdateChoices
 from mert_plugin.data.schedule import DROPOUT_STREAM, UPDATE_STREAM, generator, seed_globals
-from mert_plugin.training import progress
-from mert_plugin.training.callbacks import Callbacks
+from mert_plugin.training.capture import Compiled
 from mert_plugin.training.distributed import World
 from mert_plugin.training.feed import Feed, UpdateBatches
 from mert_plugin.training.health import Health, TrainingFault, is_out_of_memory
 from mert_plugin.training.optimizers import clip_and_check
 from mert_plugin.training.passes import Packer, PassPlan, dropped_by_all
-from mert_plugin.training.progress import METERS, PassLog, PendingUpdate
-from mert_plugin.training.state import TrainingState
-from mert_plugin.training.step import CriterionCall, ScaledBackward, as_vector
+from mert_plugin.training.progress import METERS, PassLog, PendingUpdate, UpdateResult, read_updates
+
+if TYPE_CHECKING:
+    from mert_plugin.training.callbacks import Callbacks
+    from mert_plugin.training.state import TrainingState
 
 logger = logging.getLogger(__name__)
 
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 SYNCHRONOUS_UPDATES = 100  # after a non-finite update, this many are each checked at once
 
 
@@ -40,7 +48,7 @@ class Trainer:
         self.health = Health(run.task, run.dataset.max_tokens, logs_warnings=self.world.rank == 0)
         self._upload = feed.upload
         self._halted = torch.zeros((), device=self.world.device)
-        self._unread: list[PendingUpdate] = []
+        self._pending_updates: list[PendingUpdate] = []
         self._read_each_until = 0
         self._is_exchanging = False
         metrics.reset_meters(METERS)
@@ -63,67 +71,67 @@ class Trainer:
                 due = callbacks.due(str(fault))
 
     def update(self, taken: UpdateBatches) -> None:
-        state, update = self.state, self.progress.updates + 1
+        state, world, run, update = self.state, self.world, self.run, self.progress.updates + 1
+
+        # Draw the update's random choices, and note what it would take to undo it.
         state.begin(taken.epoch)
         choices, batches = self._draw(taken, update)
         entry = PendingUpdate(update, taken.epoch, taken.after, self._counts(batches, taken.waited_seconds))
-        entry.learning_rate, entry.step_counts = (
-            state.learning_rate.mark(),
-            state.gated.step_counts() if state.gated else [],
-        )
-
+        entry.learning_rate = state.learning_rate.mark()
+        entry.step_counts = state.skippable_optimizer.step_counts() if state.skippable_optimizer else []
         if state.merging.count is None:
             self._choose_merging(taken.batches[0])
-        passes = self._gradients(batches or taken.batches[:1], update, choices)
-        self.progress.position = taken.after
-        if passes is None:
-            return
-        entry.passes, entry.norms = passes, self._apply(passes, update, choices)
-        self._unread.append(entry)
-        self.progress.updates = update
-        state.learning_rate.after(update)
 
-    def _draw(self, taken: UpdateBatches, update: int) -> tuple[UpdateChoices, list[Batch]]:
-        """Return the update's choices, and this rank's real micro-batches, each with its own LayerDrop.
-
-        Every rank draws for all micro-batches, so the draws do not depend on the world size, and all ranks know which
-        layers the whole update leaves out.
-        """
-        model, rng = self.state.model, generator(self.run.common.seed, UPDATE_STREAM, update)
-        each = [shared := model.choose(rng)] * taken.micro_batches
-        if self.run.model.encoder_layerdrop and not self.run.task.layerdrop_per_update:
-            each[1:] = [shared._replace(dropped_layers=model.dropped_layers(rng)) for _ in each[1:]]
-        own = zip(taken.batches, each[self.world.rank :: self.world.size])  # a filler comes last, and has no draw
-        return shared._replace(dropped_layers=dropped_by_all(each)), [batch.replace(choices=c) for batch, c in own]
-
-    # The gradients.
-
-    def _gradients(self, batches: list[Batch], update: int, choices: UpdateChoices) -> list[PassLog] | None:
-        """Accumulate gradients over the passes and average them over the ranks. Return None if out of memory."""
+        # Accumulate the gradients over the passes. The last pass averages them over the ranks.
         while True:
             try:
-                return self._passes(batches, update, choices)
+                packer, entry.passes = state.packer, []
+                plans = self._plan_passes(packer, batches or taken.batches[:1])
+                state.zero_gradients()
+                for index, (plan, is_compiled) in enumerate(plans):
+                    self._seed(update, index * world.size + world.rank)
+                    captured, is_last = is_compiled and state.capture.is_on, index == len(plans) - 1
+                    entry.passes.append(self._pass(packer, plan, choices, captured, exchanges=is_last))
+                break
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
             if not self._make_room(update):  # out here, where the traceback no longer holds the activations
-                return None
+                self.progress.position = taken.after
+                return
+        self.progress.position = taken.after
 
-    def _passes(self, batches: list[Batch], update: int, choices: UpdateChoices) -> list[PassLog]:
-        state, world, packer = self.state, self.world, self.state.packer
-        merged = min(state.merging.count or 1, self.run.optimization.micro_batches(self.progress.epoch))
-        plans = packer.plan(batches, merged)
-        if state.strategy.every_pass_communicates:
-            (most,) = world.max([len(plans)])
-            plans += [packer.whole(batches[0].replace(filler=True))] * (most - len(plans))
-        captured = [self._compile_for(plan, merged) for plan in plans]
-        state.zero_gradients()
-        logs = []
-        for index, plan in enumerate(plans):
-            self._seed(update, index * world.size + world.rank)
-            is_last = index == len(plans) - 1
-            logs.append(self._pass(packer, plan, choices, captured[index] and state.capture.is_on, is_last))
-        return logs
+        # Clip the gradient, and step the optimiser unless the gradient is not finite.
+        idle = state.frozen_parameters(choices)
+        loss, frames = world.sum(torch.stack([log.loss_and_size for log in entry.passes]).double().sum(dim=0))
+        scale = frames * state.precision.loss_scale / world.size  # the ranks' sums over frames were averaged
+        is_logged = run.common.log_interval > 0 and update % run.common.log_interval == 0
+        layers = state.model.layer_parameters() if is_logged else []
+        layer_norms = [state.strategy.squared_norm(own).sqrt() / scale for own in layers]
+        check = state.capture.optimizer_step(idle, self._upload.tensor, loss, scale, self._halted)
+        if check is None:
+            for parameter in idle:
+                parameter.grad = None
+            check = clip_and_check(state.strategy.squared_norm(), loss, scale, self._halted, run.optimization.clip_norm)
+            if state.skippable_optimizer is not None:
+                state.skippable_optimizer.divisor, state.skippable_optimizer.halted = check.divisor, check.halted
+                state.task.optimizer_step(state.optimizer, state.model, self.progress.updates)
+            elif not check.halted:  # other optimisers cannot skip a step on the device
+                self._seed(update)
+                state.optimizer.multiply_grads(1 / float(check.divisor))
+                state.task.optimizer_step(state.optimizer, state.model, self.progress.updates)
+        self._halted = check.halted.clone()
+        state.buffers.keep(self._halted)
+        if state.average is not None:
+            state.average.add(update, self._halted)
+        if (every := run.common.empty_cache_freq) > 0 and update % every == 0:
+            torch.cuda.empty_cache()
+
+        # The results stay on the device until `read_results`.
+        entry.norms = torch.stack([check.norm, *layer_norms])
+        self._pending_updates.append(entry)
+        self.progress.updates = update
+        state.learning_rate.after(update)
 
     def _pass(self, packer: Packer, plan: PassPlan, choices: UpdateChoices, captured: bool, exchanges: bool) -> PassLog:
         """Run one forward and backward pass through the task's `train_step`."""
@@ -155,43 +163,33 @@ class Trainer:
         loss_and_size, logged = (values * 0 if batch.filler else values).split([2, len(log)])
         return PassLog(tuple(log), loss_and_size, logged, batch.names)
 
+    def _plan_passes(self, packer: Packer, batches: list[Batch]) -> list[tuple[PassPlan, bool]]:
+        """Merge the micro-batches into passes, and tell for each whether it is compiled."""
+        merged = min(self.state.merging.count or 1, self.run.optimization.micro_batches(self.progress.epoch))
+        plans = packer.plan(batches, merged)
+        if self.state.strategy.every_pass_communicates:
+            (most,) = self.world.max([len(plans)])
+            plans += [packer.whole(batches[0].replace(filler=True))] * (most - len(plans))
+        return [(plan, self._compile_for(plan, merged)) for plan in plans]
+
+    def _draw(self, taken: UpdateBatches, update: int) -> tuple[UpdateChoices, list[Batch]]:
+        """Return the update's choices, and this rank's real micro-batches, each with its own LayerDrop.
+
+        Every rank draws for all micro-batches, so the draws do not depend on the world size, and all ranks know which
+        layers the whole update leaves out.
+        """
+        model, rng = self.state.model, generator(self.run.common.seed, UPDATE_STREAM, update)
+        each = [shared := model.choose(rng)] * taken.micro_batches
+        if self.run.model.encoder_layerdrop and not self.run.task.layerdrop_per_update:
+            each[1:] = [shared._replace(dropped_layers=model.dropped_layers(rng)) for _ in each[1:]]
+        own = zip(taken.batches, each[self.world.rank :: self.world.size])  # a filler comes last, and has no draw
+        return shared._replace(dropped_layers=dropped_by_all(each)), [batch.replace(choices=c) for batch, c in own]
+
     def _seed(self, update: int, *place: int) -> None:
         seed = int(generator(self.run.common.seed, DROPOUT_STREAM, update, *place).integers(2**62))
         seed_globals(seed)
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
-
-    # The optimiser's step.
-
-    def _apply(self, passes: list[PassLog], update: int, choices: UpdateChoices) -> Tensor:
-        """Clip the gradient and step the optimiser. Return the gradient norm, and when it is logged each layer's."""
-        state, idle = self.state, self.state.frozen_parameters(choices)
-        loss, frames = self.world.sum(torch.stack([log.loss_and_size for log in passes]).double().sum(dim=0))
-        scale = frames * state.precision.loss_scale / self.world.size  # the ranks' sums over frames were averaged
-        is_logged = self.run.common.log_interval > 0 and update % self.run.common.log_interval == 0
-        layers = state.model.layer_parameters() if is_logged else []
-        layer_norms = [state.strategy.squared_norm(own).sqrt() / scale for own in layers]
-        verdict = state.capture.optimizer_step(idle, self._upload.tensor, loss, scale, self._halted)
-        if verdict is None:
-            for parameter in idle:
-                parameter.grad = None
-            verdict = clip_and_check(
-                state.strategy.squared_norm(), loss, scale, self._halted, self.run.optimization.clip_norm
-            )
-            if state.gated is not None:
-                state.gated.divisor, state.gated.halted = verdict.divisor, verdict.halted
-                state.task.optimizer_step(state.optimizer, state.model, self.progress.updates)
-            elif not verdict.halted:  # other optimisers cannot skip a step on the device
-                self._seed(update)
-                state.optimizer.multiply_grads(1 / float(verdict.divisor))
-                state.task.optimizer_step(state.optimizer, state.model, self.progress.updates)
-        self._halted = verdict.halted.clone()
-        state.buffers.keep(self._halted)
-        if state.average is not None:
-            state.average.add(update, self._halted)
-        if (every := self.run.common.empty_cache_freq) > 0 and update % every == 0:
-            torch.cuda.empty_cache()
-        return torch.stack([verdict.norm, *layer_norms])
 
     # The results.
 
@@ -199,14 +197,14 @@ class Trainer:
     def _reads_at_once(self) -> bool:
         return (
             self.state.precision.name == "fp16"
-            or self.state.gated is None
+            or self.state.skippable_optimizer is None
             or self.progress.updates <= self._read_each_until
         )
 
     def read_results(self) -> bool:
         """Wait for the device and add the pending updates to the meters. Return False if an update was undone."""
-        entries, self._unread, all_applied = self._unread, [], True
-        for result in progress.read(entries, self.world) if entries else ():
+        entries, self._pending_updates, all_applied = self._pending_updates, [], True
+        for result in read_updates(entries, self.world) if entries else ():
             self.health.clips_read(int(result.counts["clips"]), int(result.counts["failed_clips"]))
             if not self._account(result):
                 self.state.undo_update(result.entry)
@@ -215,7 +213,7 @@ class Trainer:
         self.health.check_clips()
         return all_applied
 
-    def _account(self, result: progress.UpdateResult) -> bool:
+    def _account(self, result: UpdateResult) -> bool:
         """Check and log one update's result. Return False if the update was skipped."""
         state, update, norm = self.state, result.entry.update, result.norm
         if math.isfinite(result.loss) and state.precision.overflowed(norm):
@@ -252,7 +250,7 @@ class Trainer:
 
     # The size of a pass, and its capture.
 
-    def _rehearse(self, packer: Packer, plan: PassPlan, captured: bool = False) -> None:
+    def _trial_pass(self, packer: Packer, plan: PassPlan, captured: bool = False) -> None:
         """Run a trial pass that changes no weights or buffers."""
         try:
             self.state.zero_gradients()
@@ -267,10 +265,12 @@ class Trainer:
         samples = packer.batch_clips * packer.crop_samples
         flops = state.model.flops(example, UpdateChoices()) * samples / example.source.numel()
 
-        def rehearse(merged: int) -> None:
-            self._rehearse(packer, packer.plan([example] * merged * packer.batch_clips, merged)[0])
+        def trial_pass(merged: int) -> None:
+            self._trial_pass(packer, packer.plan([example] * merged * packer.batch_clips, merged)[0])
 
-        state.merging.choose(flops, samples, rehearse, state.unallocated_bytes, state.strategy.every_pass_communicates)
+        state.merging.choose(
+            flops, samples, trial_pass, state.unallocated_bytes, state.strategy.every_pass_communicates
+        )
 
     def _compile_for(self, plan: PassPlan, merged: int) -> bool:
         """Tell whether this pass runs compiled, as full-size passes do. The first is compiled in a trial pass."""
@@ -279,7 +279,7 @@ class Trainer:
             return False
         is_padded = any(batch.clip_samples[rows].min() < plan.samples for batch, rows in plan.parts)
         if is_padded not in capture.compiled_for:
-            capture.rehearse(lambda: self._rehearse(packer, plan, captured=True))
+            capture.compile_in(lambda: self._trial_pass(packer, plan, captured=True))
             capture.compiled_for.add(is_padded)
         return True
 
@@ -303,3 +303,75 @@ class Trainer:
             return True
         self.health.out_of_memory(update, can_skip=can_retry and self.world.size == 1)
         return False
+
+
+class Step(nn.Module):
+    """A pure function from a batch to the loss and the sums for the log.
+
+    It holds the model and the criterion, so that DDP or FSDP also covers a custom criterion's parameters.
+    """
+
+    def __init__(self, model: Any, criterion: Any, precision: str, device: torch.device) -> None:
+        super().__init__()
+        self.model, self.criterion, self.device = model, criterion, device
+        self._dtype = DTYPES[precision]
+        self.captured = Compiled("The step", self._compute, device)
+
+    def _compute(self, batch: Batch) -> tuple[Tensor, tuple[str, ...], Tensor]:
+        with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
+            loss, sample_size, log = self.criterion(self.model, batch)
+        return loss, tuple(log), as_vector([sample_size, *log.values()], self.device)
+
+    def forward(
+        self, batch: Batch, captured: bool = False, idle: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, tuple[str, ...], Tensor]:
+        """Return the loss, the logging output's keys, and a vector of the sample size followed by their values.
+
+        `idle` parameters get a zero gradient; otherwise DDP would wait for the device to learn that no rank used them.
+        """
+        if captured:
+            torch.compiler.cudagraph_mark_step_begin()
+            loss, keys, values = self.captured(batch)
+            return loss, keys, values.clone()  # the next replay overwrites it
+        loss, keys, values = self._compute(batch)
+        return loss + 0 * torch.stack([p.flatten()[0] for p in idle]).sum() if idle else loss, keys, values
+
+
+class CriterionCall(NamedTuple):
+    """The criterion passed to the task's `train_step` and `valid_step`. It runs the real one inside `Step`."""
+
+    criterion: Any
+    model: Any
+    step: Callable[[Batch], tuple[Tensor, tuple[str, ...], Tensor]]
+
+    def __call__(self, model: Any, sample: Batch, reduce: bool = True) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        if model is not self.model:
+            raise UserError("The criterion that `train_step` gets runs only the run's own model. Call others directly.")
+        loss, keys, values = self.step(sample)
+        sample_size, *logged = values.unbind()
+        return loss, sample_size, dict(zip(keys, logged))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.criterion, name)
+
+
+class ScaledBackward(NamedTuple):
+    """The optimiser passed to `train_step`. Its `backward` applies the fp16 loss scale."""
+
+    optimizer: Any
+    scale: float
+
+    def backward(self, loss: Tensor) -> None:
+        self.optimizer.backward(loss if self.scale == 1 else loss * self.scale)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.optimizer, name)
+
+
+def as_vector(values: Sequence[Any], device: torch.device) -> Tensor:
+    """Stack numbers and scalar tensors into one fp32 vector, without synchronising with the device."""
+    tensors = [
+        value.detach().reshape(()) if isinstance(value, Tensor) else torch.full((), value, device=device)
+        for value in values
+    ]
+    return torch.stack([tensor if tensor.dtype == torch.float32 else tensor.float() for tensor in tensors])

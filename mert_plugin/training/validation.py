@@ -1,4 +1,4 @@
-"""Validation, and ranking a run's checkpoints by it."""
+"""Validation, on crops and masks that are the same every time, and ranking a run's checkpoints by it."""
 
 import logging
 import math
@@ -29,12 +29,10 @@ from mert_plugin.models.heads.base import Head, Monitor
 from mert_plugin.models.pretrainer import Terms
 from mert_plugin.training.distributed import World
 from mert_plugin.training.feed import Uploader, batch_samples
-from mert_plugin.training.step import CriterionCall, Step
+from mert_plugin.training.trainer import CriterionCall, Step
 
 logger = logging.getLogger(__name__)
 
-
-# Validation, on crops and masks that are the same every time.
 
 SCORE_PREFIX = "eval/"  # of the scores of `task.evaluate`
 RETRIEVAL, RETRIEVED_CROPS = "retrieval", 1024

@@ -15,7 +15,7 @@ from mert_plugin.cli.main import main
 from mert_plugin.data.batches import Batch, Mask
 from mert_plugin.dsp.synthesis import synthesise, write_chord_test, write_music
 from mert_plugin.encoders.conformer import rotated, rotation_tables
-from mert_plugin.training.step import Step
+from mert_plugin.training.trainer import Step
 from tests.gpu import emulator
 from tests.gpu.device import CUDA
 from tests.gpu.helpers import ENVIRON, needs_emulator, on_emulated_gpu

@@ -26,14 +26,14 @@ ORIGINAL = (
 
 def show_batches(trainer, stop_at=0):
     if not hasattr(trainer, "shows"):
-        trainer.shows, gradients = True, trainer._gradients
+        trainer.shows, plan_passes = True, trainer._plan_passes
 
-        def shown(batches, update, choices):
+        def shown(packer, batches):
             share = max(batch.mask.is_masked.float().mean().item() for batch in batches)
             print(f"batch {max(batch.source.shape[1] for batch in batches)} {share}", flush=True)
-            return gradients(batches, update, choices)
+            return plan_passes(packer, batches)
 
-        trainer._gradients = shown
+        trainer._plan_passes = shown
     signal_at(trainer, stop_at)
 
 
