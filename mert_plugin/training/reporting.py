@@ -15,6 +15,7 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 from fairseq.logging import metrics
 from google.protobuf.message import DecodeError
