@@ -1,6 +1,7 @@
 """Which recordings a corpus has, by their sound or their digests."""
 
 import itertools
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -23,6 +24,8 @@ from mert_plugin.data.generations import RECORD
 from mert_plugin.data.layout import PackedLayout
 from mert_plugin.data.packed import PackedManifest
 from mert_plugin.data.unpacked import AnyManifest, track_folder_of
+
+logger = logging.getLogger(__name__)
 
 # Which recordings a corpus has, in a form that another corpus can be searched for.
 
@@ -78,8 +81,8 @@ class _ByDigest(Catalogue):
         self._by_digest: dict[str, list[Found]] = defaultdict(list)
         for split, recordings in self._recordings.items():
             for recording in recordings:
-                for digest in recording.digests:
-                    self._by_digest[digest].append(Found(recording.key, split, True))
+                for each in recording.digests:
+                    self._by_digest[each].append(Found(recording.key, split, True))
 
     @staticmethod
     def _read(manifest: AnyManifest) -> Iterator[Recording]:

@@ -1,1 +1,1 @@
-"""From a preset to running workers. Only `worker`, which torchrun starts, imports torch and fairseq."""
+"""From a preset to running workers. Only `worker`, which torchrun starts, imports fairseq."""

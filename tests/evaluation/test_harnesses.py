@@ -83,7 +83,7 @@ def test_a_marble_encoder_that_is_not_frozen_starts_in_training_mode(fast_run):
 
 
 def test_marble_needs_only_the_packages_that_the_manual_installs():
-    line = re.search(r"pip install (safetensors.*)", (ROOT / "docs/how-to/use-harnesses.md").read_text())[1]
+    line = re.search(r"pip install (safetensors.*)", (ROOT / "docs/how-to/evaluate.md").read_text())[1]
     installed = re.findall(r"[A-Za-z][\w-]+", line)
     required = re.findall(r"^    ([\w-]+)", (ROOT / "setup.cfg").read_text().split("[options.packages")[0], re.M)
     modules = {"scikit-learn": "sklearn", "python-dotenv": "dotenv", "PyYAML": "yaml"}

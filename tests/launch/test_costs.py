@@ -19,7 +19,6 @@ def test_the_plan_has_the_parameters_that_a_run_trains(run, preset, corpus, requ
 
 
 def test_the_plan_counts_a_users_head(corpus, capsys):
-    """The model is then built in another process, which imports the user's folder."""
     own = (f"common.user_dir={ROOT}/examples/my_mert", "model.heads.loudness.weight=1")
     usual, larger = (dry_run(capsys, MICRO, f"--data={corpus}", *options)["parameters"] for options in ((), own))
     assert larger - usual == 16 + 1

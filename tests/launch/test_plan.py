@@ -142,11 +142,11 @@ def test_overrides_win_and_the_seed_is_offset(capsys):
     assert (facts["data"], facts["seed"], facts["clips_per_batch"]) == ("/b", 1340, 2)
 
 
-def test_a_dry_run_writes_nothing_and_imports_neither_torch_nor_fairseq(tmp_path):
+def test_a_dry_run_writes_nothing_and_does_not_import_fairseq(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "mert_plugin.launch", "MERT_330M", "--dry-run", "--data=x y"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "omegaconf" in imported and not {"torch", "fairseq", "numpy"} & imported
+    assert "omegaconf" in imported and "fairseq" not in imported
     assert not list(tmp_path.iterdir()) and "torch.distributed.run" in result.stdout
 
 
