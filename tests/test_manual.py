@@ -8,7 +8,7 @@ import pytest
 from matplotlib.image import imread
 
 from mert_plugin.cli.main import COMMANDS, command_parser
-from mert_plugin.config.options import support
+from mert_plugin.config import support
 from mert_plugin.config.presets import find_preset, preset_names
 from scripts import plot_run, write_reference
 from tests.helpers import ROOT

@@ -9,7 +9,6 @@ __all__ = [
     "Stack",
     "convolutional",
     "family_of",
-    "log_mel",
     "mel_cnn",
     "mel_conformer",
     "muq",
