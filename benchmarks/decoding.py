@@ -17,7 +17,7 @@ from mert_plugin.dsp.synthesis import synthesise
 
 FORMATS = {"wav": "PCM_16", "flac": "PCM_16", "mp3": "MPEG_LAYER_III", "ogg": "VORBIS"}
 TIMER = """import pathlib, sys, time, av
-from mert_plugin.audio.decode import decode
+from mert_plugin.dsp.decoding import decode
 start = time.process_time()
 for _ in range(5):
     decode(pathlib.Path(sys.argv[1]), 24000, lambda blocks: sum(map(len, blocks)))

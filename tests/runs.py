@@ -24,7 +24,7 @@ CONTEXT.set_forkserver_preload(
     [
         "fairseq_cli.hydra_train",
         "mert_plugin.training.entry",
-        "mert_plugin.training.pictures",
+        "matplotlib.backends.backend_agg",
         "torch._dynamo",
         "sklearn.cluster",
         "pytest",
@@ -91,11 +91,11 @@ def _rank(argv, environ, log, before_start, before_update, cwd):
     multiprocessing.current_process().daemon = False
     from fairseq_cli.hydra_train import cli_main
 
-    from mert_plugin.training import pictures
     from mert_plugin.training.trainer import Trainer
+    from mert_plugin.training.validation import Validation
 
     if "TEST_PICTURES" not in environ:  # they take longer than the rest of a small run
-        pictures.pictures = lambda validation: {}
+        Validation.pictures = lambda validation: {}
     if before_update:
         step, (function, *arguments) = Trainer.update, before_update
 

@@ -122,11 +122,10 @@ def _value_of(node: ast.expr) -> Any:
     raise ValueError("only literals, + and * are allowed")
 
 
-# An option whose value changes in steps during a run.
-
-
 @dataclass(frozen=True)
 class Steps:
+    """An option whose value changes in steps during a run."""
+
     values: tuple[Any, ...]
     changes: tuple[int, ...] = ()  # where each value after the first begins
 

@@ -61,14 +61,14 @@ def path_value(path: str | Location) -> str:
     return text if re.fullmatch(r"/[A-Za-z0-9_/.\-]*", text) else f"'{text}'"
 
 
-# Where a run writes.
-
 UNTRAINED_FOLDER = "untrained"
 BASELINE_FOLDERS = (UNTRAINED_FOLDER, "logmel")  # in TensorBoard's folder, named after the baselines of the probes
 
 
 @dataclass(frozen=True)
 class Folders:
+    """Where a run writes."""
+
     run: Path
     checkpoints: Path
     tensorboard: Path | None

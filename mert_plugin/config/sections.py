@@ -290,11 +290,10 @@ FAIRSEQ_SECTIONS = (
 )
 
 
-# The options of the criterion.
-
-
 @dataclass
 class CriterionOptions(Options):
+    """The options of the criterion."""
+
     SECTION = "criterion"
     pred_masked_weight: float = option(1.0, "the weight of the label loss at masked frames", least=0)
     pred_nomask_weight: float = option(0.0, "the weight of the label loss at unmasked frames", least=0)

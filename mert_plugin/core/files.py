@@ -153,9 +153,6 @@ def sync_disk(folder: Path) -> None:
         os.close(descriptor)
 
 
-# File locks that end with the process.
-
-
 @contextmanager
 def locked(path: Path, wait: bool = True) -> Iterator[None]:
     """Hold a lock that ends with the process. Without `wait`, raise BlockingIOError if another holds it.

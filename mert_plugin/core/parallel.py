@@ -129,16 +129,15 @@ def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
-# Starting slow reads in threads before their results are needed.
-
 THREADS = 128  # of each process, which is the most requests that it has under way
 _MOST_KEPT = 2048  # results that nobody has taken; beyond that, the oldest are dropped
 
 
 class ReadAhead:
-    """Results are found by their key, so what a reader gets never depends on what was started.
+    """Starting slow reads in threads before their results are needed.
 
-    The threads are daemons, unlike those of `ThreadPoolExecutor`, which would hold up the exit during an outage.
+    Results are found by their key, so what a reader gets never depends on what was started. The threads are daemons,
+    unlike those of `ThreadPoolExecutor`, which would hold up the exit during an outage.
     """
 
     def __init__(self) -> None:

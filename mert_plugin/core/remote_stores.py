@@ -23,12 +23,12 @@ from mert_plugin.core.urls import Url
 logger = logging.getLogger(__name__)
 
 
-# A store at any URL that fsspec knows, such as `gs://`, `az://`, `hf://` or `https://`.
-
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "md5Hash", "mtime", "Last-Modified", "created")
 
 
 class FsspecStore(RemoteStore):
+    """A store at any URL that fsspec knows, such as `gs://`, `az://`, `hf://` or `https://`."""
+
     def connect(self) -> Any:
         import fsspec
 
@@ -193,9 +193,6 @@ class SignedReads:
         return http.client.HTTPSConnection(self._host, timeout=self._timeout_seconds, context=self._tls)
 
 
-# A store on Amazon S3, or on any server that speaks its protocol (set AWS_ENDPOINT_URL).
-# It uses botocore directly: s3fs does not survive a fork, and the loader forks.
-
 _CONNECTIONS = 256
 _CONNECT_SECONDS, _READ_SECONDS = 5, 20
 _MOST_REFUSED = 200  # signed URLs in a row, as under a bucket policy that forbids them; then they are given up
@@ -209,6 +206,11 @@ class _Unsupported(PermissionError):
 
 
 class S3Store(RemoteStore):
+    """A store on Amazon S3, or on any server that speaks its protocol (set AWS_ENDPOINT_URL).
+
+    It uses botocore directly: s3fs does not survive a fork, and the loader forks.
+    """
+
     def __init__(self, url: Url) -> None:
         super().__init__(url)
         self._bucket, _, prefix = url.path.partition("/")

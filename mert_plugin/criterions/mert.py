@@ -18,12 +18,12 @@ from mert_plugin.data.batches import Batch
 from mert_plugin.models.heads.base import REGISTERED
 from mert_plugin.models.pretrainer import Terms
 
-# The sum of the heads' losses, and what is logged of it.
-
 MertCriterionConfig: Any = schema(CriterionOptions, FairseqDataclass)
 
 
 class HeadsCriterion(FairseqCriterion):
+    """The sum of the heads' losses, and what is logged of it."""
+
     def __init__(self, cfg: Any, task: Any) -> None:
         super().__init__(task)
         self.cfg, self.options = cfg, CriterionOptions.of(cfg)
@@ -72,11 +72,10 @@ class HeadsCriterion(FairseqCriterion):
         return True
 
 
-# The fairseq criterion `mert`.
-
-
 @register_criterion("mert", dataclass=MertCriterionConfig)
 class MertCriterion(HeadsCriterion):
+    """The fairseq criterion `mert`."""
+
     def counts(self, sample: Batch) -> Tensor:
         """As in HuBERT, the sample size is the number of frames whose labels count in the loss."""
         assert sample.mask is not None
@@ -85,11 +84,10 @@ class MertCriterion(HeadsCriterion):
         return torch.stack([selection.counts for weight, selection in zip(weights, selections) if weight]).sum(dim=0)
 
 
-# The fairseq criterion `mert_supervised`, which `mert finetune` uses.
-
-
 @register_criterion(SUPERVISED, dataclass=MertCriterionConfig)
 class SupervisedCriterion(HeadsCriterion):
+    """The fairseq criterion `mert_supervised`, which `mert finetune` uses."""
+
     def counts(self, sample: Batch) -> Tensor:
         """The sample size is the number of clips."""
         return sample.clips.weights

@@ -73,11 +73,10 @@ def add_excerpts(waveform: Tensor, excerpts: Tensor, volume: float) -> Tensor:
     return waveform
 
 
-# Input corruption for training: masks and mixup. Loader workers draw them, so the step needs no NumPy.
-
-
 @dataclass(frozen=True)
 class Corruption:
+    """Input corruption for training: masks and mixup. Loader workers draw them, so the step needs no NumPy."""
+
     framing: Framing
     labels_per_frame: float
     mask_probs: Steps  # a schedule over the update number

@@ -139,8 +139,6 @@ def _ending(container: Any, content: mmap.mmap, start: int, first: Any, last: An
     return "it breaks off" * ("mp4" in kind)
 
 
-# Downmix to mono, without letting out-of-phase channels cancel.
-
 _CORRELATION_LIMIT = 0.5  # a channel whose correlation with another is below minus this is inverted before averaging
 _STRIDE = 13  # the correlation is estimated from every 13th sample
 _FADE_FRAMES = 512

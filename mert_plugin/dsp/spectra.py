@@ -10,8 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Matrix products in float32 that need no gradient.
-
 
 def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `F.linear`. On a CPU it uses oneDNN where it can, which on AMD's is twice as fast as torch's MKL."""
@@ -45,11 +43,6 @@ def fitted_tensors(model: nn.Module) -> dict[Fitted, list[str]]:
         if isinstance(module, Fitted)
     }
 
-
-# The constant-Q magnitudes of nnAudio's `CQT`, at a small fraction of its cost.
-# nnAudio convolves every bin with a kernel as long as the lowest bin's. Here each octave uses only the hops that its
-# own kernels cover. Within one hop those kernels are narrow-band, so a few basis vectors span them all. The audio is
-# projected onto these first, which shortens the long low-frequency kernels most.
 
 LOWEST_HZ = 32.7
 OCTAVES = 7
@@ -114,7 +107,13 @@ class _Octave(nn.Module):
 
 
 class ConstantQ(nn.Module):
-    """A CQT over seven octaves from 32.7 Hz, with a Hann window, centred frames and zero padding."""
+    """A CQT over seven octaves from 32.7 Hz, with a Hann window, centred frames and zero padding.
+
+    The constant-Q magnitudes of nnAudio's `CQT`, at a small fraction of its cost. nnAudio convolves every bin with a
+    kernel as long as the lowest bin's. Here each octave uses only the hops that its own kernels cover. Within one hop
+    those kernels are narrow-band, so a few basis vectors span them all. The audio is projected onto these first, which
+    shortens the long low-frequency kernels most.
+    """
 
     def __init__(self, bins: int, rate_hz: int, hop_samples: int) -> None:
         super().__init__()
@@ -239,15 +238,16 @@ def set_exact_fft(model: nn.Module, is_exact: bool) -> None:
             module.has_exact_fft = is_exact
 
 
-# Changing the sample rate of a batch on the device that holds it.
-
 _ZERO_CROSSINGS = 24  # of the sinc, to each side
 _KAISER_BETA = 8.0  # 80 dB down in the stop band
 _CUTOFF = 0.92  # of the lower Nyquist frequency
 
 
 class Resampler(nn.Module):
-    """A polyphase filter of windowed sincs. The first output sample lies at the time of the first input sample."""
+    """Changing the sample rate of a batch on the device that holds it.
+
+    A polyphase filter of windowed sincs. The first output sample lies at the time of the first input sample.
+    """
 
     filters: Tensor
 

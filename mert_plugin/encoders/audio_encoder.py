@@ -88,13 +88,14 @@ class Products(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-# The interface through which any trained model is run: ours or other people's.
-
 Audio = Tensor | np.ndarray
 
 
 class AudioEncoder(nn.Module):
-    """Turns audio into the hidden states of each layer."""
+    """The interface through which any trained model is run: ours or other people's.
+
+    Turns audio into the hidden states of each layer.
+    """
 
     framing: Framing
     width: int
@@ -165,8 +166,6 @@ class AudioEncoder(nn.Module):
         return batch, None if (counts == batch.shape[1]).all() else counts
 
 
-# The one way in which commands run a trained model: in batches, without gradients, and only as deep as needed.
-
 T = TypeVar("T")
 
 # A batch holds at most this many values in each layer, and at most this much audio. A CPU is fastest while the
@@ -177,7 +176,10 @@ _LEAST_FILLED = {"cpu": 0.9, "cuda": 0.5}  # the shortest clip of a batch, as a 
 
 
 class Extractor:
-    """Make a new one if the model's weights, device or precision change."""
+    """The one way in which commands run a trained model: in batches, without gradients, and only as deep as needed.
+
+    Make a new one if the model's weights, device or precision change.
+    """
 
     def __init__(self, model: AudioEncoder, layers: Sequence[int] | None = None) -> None:
         """Layer 0 is the first layer's input, and negative layers count from the model's output."""

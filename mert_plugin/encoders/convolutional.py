@@ -12,8 +12,6 @@ from mert_plugin.dsp.spectra import MEL_BINS, LogMel
 from mert_plugin.encoders.family import CONVOLUTION_OPTIONS, TRANSFORMER_OPTIONS, Family, register_encoder
 from mert_plugin.encoders.layers import at_least_single, autocast_dtype, full_precision, recomputed
 
-# A strided convolution over [batch, time, channels], without a transpose on either device.
-
 
 def strided_conv(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     """Convolve `x` [batch, time, inputs] with a `Conv1d` weight [outputs, inputs, kernel]."""

@@ -51,9 +51,6 @@ def joined_linear(x: Tensor, layers: Sequence[nn.Linear]) -> Tensor:
     return F.linear(x, weight, None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]))
 
 
-# Activation checkpointing for cheap operations: recompute the result rather than store it.
-
-
 def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """Call `function`, a cheap operation followed by one other. On a CPU, the backward pass recomputes the first.
 
@@ -124,11 +121,11 @@ def attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, present: Tensor |
     return recomputed(lambda w, kept, v: (w * kept) @ v, weights, _kept(weights, dropout), v) / (1 - dropout)
 
 
-# Batch normalisation whose statistics leave out padding.
-
-
 class BatchNorm(nn.BatchNorm2d):
-    """For [batch, channels, bins, frames]. Once frozen, it keeps its statistics too."""
+    """Batch normalisation whose statistics leave out padding.
+
+    For [batch, channels, bins, frames]. Once frozen, it keeps its statistics too.
+    """
 
     running_mean: Tensor
     running_var: Tensor

@@ -14,10 +14,9 @@ from mert_plugin.config.model import ModelOptions
 from mert_plugin.core.errors import UserError
 from mert_plugin.data.batches import Dropped
 from mert_plugin.dsp.framing import Framing, within
-from mert_plugin.encoders.conformer import Conformer, linear
+from mert_plugin.encoders.conformer import Conformer, ConformerFamily, StandardMel, linear
 from mert_plugin.encoders.family import CONFORMER_OPTIONS, register_encoder
 from mert_plugin.encoders.layers import BatchNorm, of_weights
-from mert_plugin.encoders.mel_conformer import ConformerFamily, StandardMel
 
 _TWELFTHS = (3, 6, 8, 12)  # each convolution's share of `subsampler_channels`
 _ENVELOPE_BINS = 17

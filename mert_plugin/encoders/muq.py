@@ -14,10 +14,9 @@ from mert_plugin.core.errors import UserError
 from mert_plugin.data.batches import Dropped
 from mert_plugin.dsp.framing import Framing, within
 from mert_plugin.dsp.spectra import StandardDecibels
-from mert_plugin.encoders.conformer import depthwise, rotation_tables, turned
+from mert_plugin.encoders.conformer import RotaryFamily, depthwise, rotation_tables, turned
 from mert_plugin.encoders.family import MUQ_OPTIONS, register_encoder
 from mert_plugin.encoders.layers import BatchNorm, Dropout, Stack, attention, autocast_dtype, full_precision, of_weights
-from mert_plugin.encoders.mel_conformer import RotaryFamily
 
 SUBSAMPLING, NOISE_DEVIATION = 4, 0.1
 

@@ -25,11 +25,10 @@ from mert_plugin.models.pretrainer import ModelWithHeads, Pretrainer, Terms
 MertModelConfig: Any = schema(ModelOptions, FairseqDataclass)
 
 
-# The fairseq model `mert`.
-
-
 @register_model("mert", dataclass=MertModelConfig)
 class MertModel(Pretrainer, BaseFairseqModel):
+    """The fairseq model `mert`."""
+
     def __init__(self, cfg: Any, task: Any) -> None:
         super().__init__(ModelOptions.of(cfg), task.options, task.file_label_sets)
         self.cfg = cfg
@@ -111,12 +110,12 @@ class MertModel(Pretrainer, BaseFairseqModel):
         return batch.replace(mask=Mask.of_each(self._draw(frames, size) & masks, frames)).to(batch.source.device)
 
 
-# The fairseq model `mert_classifier`, which `mert finetune` trains.
-
-
 @register_model(CLASSIFIER, dataclass=MertModelConfig)
 class Classifier(ModelWithHeads, BaseFairseqModel):
-    """It encodes each crop whole, without masks or layerdrop."""
+    """The fairseq model `mert_classifier`, which `mert finetune` trains.
+
+    It encodes each crop whole, without masks or layerdrop.
+    """
 
     def __init__(self, cfg: Any, task: Any) -> None:
         super().__init__(ModelOptions.of(cfg), task.options, {}, task.target)

@@ -89,10 +89,9 @@ class ModelWithHeads(Backbone):
         return 6.0 * (clips * encoder + heads)  # two operations for a product, and two more products backward
 
 
-# Masked prediction: from a batch, through the encoder, to the heads.
-
-
 class Pretrainer(ModelWithHeads):
+    """Masked prediction: from a batch, through the encoder, to the heads."""
+
     def __init__(self, options: ModelOptions, task: TaskOptions, file_label_sets: Mapping[str, LabelSet]) -> None:
         super().__init__(options, task, file_label_sets)
         if options.lora_rank:

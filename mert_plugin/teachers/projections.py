@@ -18,14 +18,15 @@ from mert_plugin.teachers.base import Setup, Teacher
 logger = logging.getLogger(__name__)
 
 
-# BEST-RQ labels: each log-mel frame is randomly projected, and labelled with the nearest random code vector.
-
 PROJECTED_DIM = 16
 
 
 @register_teacher("rq")
 class RandomProjectionTeacher(Teacher):
-    """Produces the label sets `rq_K`. Each depends only on K, never on the run's seed."""
+    """BEST-RQ labels: each log-mel frame is randomly projected, and labelled with the nearest random code vector.
+
+    Produces the label sets `rq_K`. Each depends only on K, never on the run's seed.
+    """
 
     projections: Tensor
     vectors: Tensor

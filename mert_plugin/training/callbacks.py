@@ -11,9 +11,9 @@ from mert_plugin.core.errors import UserError, listed
 from mert_plugin.core.processes import Stopped, stop_requested
 from mert_plugin.training.checkpointing import Saver
 from mert_plugin.training.distributed import World
-from mert_plugin.training.learning_rate import LearningRate
 from mert_plugin.training.progress import Clock, Progress
 from mert_plugin.training.reporting import Reporter, TrainingLog
+from mert_plugin.training.state import LearningRate
 from mert_plugin.training.strategies import Replicated
 from mert_plugin.training.validation import RETRIEVAL, Ranking, validate
 

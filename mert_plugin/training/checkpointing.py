@@ -44,9 +44,6 @@ from mert_plugin.training.transfer import fit_for_resume, fit_for_warm_start
 logger = logging.getLogger(__name__)
 
 
-# Saving to, and resuming from, a run's checkpoint folder. Only rank 0 does this.
-
-
 def _copy(source: Path, target: Path) -> None:
     """Copy a file rather than link it, so that damage to one name cannot affect the other."""
     with open(source, "rb") as original, whole_file(target) as file:
@@ -54,6 +51,8 @@ def _copy(source: Path, target: Path) -> None:
 
 
 class CheckpointStore:
+    """Saving to, and resuming from, a run's checkpoint folder. Only rank 0 does this."""
+
     def __init__(self, folder: Path, keep_recent: int, keep_milestones: int = -1) -> None:
         self.folder, self.keep_recent, self.keep_milestones = folder, keep_recent, keep_milestones
         self.last = folder / LAST_CHECKPOINT
@@ -231,12 +230,12 @@ class RunState:
         )
 
 
-# Save checkpoints. Training waits only for the copy to the CPU; a large checkpoint is written in the background.
-
 BACKGROUND_BYTES = 16 << 20  # of weights; a smaller checkpoint is quick to write, so training waits for it
 
 
 class Saver:
+    """Saves checkpoints. Training waits only for the copy to the CPU; a large one is written in the background."""
+
     def __init__(
         self, store: CheckpointStore, world: World, snapshot: Callable[[], Checkpoint], weight_bytes: int
     ) -> None:

@@ -129,11 +129,11 @@ def clip_and_check(
     return GradientCheck(norm, (scale * clipping).float(), torch.where((loss + norm).isfinite(), halted, 1.0))
 
 
-# Gradient clipping and `FusedAdam` as one `torch.compile` graph, whichever parameters an update skips.
-
-
 class CapturedAdam(nn.Module):
-    """Steps `optimizer`'s state in place. It is held as parameters and buffers, so CUDA graphs do not copy it."""
+    """Gradient clipping and `FusedAdam` as one `torch.compile` graph, whichever parameters an update skips.
+
+    Steps `optimizer`'s state in place. It is held as parameters and buffers, so CUDA graphs do not copy it.
+    """
 
     def __init__(self, optimizer: FusedAdam, clip_norm: float) -> None:
         super().__init__()

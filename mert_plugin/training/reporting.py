@@ -230,9 +230,7 @@ class Reporter:
             parts.append(f"retrieval {scalars[RETRIEVAL]:.1%}" + ("" if gain is None else f" ({100 * gain:+.1f})"))
         self._report(split, update, scalars, parts)
         if split in self._writers and "effective_rank" in scalars:
-            from mert_plugin.training.pictures import pictures  # matplotlib takes a while to import
-
-            images = [summary.image(name, image, dataformats="HWC") for name, image in pictures(result).items()]
+            images = [summary.image(name, image, dataformats="HWC") for name, image in result.pictures().items()]
             self._writers[split].add(update, images)
 
     def _report(self, name: str, update: int, scalars: Mapping[str, float], parts: list[str]) -> None:
@@ -268,10 +266,9 @@ def _quality(scalars: Mapping[str, float]) -> list[str]:
     return parts + [f"{name} {value:.4f}" for name, value in terms.items()]
 
 
-# Log the statistics of the training updates since the previous log line.
-
-
 class TrainingLog:
+    """Log the statistics of the training updates since the previous log line."""
+
     def __init__(
         self,
         run: RunConfig,

@@ -37,11 +37,10 @@ from mert_plugin.training.callbacks import Callbacks, Validator
 from mert_plugin.training.checkpointing import CheckpointStore, RunState, Saver, stored_run, warm_start
 from mert_plugin.training.distributed import World
 from mert_plugin.training.feed import Feed
-from mert_plugin.training.learning_rate import HEAD_SHARE
 from mert_plugin.training.parts import Parts
 from mert_plugin.training.progress import Clock, Progress
 from mert_plugin.training.reporting import LogFile, Reporter, TrainingLog
-from mert_plugin.training.state import TrainingState
+from mert_plugin.training.state import HEAD_SHARE, TrainingState
 from mert_plugin.training.trainer import Trainer
 from mert_plugin.training.transfer import with_its_own_recipe
 from mert_plugin.training.validation import SCORE_PREFIX, Ranking, check_best_metric

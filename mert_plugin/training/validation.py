@@ -57,6 +57,18 @@ class Validation:
     scalars: dict[str, float]
     monitors: list[Monitor]  # one for each head; they draw the pictures
 
+    def pictures(self) -> dict[str, np.ndarray]:
+        """Render each head's figures as RGB images [height, width, 3], by name."""
+        from matplotlib.backends.backend_agg import FigureCanvasAgg  # it takes a while to import
+
+        images = {}
+        for monitor in self.monitors:
+            for name, figure in monitor.figures(self.scalars).items():
+                canvas = FigureCanvasAgg(figure)
+                canvas.draw()
+                images[f"pictures/{name}"] = np.asarray(canvas.buffer_rgba())[..., :3]
+        return images
+
 
 def effective_rank(moments: Tensor) -> float:
     """exp(entropy) of the normalised singular values of centred features, from the sum of [1, x] [1, x]ᵀ."""
@@ -163,10 +175,9 @@ def validate(run: RunConfig, world: World, task: Any, step: Step, split: str, ep
     return watch.result({"loss": float("nan"), **scalars})
 
 
-# Compare a run's validation scores, to keep the best checkpoints and to stop early.
-
-
 class Ranking:
+    """Compare a run's validation scores, to keep the best checkpoints and to stop early."""
+
     def __init__(self, run: RunConfig) -> None:
         self._options, self._folder = run.checkpoint, run.folders().checkpoints
         metric = self._options.best_checkpoint_metric

@@ -148,7 +148,7 @@ def in_the_products(*arguments):
     return {
         kernel.dtype
         for kernel in emulator.gpu.kernels
-        if kernel.flops and re.search("weights.py|backbone.py", kernel.caller)
+        if kernel.flops and re.search("encoders/(layers|family).py", kernel.caller)
     }
 
 

@@ -5,6 +5,6 @@ from mert_plugin.models.heads.base import Encoded, Head, HeadOptions, HeadSetup,
 
 # isort: off
 # Heads are built in the order of these imports, which therefore decides the initial weights for a seed.
-from mert_plugin.models.heads import feature_penalty, labels, spectral, tasks, songs, distill  # noqa: F401
+from mert_plugin.models.heads import labels, spectral, tasks, songs, distill  # noqa: F401
 
 __all__ = ["Encoded", "Head", "HeadOptions", "HeadSetup", "option", "register_head"]

@@ -107,12 +107,12 @@ def at_frames(features: Tensor, counts: Tensor, given: Framing, wanted: Framing,
     return weights @ features / weights.sum(dim=2, keepdim=True)
 
 
-# The head that regresses the standardised features of one or more teachers.
-
-
 @register_head("distill")
 class DistillHead(Head):
-    """One linear layer for each teacher. Teachers get the clean crop, so masked frames are predicted too."""
+    """The head that regresses the standardised features of one or more teachers.
+
+    One linear layer for each teacher. Teachers get the clean crop, so masked frames are predicted too.
+    """
 
     can_be_captured = False
 

@@ -28,9 +28,6 @@ def mean_over_partners(values: Tensor, is_partner: Tensor) -> Tensor:
     return torch.where(is_partner, values, 0).sum(dim=1) / is_partner.sum(dim=1).clamp(min=1)
 
 
-# Agreement between two crops of one track: each must pick the other out among the crops of other tracks.
-
-
 class _ClipNorm(BatchNorm):
     """For [clips, channels]. Unlike torch's, it accepts a single clip."""
 
@@ -40,7 +37,10 @@ class _ClipNorm(BatchNorm):
 
 @register_head("contrastive")
 class ContrastiveHead(Head):
-    """InfoNCE on statistics over time. The negatives are the other tracks of the micro-batch."""
+    """Agreement between two crops of one track: each must pick the other out among the crops of other tracks.
+
+    InfoNCE on statistics over time. The negatives are the other tracks of the micro-batch.
+    """
 
     needs_pairs = compares_clips = True
     weight_options = ("size", "hidden")
@@ -79,14 +79,15 @@ class ContrastiveHead(Head):
         return 0  # once for a clip, which is next to nothing
 
 
-# Key without labels: two crops of one track agree, once their transpositions are allowed for.
-
 _TURN = 2 * math.pi * 7 / 12  # on the circle of fifths, for one semitone
 
 
 @register_head("key")
 class KeyHead(Head):
-    """It gives each crop a distribution over twelve key signatures, whose mean on the circle of fifths is compared."""
+    """Key without labels: two crops of one track agree, once their transpositions are allowed for.
+
+    It gives each crop a distribution over twelve key signatures, whose mean on the circle of fifths is compared.
+    """
 
     needs_pairs = True
 
@@ -118,8 +119,6 @@ class KeyHead(Head):
         return 0  # once for a clip, which is next to nothing
 
 
-# Predicting where notes and strokes begin: the spectral flux of the clean audio, in a few bands.
-
 _FFT_SAMPLES = 1024
 _BAND_EDGES_HZ = (200.0, 1000.0, 4000.0)
 _RATE_HZ = 50  # the target has about so many steps in a second, and at least one for each frame
@@ -128,7 +127,10 @@ _LEAST_DEVIATION = 0.02  # so that the flux of a steady sound is not magnified
 
 @register_head("onsets")
 class OnsetHead(Head):
-    """It predicts all frames, so a masked frame's onsets must be inferred from the rhythm around it."""
+    """Predicting where notes and strokes begin: the spectral flux of the clean audio, in a few bands.
+
+    It predicts all frames, so a masked frame's onsets must be inferred from the rhythm around it.
+    """
 
     window: Tensor
     bands: Tensor

@@ -96,13 +96,13 @@ class _FirstClip(Monitor):
         return {"cqt": cqt_figure(*self._example, self._rate_hz, self._at_all_frames)} if self._example else {}
 
 
-# Predicting each pitch class's share of the energy in all octaves.
-
 _ENERGY_FLOOR = 1e-4  # which gives silence an even target
 
 
 @register_head("chroma")
 class ChromaHead(CqtTarget):
+    """Predicting each pitch class's share of the energy in all octaves."""
+
     enabled_by = "audio_chroma_loss"
     weight_options = ("audio_cqt_bins", "audio_cqt_layer")
 
@@ -121,14 +121,14 @@ class ChromaHead(CqtTarget):
         return self.mean(encoded, (shares * (shares.log() - predicted)).sum(dim=-1))
 
 
-# Predicting the register: the CQT bin of the lowest strong partial.
-
 _MAGNITUDE_FLOOR = 1e-2  # which gives silence a flat target
 
 
 @register_head("register")
 class RegisterHead(CqtTarget):
-    """The target of each bin is the strongest magnitude at or below it, divided by the strongest of all. That is a step
+    """Predicting the register: the CQT bin of the lowest strong partial.
+
+    The target of each bin is the strongest magnitude at or below it, divided by the strongest of all. That is a step
     which rises at the lowest note, whatever its timbre and level.
     """
 
@@ -153,11 +153,10 @@ class RegisterHead(CqtTarget):
         return self.mean(encoded, (self.linear(encoded.layers[self.layer]) - target).square().mean(dim=2))
 
 
-# Predicting the log-mel spectrum at masked frames, as the original MERT can.
-
-
 @register_head("mel")
 class MelHead(Head):
+    """Predicting the log-mel spectrum at masked frames, as the original MERT can."""
+
     has_flat_options = True
     enabled_by = "audio_mel_loss_m"
     weight_options = ("audio_mel_bins",)

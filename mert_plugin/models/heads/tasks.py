@@ -135,8 +135,6 @@ class ClassifierHead(TaskHead):
         return values.sigmoid() if self.target.kind == "tags" else values
 
 
-# The key of a clip: learnt templates, turned to each tonic, on pitch-class profiles that the head reads off.
-
 _BASS_OCTAVES, _REGISTERS, _MODES = 3, 2, 2
 _ENERGY_FLOOR = 1e-2  # as a share of the clip's mean energy; it gives silence an even profile
 _PROFILE_SCALE = 5.0  # which gives the profiles a deviation near 1
@@ -145,8 +143,10 @@ _PROFILE_GAIN, _PROFILE_WEIGHT = 5.0, 5.0
 
 @register_head("key_classifier")
 class KeyClassifierHead(ClassifierHead):
-    """A few songs are enough for it, because all twelve tonics share its templates, and because a second loss ties
-    its profiles of the bass and the treble to the CQT at every frame. It is still linear in the layers' means.
+    """The key of a clip: learnt templates, turned to each tonic, on pitch-class profiles that the head reads off.
+
+    A few songs are enough for it, because all twelve tonics share its templates, and because a second loss ties its
+    profiles of the bass and the treble to the CQT at every frame. It is still linear in the layers' means.
     """
 
     kinds = ("key",)
