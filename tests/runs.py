@@ -27,6 +27,8 @@ CONTEXT.set_forkserver_preload(
         "matplotlib.backends.backend_agg",
         "torch._dynamo",
         "sklearn.cluster",
+        "chardet",
+        "filelock",
         "pytest",
         "tests.quick_copies",
     ]
