@@ -61,7 +61,7 @@ def bf16_against_fp32():
         gradients.append({name: p.grad.cpu() for name, p in model.named_parameters() if p.grad is not None})
     errors = {name: float((gradients[1][name] - exact).norm() / exact.norm()) for name, exact in gradients[0].items()}
     return errors, {
-        kernel.dtype for kernel in emulator.gpu.kernels if kernel.flops and "cross_entropy" in kernel.caller
+        kernel.dtype for kernel in emulator.gpu.kernels if kernel.flops and "heads/labels.py" in kernel.caller
     }
 
 
