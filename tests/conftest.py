@@ -5,6 +5,7 @@ import tempfile
 import pytest
 import torch
 
+import tests.quick_copies  # noqa: F401
 from tests.helpers import FAST, write_corpus
 from tests.packing import write_twins
 from tests.runs import WITH_PICTURES, train

@@ -1,7 +1,7 @@
-"""For forked runs. Half of a small run's time goes into Hydra's deep copies of fairseq's config.
+"""Half of a small run's time goes into Hydra's deep copies of fairseq's config.
 
 OmegaConf copies the whole tree around a node with it, and then drops that. This copies only the node and what lies
-below it. Runs through the launcher use OmegaConf as it is.
+below it. Commands that the tests start afresh use OmegaConf as it is.
 """
 
 import omegaconf

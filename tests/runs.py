@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,9 @@ CONTEXT.set_forkserver_preload(
         "mert_plugin.training.entry",
         "matplotlib.backends.backend_agg",
         "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.optim",
+        "torch.distributed.checkpoint.state_dict",
         "sklearn.cluster",
         "chardet",
         "filelock",
@@ -157,6 +161,12 @@ def train(data, folder, *overrides, ranks=1, stop_at=None, before_update=None, g
     argv = ["--config-dir", preset.parent, "--config-name", preset.stem, f"common.cpu={not gpu}"]
     argv += [path_override("task.data", data), path_override("task.run_dir", folder), *overrides]
     return hydra_train(argv, folder, ranks, (signal_at, stop_at) if stop_at else before_update, **options)
+
+
+def forked(function, *arguments):
+    """The result of an importable function, from a process of its own that has done the imports."""
+    with ProcessPoolExecutor(1, CONTEXT) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def launch_forked(plan, wait_seconds=0):

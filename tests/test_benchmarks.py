@@ -1,5 +1,6 @@
 """Every benchmark runs to its end at a toy size. No time is judged."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -62,6 +63,15 @@ def test_no_benchmark_is_left_out():
     assert programs == {*TOYS, "annotation"}  # which tests/finetuning runs, since it needs a fine-tuned model
 
 
+@pytest.mark.parametrize("name", TOYS)
+def test_it_imports_and_parses_its_arguments(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, "--help"])
+    with pytest.raises(SystemExit):
+        importlib.import_module(f"benchmarks.{name}").main()
+    assert capsys.readouterr().out.startswith("usage: ")
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("name", TOYS)
 def test_it_runs(name, corpus):
     if name in ("decoding", "release", "worker") and not (ROOT / ".git").exists():

@@ -1,15 +1,19 @@
 """`examples/my_mert`, as docs/how-to/extend.md uses it."""
 
+import argparse
 import shutil
-import subprocess
-import sys
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
 
+import fairseq
 import numpy as np
 import pytest
+import soundfile
 import torch
 
+from mert_plugin.cli.main import main
 from tests.helpers import FAST, ROOT
-from tests.runs import Launcher, assert_same_weights, hydra_train, signal_at, train
+from tests.runs import Launcher, assert_same_weights, forked, hydra_train, signal_at, train
 
 EXAMPLE = ROOT / "examples" / "my_mert"
 SMALL = (
@@ -29,12 +33,24 @@ def whole(corpus, tmp_path_factory):
     return example(corpus, tmp_path_factory.mktemp("example")).ok()
 
 
+def _mert(words):
+    with redirect_stdout(printed := StringIO()), redirect_stderr(printed):
+        return main(words), printed.getvalue()
+
+
 def mert(*arguments):
-    result = subprocess.run([sys.executable, "-m", "mert_plugin", *map(str, arguments)], capture_output=True, text=True)
-    return result.returncode, result.stdout + result.stderr
+    """In a process of its own, since what a user_dir registers cannot be taken back."""
+    return forked(_mert, list(map(str, arguments)))
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+def fairseqs_features(checkpoint, file):
+    fairseq.utils.import_user_module(argparse.Namespace(user_dir=str(EXAMPLE)))
+    (model,), _, _ = fairseq.checkpoint_utils.load_model_ensemble_and_task([str(checkpoint)])
+    audio = torch.tensor(soundfile.read(file, dtype="float32")[0])[None]
+    return model.eval().extract_features(audio)[0].detach().numpy()
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_it_trains_stops_and_resumes_bit_for_bit(corpus, tmp_path, whole, ranks):
     whole = whole if ranks == 1 else example(corpus, tmp_path / "whole", ranks=2).ok()
     example(corpus, tmp_path / "parts", "dataset.num_workers=1", ranks=ranks, before_update=(signal_at, 3)).ok(75)
@@ -122,12 +138,5 @@ def test_embeddings_come_from_the_subclass_that_was_trained(corpus, tmp_path, wh
     assert mert(*arguments, "--user-dir", EXAMPLE)[0] == 0
     status, printed = mert("export", whole.folder, tmp_path / "export", "--user-dir", EXAMPLE)
     assert status == 2 and "changes what the encoder computes" in printed
-    code = f"""
-import soundfile, torch, numpy, argparse, fairseq
-fairseq.utils.import_user_module(argparse.Namespace(user_dir={str(EXAMPLE)!r}))
-(model,), _, _ = fairseq.checkpoint_utils.load_model_ensemble_and_task([{str(whole.last)!r}])
-audio = torch.tensor(soundfile.read({str(corpus / "0.wav")!r}, dtype="float32")[0])[None]
-numpy.save("expected", model.eval().extract_features(audio)[0].detach())
-"""
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
-    np.testing.assert_allclose(np.load(tmp_path / "0.npy"), np.load(tmp_path / "expected.npy"), atol=1e-5)
+    expected = forked(fairseqs_features, whole.last, corpus / "0.wav")
+    np.testing.assert_allclose(np.load(tmp_path / "0.npy"), expected, atol=1e-5)

@@ -28,7 +28,7 @@ SMALL = {
 def recipe(tmp_path, monkeypatch, capfd):
     """Runs the first block of commands under a heading of a how-to page, and returns what each printed."""
     monkeypatch.chdir(tmp_path)
-    for module in ("launch.command", "cli.using.finetune"):
+    for module in ("launch.command", "cli.finetune"):
         monkeypatch.setattr(f"mert_plugin.{module}.launch", launch_forked)
 
     def run(page, heading=None):

@@ -2,14 +2,13 @@
 
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from tests.gpu import emulator
 from tests.helpers import ROOT
-from tests.runs import CONTEXT, train
+from tests.runs import forked, train
 
 needs_emulator = pytest.mark.skipif(not emulator.IS_POSSIBLE, reason="the emulated GPU needs a CPU build of torch")
 ENVIRON = {
@@ -34,5 +33,4 @@ def _call(function, arguments):
 
 def on_emulated_gpu(function, *arguments):
     """The result of an importable function."""
-    with ProcessPoolExecutor(1, CONTEXT) as pool:
-        return pool.submit(_call, function, arguments).result()
+    return forked(_call, function, arguments)

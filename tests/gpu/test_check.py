@@ -5,6 +5,8 @@ import subprocess
 import sys
 import tarfile
 
+import pytest
+
 from scripts.gpu_check.runner import ARCHIVE, SUMMARY, Check, Step, run_steps
 from tests.gpu.helpers import needs_emulator
 from tests.helpers import ROOT
@@ -15,6 +17,7 @@ def check_gpu(*arguments):
     return subprocess.run([ROOT / "scripts/check_gpu", *arguments], env=environ, capture_output=True, text=True)
 
 
+@pytest.mark.long
 @needs_emulator
 def test_a_rehearsal_trains_stops_and_resumes(tmp_path):
     result = check_gpu(tmp_path, "train_330M", "--emulate", "--toy")

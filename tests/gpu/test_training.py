@@ -42,7 +42,7 @@ def report(trainer):
     ("preset", "ranks", "overrides"),
     [
         pytest.param(MICRO, 1, (*QUIET[:2], "ema.store_ema=true"), id="adam"),
-        pytest.param(FAST, 1, QUIET, id="muon"),
+        pytest.param(FAST, 1, QUIET, id="muon", marks=pytest.mark.long),
         pytest.param(FAST, 2, (*QUIET, "optimization.update_freq=[2]"), id="muon-ddp"),
         pytest.param(MICRO, 2, (*QUIET[:2], "task.strategy=zero", "optimization.update_freq=[2]"), id="adam-zero"),
     ],
@@ -145,7 +145,9 @@ def test_fsdp_ranks_with_unequal_memory_agree_on_their_passes(tmp_path):
     assert "Each pass merges 2" in tight.output
 
 
-@pytest.mark.parametrize("command", ["python -m mert_plugin.launch", "fairseq-hydra-train"])
+@pytest.mark.parametrize(
+    "command", ["python -m mert_plugin.launch", pytest.param("fairseq-hydra-train", marks=pytest.mark.long)]
+)
 def test_both_commands_train_and_resume_with_workers_for_their_cores(pcm_corpus, tmp_path, command):
     preset = [FAST] if command[0] == "p" else ["--config-dir", FAST.parent, "--config-name", FAST.stem]
     options = [*command.split(), *preset, f"task.data={pcm_corpus}", f"task.run_dir={tmp_path}", *QUIET]

@@ -24,6 +24,7 @@ from tests.helpers import FAST, ROOT, assert_close, criterion_for, micro_options
 pytestmark = needs_emulator
 
 
+@pytest.mark.long
 def test_the_tests_that_take_a_device_pass_on_it():
     command = ["python", "-m", "pytest", "-q", "-k", "cuda", "-p", "no:cacheprovider", "--ignore", "tests/gpu"]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | ENVIRON, capture_output=True, text=True)

@@ -90,6 +90,7 @@ def test_finished_runs_are_scored_without_training(song_suite, fast_run, finishe
     assert ["songs", "composer", f"{songs['composer']['run']:.1f}"] in [row[:3] for row in rows]
 
 
+@pytest.mark.long
 def test_a_new_run_is_trained_with_the_overrides(song_suite, corpus, tmp_path):
     words = [corpus, song_suite / "suite.yaml", tmp_path / "run", "--songs", song_suite, "--preset", FAST]
     main([*map(str, words), "--released", "0", "optimization.max_update=4"])

@@ -33,7 +33,7 @@ def test_it_fits_its_teacher_once_keeps_short_clips_and_resumes_exactly(corpus, 
     assert torch.equal(untrained, weights["feature_extractor.statistics"]) and untrained[0].any()
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero", "fsdp"])
+@pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.long), "zero", "fsdp"])
 def test_so_it_does_on_two_ranks(corpus, tmp_path, fast_run, strategy):
     options = (f"task.strategy={strategy}", "optimization.max_update=4")
     whole = fast(corpus, tmp_path / "whole", *options, ranks=2).ok()

@@ -19,7 +19,7 @@ def show_clips(trainer, stop_at=0):
     signal_at(trainer, stop_at)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_reused_crops_resume_exactly_between_their_uses(corpus, tmp_path, ranks):
     options = ("task.reuse_crops=3", "optimization.max_update=13", "model.mask_dynamic_len=[1,2]")
     options += ("model.mask_dynamic_len_step=[5]", "dataset.disable_validation=true")

@@ -2,6 +2,7 @@ import os
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,7 @@ def test_a_rank_that_cannot_see_the_checkpoint_gets_it_from_rank_0(corpus, tmp_p
     assert_same_weights(Run(tmp_path / "0", 0, ""), one_process, ROUNDING)
 
 
+@pytest.mark.long
 def test_fairseqs_command_starts_its_own_processes(corpus, tmp_path, one_process):
     result = train(corpus, tmp_path, "distributed_training.distributed_world_size=2").ok()
     assert "on 2 × cpu" in (tmp_path / "train.log").read_text()
@@ -171,12 +173,16 @@ def rank_0_ends_the_others(trainer, function):
     function(trainer)
 
 
-@pytest.mark.parametrize("function", [hang, hang_before_a_save, hang_with_two_exchanges_under_way])
-def test_a_hung_rank_ends_the_run_soon_though_rank_0_may_work_alone_for_longer(corpus, tmp_path, function):
-    timeout = f"distributed_training.heartbeat_timeout={PATIENCE_SECONDS}"
-    run = train(corpus, tmp_path, timeout, ranks=2, before_update=(rank_0_ends_the_others, function)).ok(1)
-    assert f"Rank 0 waited {PATIENCE_SECONDS} s for another rank" in run.output
-    assert len(run.logged()) == 4
+def test_a_hung_rank_ends_the_run_soon_though_rank_0_may_work_alone_for_longer(corpus, tmp_path):
+    def hung(function):
+        timeout, hook = f"distributed_training.heartbeat_timeout={PATIENCE_SECONDS}", (rank_0_ends_the_others, function)
+        return train(corpus, tmp_path / function.__name__, timeout, ranks=2, before_update=hook)
+
+    with ThreadPoolExecutor() as threads:  # so that they wait at the same time
+        runs = list(threads.map(hung, (hang, hang_before_a_save, hang_with_two_exchanges_under_way)))
+    for run in runs:
+        assert f"Rank 0 waited {PATIENCE_SECONDS} s for another rank" in run.ok(1).output
+        assert len(run.logged()) == 4, run.folder
 
 
 def tell_timeout(trainer):

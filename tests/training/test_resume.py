@@ -16,7 +16,11 @@ from tests.runs import WITH_PICTURES, assert_same_weights, signal_at, train
         pytest.param(3, [], (1,), id="three-processes"),
         pytest.param(1, ["task.sharding_data=2", "optimization.update_freq=[2]"], (2, 3), id="shards-update-freq"),
         pytest.param(
-            2, ["task.sharding_data=2", "task.load_random_data_shard=true"], (1, 2), id="shards-two-processes"
+            2,
+            ["task.sharding_data=2", "task.load_random_data_shard=true"],
+            (1, 2),
+            id="shards-two-processes",
+            marks=pytest.mark.long,
         ),
         pytest.param(2, ["optimization.update_freq=[2]", "model.random_codebook=2"], (1, 2), id="two-update-freq"),
     ],

@@ -2,6 +2,7 @@
 
 import random
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -73,7 +74,7 @@ def minute_an_update(trainer, kill_at=0):
     """Moves the training clock on by a minute."""
     if not hasattr(trainer, "now"):
         trainer.now = progress.time.monotonic()
-        progress.time = type("Clock", (), {"monotonic": lambda: trainer.now})
+        progress.time = SimpleNamespace(monotonic=lambda: trainer.now, perf_counter=progress.time.perf_counter)
     trainer.now += 60
     signal_at(trainer, kill_at, signal.SIGKILL)
 

@@ -54,7 +54,7 @@ def test_a_checkpoint_holds_no_weights_of_a_teacher(whole):
     assert own == {"identity", "statistics"}
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_it_stops_and_resumes_bit_for_bit(corpus, clip_teacher, tmp_path, whole, ranks):
     options = (SHORT, distilling(TEACHER, clip_teacher), *["optimization.update_freq=[1]"] * (ranks > 1))
     whole = whole if ranks == 1 else train(corpus, tmp_path / "whole", *options, preset=SONGS, ranks=2).ok()
@@ -75,7 +75,7 @@ def test_the_contrastive_loss_depends_on_neither_merging_nor_the_ranks(corpus, t
         )
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_the_small_presets_resume_bit_for_bit_with_all_their_negatives(corpus, tmp_path, ranks):
     whole = train(corpus, tmp_path / "whole", preset=CNN, ranks=ranks).ok()
     train(corpus, tmp_path / "parts", preset=CNN, ranks=ranks, stop_at=2).ok(75)

@@ -1,5 +1,6 @@
 """The real trainer's update: merged, captured, and free of waits for the device."""
 
+import functools
 import math
 import threading
 
@@ -8,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from mert_plugin.training import checkpointing
+from mert_plugin.training.capture import Compiled
 from mert_plugin.training.passes import balanced, fitting
 from tests.helpers import write_corpus
 from tests.runs import UNMERGED, assert_same_weights, signal_at, train
@@ -149,9 +151,17 @@ def test_the_captured_step_is_the_same_update_in_few_whole_graphs(tmp_path, rank
 
 
 def test_a_failure_to_compile_falls_back_with_one_line(corpus, tmp_path, unmerged):
-    result = train(corpus, tmp_path, *STEADY, "task.capture=true", before_update=(with_backend, True)).ok()
+    result = train(corpus, tmp_path, *STEADY, "model.compile=true", before_update=(with_backend, True)).ok()
     assert result.output.count("could not be captured") == 1 and "Traceback" not in result.output
     assert_same_weights(result, unmerged, ROUNDING)
+
+
+def test_a_function_that_is_recompiled_too_often_goes_on_in_eager_mode(monkeypatch, caplog):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    compiled = Compiled("The step", lambda tensor, word: tensor + len(word), torch.device("cpu"))
+    with torch._dynamo.config.patch(recompile_limit=2):
+        assert [float(compiled(torch.zeros(()), "a" * n)) for n in range(5)] == [0, 1, 2, 3, 4]
+    assert caplog.text.count("recompiled too often") == 1
 
 
 def with_a_changing_value(trainer):
@@ -162,6 +172,7 @@ def with_a_changing_value(trainer):
         trainer.state.model.register_forward_pre_hook(lambda model, _: None if model.number >= 0 else 1 / 0)
 
 
+@pytest.mark.long
 def test_torchs_limit_on_graphs_does_not_end_a_run(corpus, tmp_path, unmerged):
     result = train(corpus, tmp_path, *STEADY, "model.compile=true", before_update=(with_a_changing_value,)).ok()
     assert result.output.count("recompiled too often") == 1 and "Traceback" not in result.output
