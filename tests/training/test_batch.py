@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import yaml
 
-from tests.helpers import MICRO, ROOT, mert, write_corpus
+from tests.helpers import MICRO, ROOT, write_corpus
 from tests.launch.test_plan import dry_run
-from tests.runs import UNMERGED, Run, hydra_train, launch_forked, train
+from tests.runs import UNMERGED, Launcher, hydra_train, train
 
 RELEASED = f"checkpoint.continue_once={ROOT}/tests/format_3/checkpoint.pt"  # two ranks, each with two clips an update
 CROP_HOURS = 0.4 / 3600
@@ -35,11 +35,9 @@ def test_fairseqs_command_accumulates_to_the_papers_batch(corpus, tmp_path, pres
     assert clips * crop / 24000 / 3600 == pytest.approx(hours, rel=0.01)
 
 
-def test_a_launched_run_has_the_batch_of_its_plan(corpus, tmp_path, like_a_preset, monkeypatch, capfd):
-    monkeypatch.setattr("mert_plugin.launch.command.launch", launch_forked)
+def test_a_launched_run_has_the_batch_of_its_plan(corpus, tmp_path, like_a_preset):
     arguments = ("--nproc-per-node=2", f"--batch-hours={12 * CROP_HOURS}", "optimization.max_update=1")
-    arguments += (f"--data={corpus}", f"--run-dir={tmp_path}/run", "common.cpu=true")
-    run = Run(tmp_path / "run", *mert(capfd, "launch", like_a_preset, *arguments)).ok()
+    run = Launcher(corpus, tmp_path / "run", *arguments, preset=like_a_preset).result().ok()
     assert "3 × 2 clips for each process" in run.output
     assert run.logged()[0]["bsz"] == 12
 
