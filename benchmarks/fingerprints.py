@@ -15,7 +15,7 @@ import numpy as np
 
 from mert_plugin.dsp.decoding import decode, windows
 from mert_plugin.dsp.degradations import gain, mp3
-from mert_plugin.dsp.fingerprints import Fingerprint, FingerprintIndex, compare, fingerprint_of
+from mert_plugin.dsp.fingerprints import Fingerprint, RecordingIndex, compare, fingerprint_of
 from mert_plugin.dsp.synthesis import synthesise, write_music
 
 RATE_HZ = 24000
@@ -70,11 +70,13 @@ def measure(paths: list[Path], seconds: int, kbps: int) -> None:
     print(", ".join(f"{name}: {1000 * spent / total:.2f} ms of CPU" for name, spent in cpu_seconds.items()), "a second")
     stored, keys = sum(len(track.to_bytes()) for track in tracks), sum(len(track.keys()) for track in tracks)
     print(f"{stored / total:.0f} bytes a second, {keys / len(tracks):.0f} keys a track")
-    index, joined = FingerprintIndex(tracks), set()
+    index, joined = RecordingIndex.in_memory(tracks), set()
     searches = [(name, index, own) for name, own in queries.items()]
-    searches.append(("MP3s of 3 s clips", FingerprintIndex([clip for clip, _ in clips]), [copy for _, copy in clips]))
+    searches.append(
+        ("MP3s of 3 s clips", RecordingIndex.in_memory([clip for clip, _ in clips]), [copy for _, copy in clips])
+    )
     for name, searched, own in searches:
-        found = [{position for position, _ in searched.find(query)} for query in own]
+        found = [{position for position, _ in matches} for matches in searched.find(own)]
         missed = [paths[position].name for position, some in enumerate(found) if position not in some]
         print(f"{name} found: {len(own) - len(missed)} of {len(own)}", *(["(not", *missed[:5], ")"] if missed else []))
         joined |= {frozenset((one, other)) for one, some in enumerate(found) for other in some - {one}}

@@ -1,5 +1,10 @@
-"""Which recordings a corpus has, by their sound or their digests."""
+"""The recordings that the corpora of a mixture share, found by their sound or else by their digests.
 
+No corpus's validation track is trained on through another corpus. A recording in several training sets counts once:
+it stays in the smallest, so that a small corpus that was given a high weight keeps all its music.
+"""
+
+import functools
 import itertools
 import logging
 import os
@@ -15,25 +20,24 @@ import numpy as np
 from mert_plugin.core.errors import UserError
 from mert_plugin.core.files import cache_folder, digest, locked, node_cache_folder, read_json, write_json
 from mert_plugin.core.parallel import in_threads
-from mert_plugin.data.catalog import (
-    CatalogReader,
-    open_record,
-)
+from mert_plugin.data.catalog import CatalogReader, Track, open_record
 from mert_plugin.data.corpus import REMOTE_THREADS, Corpus
 from mert_plugin.data.generations import RECORD
 from mert_plugin.data.layout import PackedLayout
 from mert_plugin.data.packed import PackedManifest
 from mert_plugin.data.unpacked import AnyManifest, track_folder_of
+from mert_plugin.dsp.fingerprints import Fingerprint
 
 logger = logging.getLogger(__name__)
 
-# Which recordings a corpus has, in a form that another corpus can be searched for.
+_VERSION = 2  # of the rule, and of the cached answers
+_SEARCHED_AT_ONCE = 10_000  # recordings, whose fingerprints are in memory together
 
 
 class Recording(NamedTuple):
     key: str  # identifies it in its own corpus: see `tracks_of`
     digests: tuple[str, ...]  # any of these identifies it in another corpus
-    track: Any = None  # its entry in the corpus's record, if that has fingerprints
+    fingerprint: Callable[[], Fingerprint | None] | None = None  # reads it, if its corpus has fingerprints
 
 
 class Found(NamedTuple):
@@ -57,17 +61,19 @@ def tracks_of(manifest: AnyManifest) -> Iterator[tuple[str, range]]:
         row = rows.stop
 
 
-class Catalogue(ABC):
+class _Recordings(ABC):
+    """The recordings of one corpus."""
+
     @abstractmethod
     def recordings(self, split: str) -> Iterator[Recording]:
         """The recordings in `train` or in `valid`."""
 
     @abstractmethod
-    def find(self, recordings: Sequence[Recording], source: "Catalogue") -> list[list[Found]]:
-        """For each of these recordings of `source`, the tracks here that share its audio."""
+    def find(self, recordings: Sequence[Recording]) -> list[list[Found]]:
+        """For each of these recordings of another corpus, the tracks here that share its audio."""
 
 
-class _ByDigest(Catalogue):
+class _ByDigest(_Recordings):
     """For a corpus without fingerprints. It finds tracks with the same samples, and clips that are the same file."""
 
     def __init__(self, corpus: Corpus) -> None:
@@ -100,48 +106,39 @@ class _ByDigest(Catalogue):
     def recordings(self, split: str) -> Iterator[Recording]:
         return iter(self._recordings[split])
 
-    def find(self, recordings: Sequence[Recording], source: Catalogue) -> list[list[Found]]:
+    def find(self, recordings: Sequence[Recording]) -> list[list[Found]]:
         return [[found for digest in each.digests for found in self._by_digest.get(digest, ())] for each in recordings]
 
 
-class _BySound(Catalogue):
-    """For a corpus whose record has fingerprints. It also finds re-encoded, quieter and trimmed copies."""
+class _BySound(_Recordings):
+    """For a corpus whose catalog has fingerprints. It also finds re-encoded, quieter and trimmed copies."""
 
-    def __init__(self, record: CatalogReader, is_packed: bool) -> None:
-        self._record, self._is_packed = record, is_packed
+    def __init__(self, catalog: CatalogReader, is_packed: bool) -> None:
+        self._catalog, self._is_packed = catalog, is_packed
 
-    def _key(self, track: Any) -> str:
-        return str(track.content if self._is_packed else track.place)
+    def _key(self, track: Track) -> str:
+        return track.content if self._is_packed else track.place
 
     def recordings(self, split: str) -> Iterator[Recording]:
-        return (Recording(self._key(track), tuple(track.digests), track) for track in self._record.tracks(split))
+        for track in self._catalog.tracks(split):
+            yield Recording(self._key(track), tuple(track.digests), functools.partial(self._catalog.fingerprint, track))
 
-    def find(self, recordings: Sequence[Recording], source: Catalogue) -> list[list[Found]]:
+    def find(self, recordings: Sequence[Recording]) -> list[list[Found]]:
         digests = ([digest for digest in each.digests if os.sep not in digest] for each in recordings)
-        same = ([track for digest in each for track in self._record.with_digest(digest)] for each in digests)
+        same = ([track for digest in each for track in self._catalog.with_digest(digest)] for each in digests)
         found = [[Found(self._key(track), track.split, True) for track in tracks] for tracks in same]
-        if isinstance(source, _BySound):
-            loaded = in_threads(source._record.fingerprint, [each.track for each in recordings], REMOTE_THREADS)
-            prints = {position: each for position, each in enumerate(loaded) if each}
-            for position, matches in zip(prints, self._record.find_all(list(prints.values()))):
-                found[position] += [
-                    Found(self._key(track), track.split, match.second_is_copy) for track, match in matches
-                ]
+        readers = {position: each.fingerprint for position, each in enumerate(recordings) if each.fingerprint}
+        loaded = in_threads(lambda read: read(), readers.values(), REMOTE_THREADS)
+        prints = {position: each for position, each in zip(readers, loaded) if each}
+        for position, matches in zip(prints, self._catalog.find_all(list(prints.values()))):
+            found[position] += [Found(self._key(track), track.split, match.second_is_copy) for track, match in matches]
         return found
 
 
 @contextmanager
-def open_catalogue(corpus: Corpus) -> Iterator[Catalogue]:
-    with open_record(corpus.layout.data) as record:
-        yield _BySound(record, isinstance(corpus.layout, PackedLayout)) if record else _ByDigest(corpus)
-
-
-# Music that the corpora of a mixture share.
-# No corpus's validation track is trained on through another corpus. A recording in several training sets counts once:
-# it stays in the smallest, so that a small corpus that was given a high weight keeps all its music.
-
-_VERSION = 2  # of the rule, and of the cached answers
-_SEARCHED_AT_ONCE = 10_000  # recordings, whose fingerprints are in memory together
+def _open_recordings(corpus: Corpus) -> Iterator[_Recordings]:
+    with open_record(corpus.layout.data) as catalog:
+        yield _BySound(catalog, isinstance(corpus.layout, PackedLayout)) if catalog else _ByDigest(corpus)
 
 
 class SharedMusic:
@@ -175,19 +172,19 @@ class SharedMusic:
         validation: list[set[str]] = [set() for _ in range(count)]
         copies: list[set[str]] = [set() for _ in range(count)]
         with ExitStack() as stack:
-            catalogues = [stack.enter_context(open_catalogue(corpus)) for corpus in self._corpora]
+            recordings = [stack.enter_context(_open_recordings(corpus)) for corpus in self._corpora]
             for one, other in itertools.permutations(range(count), 2):
-                validation[other] |= _trained_on(catalogues[one], "valid", catalogues[other])
+                validation[other] |= _trained_on(recordings[one], "valid", recordings[other])
                 if (sizes[one], one) < (sizes[other], other):
-                    copies[other] |= _trained_on(catalogues[one], "train", catalogues[other])
+                    copies[other] |= _trained_on(recordings[one], "train", recordings[other])
         return [{"validation": sorted(held), "copies": sorted(same - held)} for held, same in zip(validation, copies)]
 
 
-def _trained_on(source: Catalogue, split: str, target: Catalogue) -> set[str]:
+def _trained_on(source: _Recordings, split: str, target: _Recordings) -> set[str]:
     """The training tracks of `target` that `split` of `source` has too. For validation, a shared excerpt is enough."""
     recordings, keys = source.recordings(split), set()
     while some := list(itertools.islice(recordings, _SEARCHED_AT_ONCE)):
-        found = itertools.chain.from_iterable(target.find(some, source))
+        found = itertools.chain.from_iterable(target.find(some))
         keys |= {each.key for each in found if each.split == "train" and (each.is_copy or split == "valid")}
     return keys
 

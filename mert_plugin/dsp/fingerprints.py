@@ -1,20 +1,27 @@
-"""Acoustic fingerprints, and finding copies and excerpts among many of them."""
+"""Acoustic fingerprints: making and caching them, comparing two, and finding a recording's copies among many.
 
+A fingerprint is what stays the same when a recording is re-encoded, resampled, turned down or trimmed. It is a list of
+anchors, about three a second. An anchor lies at a peak of the spectral flux, so a trimmed copy has its anchors at the
+same places in the music. Its 128-bit code holds the signs of a two-dimensional cosine transform of the log spectrogram
+around it. The transform leaves out each band's mean, and with it level and EQ.
+"""
+
+import hashlib
 import struct
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import soxr
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft, ndimage, sparse
 
-# An acoustic fingerprint: what stays the same when a recording is re-encoded, resampled, turned down or trimmed.
-# A fingerprint is a list of anchors, about three a second. An anchor lies at a peak of the spectral flux, so a trimmed
-# copy has its anchors at the same places in the music. Its 128-bit code holds the signs of a two-dimensional cosine
-# transform of the log spectrogram around it. The transform leaves out each band's mean, and with it level and EQ.
+from mert_plugin.core.files import cache_folder, file_digest, whole_file
+from mert_plugin.core.parallel import in_threads
 
 VERSION = 1  # fingerprints are stored in corpora: any change to their values needs a new version
 RATE_HZ, WINDOW_SAMPLES, HOP_SAMPLES = 8000, 512, 128
@@ -34,6 +41,7 @@ _CHUNK_FRAMES, _CONTEXT_FRAMES = 2048, 64
 _PADDING = np.zeros(_CONTEXT_FRAMES * HOP_SAMPLES, np.float32)  # at both ends, so that a short clip has enough anchors
 _KEY_EVERY_SECONDS, _KEYS_OF_SHORT_CLIPS = 2, 64
 _HEADER = struct.Struct("<Bd")  # the version and the seconds
+_CACHE_VERSION = 2  # raise it when audio is decoded differently
 
 
 def _band_weights() -> np.ndarray:
@@ -57,7 +65,7 @@ _BAND_BASIS = np.cos(np.pi * (np.arange(_BANDS)[:, None] + 0.5) / _BANDS * np.ar
 _TIME_BASIS, _TIME_BASIS_SLOPE = _time_basis(0), _time_basis(0.5) - _time_basis(-0.5)
 
 
-def are_enough(frames: np.ndarray) -> bool:
+def _are_enough(frames: np.ndarray) -> bool:
     """Say whether anchors at these frames, in order, can identify a recording."""
     return len(frames) >= MIN_ANCHORS and int(frames[-1]) - int(frames[0]) >= MIN_SPAN_FRAMES
 
@@ -69,7 +77,7 @@ class Fingerprint:
 
     def __bool__(self) -> bool:
         """Silence, steady tones, single notes and very short clips have too few anchors to be recognised."""
-        return are_enough(self.anchors["frame"])
+        return _are_enough(self.anchors["frame"])
 
     def excerpt(self, start_s: float, end_s: float) -> "Fingerprint":
         """Return the fingerprint of a part of the audio, without the anchors whose patches reach outside it."""
@@ -190,12 +198,53 @@ def fingerprint_of(blocks: Iterable[np.ndarray], rate_hz: int) -> Fingerprint:
     return printer.finish()
 
 
-# Finding copies and excerpts of a recording among many fingerprints, without comparing all pairs.
-# An index maps each fingerprint's keys to its owner. Only the owners that share keys with a query are compared with it.
+class Sound(NamedTuple):
+    """What identifies the audio of a file, whatever its format."""
 
-Id = TypeVar("Id", bound=Hashable)
+    digest: str  # of the decoded samples
+    fingerprint: Fingerprint
 
-MOST_PER_KEY = 64  # a lookup may stop after this many rows of one key
+
+class FingerprintCache:
+    """The sound of each audio file, by the digest of its bytes. It may be deleted at any time.
+
+    A sound depends on the rate at which the file was decoded. It lies beside the features of audio at that rate.
+    """
+
+    def __init__(self, decoded_hz: int = RATE_HZ, root: Path | None = None) -> None:
+        self.decoded_hz, self.root = decoded_hz, root or cache_folder() / "features"
+        self._folder = self.root / f"{_CACHE_VERSION}-{decoded_hz}" / f"sounds-{VERSION}"
+
+    def get(self, file: str) -> Sound | None:
+        """Return None if the entry is missing or damaged."""
+        with suppress(OSError, ValueError):
+            samples, _, stored = (self._folder / file[:2] / file).read_bytes().partition(b"\n")
+            return Sound(samples.decode(), Fingerprint.from_bytes(stored))
+        return None
+
+    def add(self, file: str, blocks: Iterable[np.ndarray]) -> Sound:
+        """Compute a file's sound from all of its blocks, at `decoded_hz`."""
+        samples, printer = hashlib.sha256(), Fingerprinter(self.decoded_hz)
+        for block in printer.through(blocks):
+            samples.update(np.rint(block.clip(-1, 1) * 32767).astype(np.int16).tobytes())
+        sound, path = Sound(samples.hexdigest(), printer.finish()), self._folder / file[:2] / file
+        with suppress(OSError):  # a full or read-only cache only costs the next command some time
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with whole_file(path, sync=False) as out:
+                out.write(sound.digest.encode() + b"\n" + sound.fingerprint.to_bytes())
+        return sound
+
+    def of_file(self, path: Path) -> tuple[Fingerprint, str]:
+        """Return a file's fingerprint, and the digest of its bytes. It is decoded only if the cache lacks it."""
+        from mert_plugin.dsp.decoding import decode  # imports FFmpeg, which training does without
+
+        file = file_digest(path)
+        sound = self.get(file) or decode(path, self.decoded_hz, lambda blocks: self.add(file, blocks))
+        return sound.fingerprint, file
+
+
+# Comparing two fingerprints.
+
 MIN_SHARE_OF_SHORTER = 2 / 3  # the overlap over which two recordings are compared as wholes
 MIN_SHARE_OF_LONGER = 1 / 2  # that a copy covers; less makes an excerpt
 MOST_UNHELD_SHARE, MOST_UNHELD_SECONDS = 0.05, 10  # of a recording that another holds nearly all of
@@ -205,7 +254,6 @@ _MAX_BIT_ERRORS_OF_ANCHOR = 0.25
 _MIN_ALIKE_SHARE, _MIN_ALIKE_PER_SECOND = 0.6, 0.1  # of the anchors in the overlap
 _SLACK_FRAMES, _CODEC_DELAY_FRAMES = 2, 5
 _MOST_VOTERS, _MOST_OFFSETS = 256, 4
-_MOST_WITH_ONE_KEY = 32  # in a large index, one shared key is often chance
 # A copy's bit errors are even. They are averaged over a fifth of the anchors, within these limits, and an anchor
 # without a counterpart counts as fairly wrong.
 _LEAST_WINDOW, _MOST_WINDOW, _UNPAIRED_ERRORS, _MOST_COUNTED_ERRORS, _MOST_UNEVENNESS = 10, 40, 0.15, 0.3, 0.1
@@ -285,7 +333,7 @@ def _agree(frames: np.ndarray, errors: np.ndarray, seconds: float) -> bool:
     """Say whether two recordings mostly have the same anchors here, with nearly the same codes."""
     alike, paired = frames[errors <= _MAX_BIT_ERRORS_OF_ANCHOR], errors[~np.isnan(errors)]
     needed = max(_MIN_ALIKE_SHARE * (len(errors) + len(paired)) / 2, _MIN_ALIKE_PER_SECOND * seconds)
-    return len(alike) >= needed and are_enough(alike) and bool(paired.mean() <= MAX_BIT_ERRORS)
+    return len(alike) >= needed and _are_enough(alike) and bool(paired.mean() <= MAX_BIT_ERRORS)
 
 
 def _is_even(errors: np.ndarray) -> bool:
@@ -337,41 +385,58 @@ def compare(first: Fingerprint, second: Fingerprint) -> Match | None:
     return related
 
 
-def candidates(owners: Iterable[Id]) -> list[Id]:
-    """Choose whom to compare with, given the owner of each row that a lookup found. The likeliest come first."""
-    counts = Counter(owners).most_common()
-    several = sum(count > 1 for _, count in counts)
-    return [owner for owner, _ in counts[: several + _MOST_WITH_ONE_KEY]]
+# Searching many fingerprints, without comparing all pairs.
+
+MOST_PER_KEY = 64  # a lookup may stop after this many recordings with one key
+_MOST_WITH_ONE_KEY = 32  # in a large index, one shared key is often chance
+
+Lookup = Callable[[Sequence[Sequence[int]]], list[list[int]]]
 
 
-def find(
-    fingerprint: Fingerprint, lookup: Callable[[list[int]], Iterable[Id]], load: Callable[[Id], Fingerprint]
-) -> list[tuple[Id, Match]]:
-    """Search an index. `lookup` yields the owner of each row that has one of the keys, and `load` its fingerprint."""
-    owners = candidates(lookup(fingerprint.keys())) if fingerprint else []
-    return [(owner, match) for owner in owners if (match := compare(fingerprint, load(owner)))]
+class RecordingIndex:
+    """Finds the recordings that share audio with a fingerprint. Only those that share keys with it are compared.
 
+    Each recording has a number. The keys may lie in memory, or in the files of a corpus.
+    """
 
-class FingerprintIndex:
-    """An index in memory. A fingerprint's owner is its position in the sequence."""
+    def __init__(self, lookup: Lookup, load: Callable[[int], Fingerprint | None], threads: int = 1) -> None:
+        """For each list of keys, `lookup` gives a recording's number once for each of those keys that it has.
 
-    def __init__(self, fingerprints: Sequence[Fingerprint]) -> None:
-        self._fingerprints = fingerprints
-        own_keys = [np.array(fingerprint.keys(), np.int64) for fingerprint in fingerprints]
+        `load` gives a recording's fingerprint, or None if it is gone. `threads` hide the wait for a remote store.
+        """
+        self._lookup, self._load, self._threads = lookup, load, threads
+
+    @classmethod
+    def in_memory(cls, prints: Sequence[Fingerprint]) -> "RecordingIndex":
+        """Index these fingerprints. A recording's number is its position among them."""
+        own_keys = [np.array(each.keys(), np.int64) for each in prints]
         keys = np.concatenate([np.zeros(0, np.int64), *own_keys])
         order = np.argsort(keys, kind="stable")
-        self._keys = keys[order]
-        self._owners = np.repeat(np.arange(len(own_keys)), [len(own) for own in own_keys])[order]
+        keys, owners = keys[order], np.repeat(np.arange(len(own_keys)), list(map(len, own_keys)))[order]
 
-    def keys(self) -> np.ndarray:
-        return self._keys
+        def owners_of(wanted: Sequence[int]) -> list[int]:
+            starts, ends = (np.searchsorted(keys, np.array(wanted, np.int64), side) for side in ("left", "right"))
+            return list(owners[_ranges(starts, (ends - starts).clip(max=MOST_PER_KEY))].tolist())
 
-    def lookup(self, keys: list[int]) -> list[int]:
-        starts, ends = (np.searchsorted(self._keys, np.array(keys, np.int64), side) for side in ("left", "right"))
-        return list(self._owners[_ranges(starts, (ends - starts).clip(max=MOST_PER_KEY))].tolist())
+        return cls(lambda queries: list(map(owners_of, queries)), prints.__getitem__)
 
-    def candidates(self, fingerprint: Fingerprint) -> list[int]:
-        return candidates(self.lookup(fingerprint.keys())) if fingerprint else []
+    def candidates(self, prints: Sequence[Fingerprint], own: Sequence[int] = ()) -> list[list[int]]:
+        """For each fingerprint, the recordings to compare it with, likeliest first. `own` has one to skip for each."""
+        chosen = []
+        for position, hits in enumerate(self._lookup([each.keys() for each in prints])):
+            counts = Counter(hits)
+            if own:
+                del counts[own[position]]
+            several = sum(count > 1 for count in counts.values())
+            chosen.append([number for number, _ in counts.most_common()[: several + _MOST_WITH_ONE_KEY]])
+        return chosen
 
-    def find(self, fingerprint: Fingerprint) -> list[tuple[int, Match]]:
-        return find(fingerprint, self.lookup, self._fingerprints.__getitem__)
+    def find(self, prints: Sequence[Fingerprint], own: Sequence[int] = ()) -> list[list[tuple[int, Match]]]:
+        """For each fingerprint, the recordings that share its audio. All are looked up in one pass over the keys."""
+
+        def matches(query: tuple[Fingerprint, list[int]]) -> list[tuple[int, Match]]:
+            loaded = ((number, self._load(number)) for number in query[1])
+            return [(number, match) for number, other in loaded if other and (match := compare(query[0], other))]
+
+        queries = zip(prints, self.candidates(prints, own))
+        return list(in_threads(matches, queries, self._threads) if self._threads > 1 else map(matches, queries))

@@ -1,6 +1,5 @@
-"""The audio of a table row: a whole file, or the excerpt that its columns name."""
+"""The audio that a table names: whole files, or the excerpts that its columns mark."""
 
-import hashlib
 import math
 import re
 import tempfile
@@ -9,13 +8,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 from mert_plugin.core.errors import UserError
+from mert_plugin.core.parallel import in_threads
+from mert_plugin.core.processes import usable_cores
 from mert_plugin.dsp.decoding import Damage, DecodeError, decode
+from mert_plugin.dsp.fingerprints import Fingerprint, FingerprintCache
 from mert_plugin.evaluation.cells import is_missing, is_number, numbers
-from mert_plugin.evaluation.sheets import Cell, Sheet, each, words
-
-# Read the audio of a table row: a whole file, or an excerpt of it.
+from mert_plugin.evaluation.sheets import Cell, Sheet, each, refuse, words
+from mert_plugin.evaluation.suites import Task, read_suite
+from mert_plugin.prepare.library import find_audio
 
 OVERHANG_SECONDS = 0.5  # an excerpt may end this far after its file, since people round times
 _BLOCK_SAMPLES = 1 << 18
@@ -29,7 +32,7 @@ class Span(NamedTuple):
 WHOLE = Span()
 
 
-def unreadable(cell: Cell, path: Path, error: DecodeError) -> UserError:
+def _unreadable(cell: Cell, path: Path, error: DecodeError) -> UserError:
     return cell.error(f"{path} is {error}. Fix the file, or remove its row.")
 
 
@@ -39,7 +42,7 @@ def check_opens(cell: Cell, path: Path) -> None:
         if decode(path, 8000, lambda blocks: next(blocks, None)) is None:
             raise DecodeError("too short: it has no samples")
     except DecodeError as error:
-        raise unreadable(cell, path, error) from None
+        raise _unreadable(cell, path, error) from None
 
 
 class DecodedAudio:
@@ -49,21 +52,17 @@ class DecodedAudio:
         self._spool, self._rate_hz = tempfile.SpooledTemporaryFile(4 << 20), rate_hz  # noqa: SIM115
         self.damage = Damage()
         try:
-            self.digest = decode(path, rate_hz, self._keep, self.damage)  # of the samples
+            decode(path, rate_hz, self._keep, self.damage)
             self._samples = self._spool.tell() // 4
             if not self._samples:
                 raise DecodeError("too short: it has no samples")
         except DecodeError as error:
             self.close()
-            raise unreadable(cell, path, error) from None
+            raise _unreadable(cell, path, error) from None
 
-    def _keep(self, blocks: Iterator[np.ndarray]) -> str:
-        self._spool.truncate(self._spool.seek(0))
-        sound = hashlib.sha256()
+    def _keep(self, blocks: Iterator[np.ndarray]) -> None:
         for block in blocks:
             self._spool.write(block.tobytes())
-            sound.update(np.rint(block.clip(-1, 1) * 32767).astype(np.int16).tobytes())
-        return sound.hexdigest()
 
     def close(self) -> None:
         self._spool.close()
@@ -85,7 +84,39 @@ class DecodedAudio:
             yield np.frombuffer(self._spool.read(4 * min(_BLOCK_SAMPLES, end - start)), np.float32)
 
 
-# Read the columns that say which part of its audio file a row labels.
+class SuiteClip(NamedTuple):
+    """An audio file of a suite, as `mert prepare --exclude` knows it."""
+
+    name: str  # its path
+    fingerprint: Fingerprint
+    file_digest: str
+
+
+def _audio_cells(task: Task) -> list[Cell]:
+    if task.table.is_dir():  # of class folders
+        return [Cell(str(path), task.table, 0) for path in find_audio(task.table)]
+    sheet = Sheet(task.table, task.targets, encoding=task.encoding)
+    return [cell for cell in sheet.column(sheet.key) if cell.text]
+
+
+def suite_clips(suite: Path) -> list[SuiteClip]:
+    """Every file that a suite's tables name, in any split. A file counts whole, even if its rows are excerpts."""
+    cells = list(dict.fromkeys(cell for own in each(_audio_cells, read_suite(suite)) for cell in own))
+    by_path, cache = dict(zip(each(Cell.path, cells), cells)), FingerprintCache()
+
+    def clip(path: Path) -> SuiteClip | UserError:
+        try:
+            return SuiteClip(str(path), *cache.of_file(path))
+        except DecodeError as error:
+            return _unreadable(by_path[path], path, error)
+
+    results = in_threads(clip, by_path, usable_cores())
+    read = list(tqdm(results, "Fingerprinting the suite", len(by_path), unit="file", delay=2, disable=None))
+    refuse(result for result in read if isinstance(result, UserError))
+    return [result for result in read if isinstance(result, SuiteClip)]
+
+
+# The columns that say which part of its audio file a row labels.
 
 _ROLES = {
     **dict.fromkeys(("start", "begin", "onset", "from", "starttime", "tstart", "tmin", "t0"), "start"),

@@ -1,8 +1,12 @@
-"""The steps of an evaluation: extract features, find copies, choose folds, and fit and score the probes."""
+"""The steps of an evaluation: extract features, find copies, choose folds, and fit and score the probes.
+
+Then each model's corpus is searched for the scored rows, since pretraining on them may raise its score.
+"""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,27 +14,56 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from mert_plugin.config.task import TaskOptions
 from mert_plugin.core.errors import UserError
-from mert_plugin.core.files import cache_folder, digest, file_digest, read_json, write_json
+from mert_plugin.core.files import digest, file_digest, read_json, write_json
 from mert_plugin.core.processes import keep_freed_memory, usable_cores
-from mert_plugin.core.urls import location
-from mert_plugin.encoders import Family
-from mert_plugin.encoders.audio_encoder import AudioEncoder
+from mert_plugin.core.urls import Location, location
+from mert_plugin.data.catalog import CatalogReader, open_record
+from mert_plugin.dsp.fingerprints import Fingerprint, Sound
+from mert_plugin.encoders.checkpoints.format import TARGET, Checkpoint
 from mert_plugin.encoders.loading import OpenModel, device_for, trained_encoder, untrained_encoder
-from mert_plugin.evaluation.copies import Copies, Link, clip_fingerprints, find_copies, find_links, report_copies
-from mert_plugin.evaluation.features import Extraction, FeatureSource, Job, ModelSource, clip_key, hand_made
-from mert_plugin.evaluation.folds import Folds
-from mert_plugin.evaluation.overlap import Overlap, RowAudio, check_corpora, corpus_overlaps
-from mert_plugin.evaluation.probes import Network
-from mert_plugin.evaluation.scoring import SCORING_VERSION, ProbeResult, Scorer, mean_over_seeds, transposed_copies
+from mert_plugin.evaluation.features import (
+    Extraction,
+    FeatureCache,
+    FeatureSource,
+    Job,
+    ModelIdentity,
+    ModelSource,
+    clip_key,
+    hand_made,
+)
+from mert_plugin.evaluation.folds import Copies, Folds, Link, clip_fingerprints, find_copies, find_links, report_copies
+from mert_plugin.evaluation.scoring import (
+    SCORING_VERSION,
+    Network,
+    ProbeResult,
+    Scorer,
+    mean_over_seeds,
+    transposed_copies,
+)
 from mert_plugin.evaluation.sheets import Faults, each
-from mert_plugin.evaluation.store import FeatureCache, Sound
 from mert_plugin.evaluation.suites import Task
 from mert_plugin.evaluation.table import Table, read_tables
+
+logger = logging.getLogger(__name__)
 
 UNTRAINED = "untrained"
 
 Tick = Callable[[], None]  # is called often, and may raise to stop the work
+
+
+class RowAudio(NamedTuple):
+    """What a corpus may know a row's audio by."""
+
+    file_digest: str
+    fingerprints: tuple[Fingerprint, ...]  # of its file, and of its excerpt if it is one
+
+
+@dataclass(frozen=True)
+class Overlap:
+    rows: int  # scored rows whose recording is in the corpus
+    training_rows: int  # those of them that are in its training split
 
 
 @dataclass(frozen=True)
@@ -64,17 +97,12 @@ def models_and_baselines(
     """There is one untrained baseline for each distinct network among `with_baselines`, or else among all."""
     untrained: dict[str, FeatureSource] = {}
     for name, checkpoint in (with_baselines or checkpoints).items():
-        if (encoder := untrained_encoder(checkpoint)) is not None and (key := _network(encoder)) not in untrained:
-            untrained[key] = ModelSource(f"{UNTRAINED} {name}" if untrained else UNTRAINED, encoder, device, precision)
+        encoder = untrained_encoder(checkpoint)
+        if encoder is not None and (identity := ModelIdentity.of(encoder)).network not in untrained:
+            title = f"{UNTRAINED} {name}" if untrained else UNTRAINED
+            untrained[identity.network] = ModelSource(title, encoder, device, precision, identity)
     models = [ModelSource(name, trained_encoder(own), device, precision) for name, own in checkpoints.items()]
     return [*models], [*hand_made(device), *untrained.values()]
-
-
-def _network(encoder: AudioEncoder) -> str:
-    """Identify what an encoder computes. Options of training, such as its masks, do not count."""
-    family = getattr(encoder, "family", None)
-    options = [getattr(family.options, name) for name in family.weight_options] if isinstance(family, Family) else []
-    return digest(encoder.identity, type(encoder).__name__, options)
 
 
 class Evaluation:
@@ -119,45 +147,6 @@ class Evaluation:
         """Name each row's audio by the bytes of its file, its excerpt and the change applied to it."""
         return [clip_key(file, table.span(row), change) for row, file in enumerate(self._file_digests(table))]
 
-    def extract(
-        self,
-        sources: Sequence[FeatureSource],
-        device: torch.device,
-        cache: Path | None = None,
-        tick: Tick = lambda: None,
-    ) -> FeatureCache:
-        """Compute the features that the cache lacks. Refuse a table that has the same samples in two splits."""
-        store = FeatureCache(
-            cache or cache_folder() / "features", max(source.framing.sample_rate_hz for source in sources)
-        )
-        extraction = Extraction(sources, store, device, tick, with_sounds=not self._sounds)
-        extraction.run(list(self._jobs.values()), min(8, usable_cores()))
-        self._sounds = self._sounds or {file: store.read_sound(file) for file in set(self._digests.values())}
-        digests = [[sound.digest for sound in self._file_sounds(table)] for table in self._tables]
-        each(lambda pair: pair[0].refuse_leaks(pair[1], "the same samples"), zip(self._tables, digests))
-        return store
-
-    def copies(self, table: Table, store: FeatureCache) -> Copies:
-        """Find the copies among a table's rows, after `extract`. The search is cached with the features."""
-        sounds, file = self._file_sounds(table), store.links_file(self.clip_keys(table))
-        try:
-            links = [Link(*link) for link in read_json(file)]
-        except (UserError, TypeError):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            write_json(file, links := find_links(table, sounds))
-        return find_copies(table, sounds, links)
-
-    def divide(self, table: Table, store: FeatureCache) -> tuple[Copies, Folds]:
-        """Choose folds that keep the copies of a recording together and count them once."""
-        report_copies(table, copies := self.copies(table, store))
-        return copies, Folds(table, copies.recordings, copies.left_out)
-
-    def scored_clips(self, outcome: TaskResults) -> list[RowAudio]:
-        """Describe the scored rows of a task, for `corpus_overlaps`."""
-        files, sounds = self._file_digests(outcome.table), self._file_sounds(outcome.table)
-        excerpts = clip_fingerprints(outcome.table, sounds)
-        return [RowAudio(files[row], (sounds[row].fingerprint, excerpts[row])) for row in outcome.folds.scored]
-
     def run(
         self,
         models: Sequence[FeatureSource],
@@ -166,57 +155,146 @@ class Evaluation:
         cache: Path | None = None,
         tick: Tick = lambda: None,
     ) -> list[TaskResults]:
-        sources = [*models, *baselines]
-        self._store = store = self.extract(sources, device, cache, tick)
-        self._divisions = self._divisions or each(lambda table: self.divide(table, store), self._tables)
+        self.extract(sources := [*models, *baselines], device, cache, tick)
+        self._divisions = self._divisions or each(self.divide, self._tables)
         outcomes = []
         for table, (copies, folds) in zip(self._tables, self._divisions):
-            results = self.results(table, folds, sources, store, tick)
+            results = self.results(table, folds, sources, tick)
             of_models, of_baselines = ({one.name: results[one.key] for one in some} for some in (models, baselines))
             outcomes.append(TaskResults(table, copies, folds, of_models, of_baselines))
         return outcomes
 
+    def extract(
+        self,
+        sources: Sequence[FeatureSource],
+        device: torch.device,
+        cache: Path | None = None,
+        tick: Tick = lambda: None,
+    ) -> FeatureCache:
+        """Compute the features that the cache lacks. Refuse a table that has the same samples in two splits.
+
+        The methods below work on these features.
+        """
+        self._cache = FeatureCache(max(source.framing.sample_rate_hz for source in sources), cache)
+        extraction = Extraction(sources, self._cache, self._sounds, device, tick)
+        extraction.run(list(self._jobs.values()), min(8, usable_cores()))
+        digests = [[sound.digest for sound in self._file_sounds(table)] for table in self._tables]
+        each(lambda pair: pair[0].refuse_leaks(pair[1], "the same samples"), zip(self._tables, digests))
+        return self._cache
+
+    def copies(self, table: Table) -> Copies:
+        """Find the copies among a table's rows. The search is cached with the features."""
+        sounds, file = self._file_sounds(table), self._cache.links_file(self.clip_keys(table))
+        try:
+            links = [Link(*link) for link in read_json(file)]
+        except (UserError, TypeError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_json(file, links := find_links(table, sounds))
+        return find_copies(table, sounds, links)
+
+    def divide(self, table: Table) -> tuple[Copies, Folds]:
+        """Choose folds that keep the copies of a recording together and count them once."""
+        report_copies(table, copies := self.copies(table))
+        return copies, Folds(table, copies.recordings, copies.left_out)
+
     def _scorer(
-        self, table: Table, folds: Folds, source: FeatureSource, store: FeatureCache, tick: Tick
+        self, table: Table, folds: Folds, source: FeatureSource, tick: Tick
     ) -> tuple[Scorer, list[str], list[int]]:
         """Return a task's scorer, the clips whose features it wants, and the number of samples in each."""
         clips, files = self.clip_keys(table), self._file_digests(table)
         for changed in (self.clip_keys(table, change) for change in self._changes):
             clips += [changed[row] for row in folds.scored]
         clips += [clip_key(files[row], table.span(row), semitones) for row, semitones in transposed_copies(table)]
-        counts = store.counts(source.key, table.kind.rate_hz, clips)
+        counts = self._cache.counts(source.key, table.kind.rate_hz, clips)
         return Scorer(table, folds, counts, tick, self._changes), clips, counts
 
-    def final_probe(self, outcome: TaskResults, source: FeatureSource) -> tuple[Network, np.ndarray, np.ndarray]:
-        """After `run`, fit the probe that it chose for a model. The result is that of `Scorer.final`."""
-        result, rate_hz = outcome.models[source.name], outcome.table.kind.rate_hz
-        scorer, clips, counts = self._scorer(outcome.table, outcome.folds, source, self._store, lambda: None)
-        with closing(self._store.layers(source.key, rate_hz, clips, counts)) as layers:
-            return scorer.final(next(itertools.islice(layers, result.layer, None)), result.penalty)
-
     def results(
-        self,
-        table: Table,
-        folds: Folds,
-        sources: Sequence[FeatureSource],
-        store: FeatureCache,
-        tick: Tick = lambda: None,
+        self, table: Table, folds: Folds, sources: Sequence[FeatureSource], tick: Tick = lambda: None
     ) -> dict[str, ProbeResult]:
         """Probe each source, or read its result from the cache. The results are keyed by `FeatureSource.key`."""
         kind, results = table.kind, {}
-        scorer, clips, counts = self._scorer(table, folds, sources[0], store, tick)
+        scorer, clips, counts = self._scorer(table, folds, sources[0], tick)
         resamples = folds.resamples(kind.resamples)
         division = table.splits, table.folds, folds.groups.tolist(), sorted(folds.left_out)
         task = digest(SCORING_VERSION, kind.name, kind.truth, table.task.probe, clips, *division)
         for source in sources:
-            file = store.folder / source.key / f"{task}.json"
+            file = self._cache.folder / source.key / f"{task}.json"
             with suppress(UserError, TypeError):
                 results[source.key] = ProbeResult(**read_json(file))
                 continue
-            result = scorer.result(store.layers(source.key, kind.rate_hz, clips, counts), resamples)
+            result = scorer.result(self._cache.layers(source.key, kind.rate_hz, clips, counts), resamples)
             write_json(file, vars(result))
             results[source.key] = result
         return results
+
+    def final_probe(self, outcome: TaskResults, source: FeatureSource) -> tuple[Network, np.ndarray, np.ndarray]:
+        """Fit the probe that `run` chose for a model. The result is that of `Scorer.final`."""
+        result, rate_hz = outcome.models[source.name], outcome.table.kind.rate_hz
+        scorer, clips, counts = self._scorer(outcome.table, outcome.folds, source, lambda: None)
+        with closing(self._cache.layers(source.key, rate_hz, clips, counts)) as layers:
+            return scorer.final(next(itertools.islice(layers, result.layer, None)), result.penalty)
+
+    def scored_clips(self, outcome: TaskResults) -> list[RowAudio]:
+        """Describe the scored rows of a task, for `corpus_overlaps`."""
+        files, sounds = self._file_digests(outcome.table), self._file_sounds(outcome.table)
+        excerpts = clip_fingerprints(outcome.table, sounds)
+        return [RowAudio(files[row], (sounds[row].fingerprint, excerpts[row])) for row in outcome.folds.scored]
+
+
+@contextmanager
+def _searchable(corpus: Location) -> Iterator[CatalogReader]:
+    with open_record(corpus) as catalog:
+        if catalog is None:
+            raise UserError(f"{corpus} has no fingerprints. If `mert prepare` made it, run that again to add them.")
+        yield catalog
+
+
+def _named_corpora(model: OpenModel) -> list[Location]:
+    """Return the corpora that a checkpoint names. Exports, fine-tuned and other people's models name none."""
+    if not isinstance(model, Checkpoint) or model.task.data == TaskOptions.data or TARGET in model.task_state:
+        return []
+    for corpus in model.task.corpora:
+        # A checkpoint may come from anyone, so it does not get to choose which servers are contacted.
+        if not isinstance(corpus, Path):
+            raise UserError(f"It is at a URL. To search it, add --corpus {corpus}")
+        if not corpus.is_dir():
+            raise UserError(f"{corpus} is not on this machine. If it has moved, give it with --corpus.")
+    return list(model.task.corpora)
+
+
+def _splits_in(corpus: Location, clips: Sequence[RowAudio]) -> list[set[str]]:
+    """Return the splits of the corpus that hold each clip's recording."""
+    with _searchable(corpus) as catalog:
+        prints = list(dict.fromkeys(fingerprint for clip in clips for fingerprint in clip.fingerprints if fingerprint))
+        by_sound = {own: {track.split for track, _ in found} for own, found in zip(prints, catalog.find_all(prints))}
+        return [
+            set().union(*(by_sound.get(own, ()) for own in clip.fingerprints))
+            or {track.split for track in catalog.with_digest(clip.file_digest)}
+            for clip in clips
+        ]
+
+
+def corpus_overlaps(
+    models: Mapping[str, OpenModel], tasks: Sequence[Sequence[RowAudio]], given: Sequence[Location] = ()
+) -> list[dict[str, Overlap]]:
+    """Return, for each task's scored clips, the overlap of each model whose corpus is at hand.
+
+    `given` replaces the corpora that the checkpoints name. Each corpus is searched once.
+    """
+    clips = list(dict.fromkeys(clip for own in tasks for clip in own))
+    searched: dict[Location, dict[RowAudio, set[str]]] = {}
+    overlaps: list[dict[str, Overlap]] = [{} for _ in tasks]
+    for name, model in models.items():
+        try:
+            corpora = given or _named_corpora(model)
+            searched |= {new: dict(zip(clips, _splits_in(new, clips))) for new in corpora if new not in searched}
+        except (UserError, OSError) as error:
+            logger.info("The corpus of %s was not searched for the scored rows. %s", name, error)
+            continue
+        for overlap, own in zip(overlaps, tasks) if corpora else ():
+            splits = [set().union(*(searched[corpus][clip] for corpus in corpora)) for clip in own]
+            overlap[name] = Overlap(sum(map(bool, splits)), sum("train" in each for each in splits))
+    return overlaps
 
 
 class Evaluated(NamedTuple):
@@ -235,7 +313,9 @@ def evaluate(
 ) -> Evaluated:
     """Score models beside the baselines, and search their corpora, or else `corpora`, for the scored rows."""
     keep_freed_memory()
-    check_corpora(given := list(map(location, corpora)))
+    for corpus in (given := list(map(location, corpora))):
+        with _searchable(corpus):  # or else it is refused, before any features are computed
+            pass
     evaluation, device = Evaluation(read_tables(tasks), changes), device_for(precision)
     models, baselines = models_and_baselines(checkpoints, device, precision, with_baselines)
     outcomes = evaluation.run(models, baselines, device)

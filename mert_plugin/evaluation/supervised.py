@@ -27,8 +27,8 @@ from mert_plugin.encoders.loading import OpenModel, encoder_of, subclass_name
 from mert_plugin.evaluation.clips import DecodedAudio
 from mert_plugin.evaluation.folds import Folds
 from mert_plugin.evaluation.kinds import Beats, Segments
-from mert_plugin.evaluation.probes import Network
 from mert_plugin.evaluation.run import TaskResults
+from mert_plugin.evaluation.scoring import Network
 from mert_plugin.evaluation.sheets import each, refuse
 from mert_plugin.evaluation.table import UNUSED, Table, rows_by_clip
 from mert_plugin.inference.export.model_card import Score

@@ -18,8 +18,8 @@ from tqdm import tqdm
 from mert_plugin.core.errors import listed
 from mert_plugin.core.parallel import in_threads
 from mert_plugin.core.processes import usable_cores
-from mert_plugin.dsp.decoding import DecodeError, decode, quality_of
-from mert_plugin.dsp.fingerprints import ANCHOR, RATE_HZ, Fingerprint, FingerprintIndex, compare, fingerprint_of
+from mert_plugin.dsp.decoding import DecodeError, quality_of
+from mert_plugin.dsp.fingerprints import ANCHOR, Fingerprint, FingerprintCache, RecordingIndex, compare
 from mert_plugin.inference.results import JournalEntry, read_fingerprint
 from mert_plugin.inference.search import Index, StalenessCheck
 
@@ -47,8 +47,8 @@ class _Fingerprints(Sequence[Fingerprint]):
 
     @staticmethod
     def _from_audio(track: JournalEntry) -> Fingerprint:
-        with suppress(DecodeError):
-            return decode(Path(track.audio), RATE_HZ, lambda blocks: fingerprint_of(blocks, RATE_HZ))
+        with suppress(DecodeError, OSError):
+            return FingerprintCache().of_file(Path(track.audio))[0]
         return _UNKNOWN
 
     def __len__(self) -> int:
@@ -58,8 +58,8 @@ class _Fingerprints(Sequence[Fingerprint]):
         return self._made[number] if number in self._made else self._stored(self._tracks[number])
 
 
-def groups_of_copies(
-    prints: Sequence[Fingerprint], counts: Callable[[int], bool], quality: Callable[[int], Any] = lambda number: 0
+def _groups_of_copies(
+    prints: Sequence[Fingerprint], counts: Callable[[int], bool], quality: Callable[[int], Any]
 ) -> list[list[int]]:
     """Return groups of positions in `prints`. Those that `counts` rejects are left out.
 
@@ -67,9 +67,8 @@ def groups_of_copies(
     recording joins a group only if it also matches the shortest one there. So two pieces are not joined through a
     medley that holds both; each forms a group with the medley.
     """
-    index, groups = FingerprintIndex(prints), []
+    index, groups = RecordingIndex.in_memory(prints), []
     groups_of: dict[int, list[list[int]]] = {}  # for each recording so far
-
     compared = functools.lru_cache(maxsize=1024)(lambda one, other: compare(prints[one], prints[other]))
 
     def is_copy(number: int, of: int) -> bool:
@@ -78,7 +77,7 @@ def groups_of_copies(
 
     longest_first = np.argsort([-each.seconds for each in prints], kind="stable").tolist()
     for number in tqdm(longest_first, "Comparing", unit="track", delay=3, mininterval=1):
-        others = [other for other in index.candidates(prints[number]) if other in groups_of]
+        others = [other for other in index.candidates([prints[number]])[0] if other in groups_of]
         original = next((other for other in others if is_copy(number, other) and counts(other)), None)
         groups_of[number] = []
         if original is None or not counts(number):
@@ -113,7 +112,7 @@ def duplicates(index: Index) -> list[list[str]]:
         return list(real.values())
 
     prints = _Fingerprints(index.folder, [tracks[0] for tracks in recordings])
-    groups = groups_of_copies(prints, lambda number: bool(paths(number)), lambda n: quality_of(Path(paths(n)[0])))
+    groups = _groups_of_copies(prints, lambda number: bool(paths(number)), lambda n: quality_of(Path(paths(n)[0])))
     grouped = {number for group in groups for number in group}
     groups += [[number] for number, tracks in enumerate(recordings) if len(tracks) > 1 and number not in grouped]
     named = [[path for number in group for path in paths(number)] for group in groups]

@@ -25,9 +25,8 @@ from mert_plugin.encoders import family_of
 from mert_plugin.encoders.checkpoints.format import Checkpoint, weights_identity
 from mert_plugin.encoders.checkpoints.sources import read_source
 from mert_plugin.encoders.loading import best_device, encoder_of, release_gpu_memory, subclass_name
-from mert_plugin.evaluation.copies import named_pairs
 from mert_plugin.evaluation.features import ModelSource
-from mert_plugin.evaluation.folds import Folds
+from mert_plugin.evaluation.folds import Folds, named_pairs
 from mert_plugin.evaluation.kinds import Beats, Kind, Metrics, Segments
 from mert_plugin.evaluation.run import Evaluation
 from mert_plugin.evaluation.scoring import Interval, interval
@@ -208,9 +207,10 @@ class Finetuning:
         if earlier := self._output.earlier:
             earlier.settings.setdefault(_RANK, 0)  # the earlier releases had no LoRA
         self._output.require_same(work)
-        store, begun = evaluation.extract([frozen], best_device()), with_stored_splits(table, self._folder / "data")
-        self._table = begun or with_splits(table, evaluation.divide(table, store)[1])
-        copies = evaluation.copies(self._table, store)
+        evaluation.extract([frozen], best_device())
+        begun = with_stored_splits(table, self._folder / "data")
+        self._table = begun or with_splits(table, evaluation.divide(table)[1])
+        copies = evaluation.copies(self._table)
         if begun and copies.leaks:
             logger.warning(
                 "This fine-tuning keeps the splits that it began with, but they share recordings, so its score is "
@@ -218,7 +218,7 @@ class Finetuning:
                 named_pairs(begun, copies.leaks),
             )
         self._folds = Folds(self._table, copies.recordings)
-        self._probe = evaluation.results(self._table, self._folds, [frozen], store)[frozen.key]
+        self._probe = evaluation.results(self._table, self._folds, [frozen])[frozen.key]
         return work
 
     def plan(self) -> Plan:

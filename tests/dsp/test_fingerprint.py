@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mert_plugin.dsp.degradations import CHANGES, mp3
-from mert_plugin.dsp.fingerprints import MOST_PER_KEY, Fingerprint, FingerprintIndex, compare, find, fingerprint_of
+from mert_plugin.dsp.fingerprints import MOST_PER_KEY, Fingerprint, RecordingIndex, compare, fingerprint_of
 from mert_plugin.dsp.synthesis import _TIMBRES, _note, synthesise
 
 RATE_HZ = 24000
@@ -43,6 +43,10 @@ def library():
     return [of(song()), *(of(piece(seed, 3)) for seed in range(60))]
 
 
+def found_in(prints, audio):
+    return RecordingIndex.in_memory(prints).find([of(audio)])[0]
+
+
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_copy_is_a_copy(change):
     assert compare(of(excerpt(0, 8)), of(CHANGES[change](excerpt(0, 8), RATE_HZ))).is_copy
@@ -54,27 +58,26 @@ def test_a_copy_at_another_sample_rate_is_a_copy(rate_hz):
 
 
 def test_a_quiet_and_trimmed_mp3_is_found_with_its_offset():
-    [(position, match)] = FingerprintIndex(library()).find(of(mp3(excerpt(9.377, 58) / 4, RATE_HZ)))
+    [(position, match)] = found_in(library(), mp3(excerpt(9.377, 58) / 4, RATE_HZ))
     assert (position, match.is_copy) == (0, True)
     assert match.offset_seconds == pytest.approx(-9.377, abs=0.03)
 
 
 @pytest.mark.parametrize("seconds", [8, 25])
 def test_an_excerpt_is_found_in_its_track_but_is_no_copy(seconds):
-    [(position, match)] = FingerprintIndex(library()).find(of(mp3(excerpt(21.3, 21.3 + seconds), RATE_HZ)))
+    [(position, match)] = found_in(library(), mp3(excerpt(21.3, 21.3 + seconds), RATE_HZ))
     assert (position, match.is_copy) == (0, False)
     assert match.seconds == pytest.approx(seconds)
 
 
 def test_a_track_finds_its_excerpts():
-    index = FingerprintIndex([of(excerpt(start, start + 8)) for start in (1.1, 30.2, 50.3)])
-    assert sorted(position for position, _ in index.find(library()[0])) == [0, 1, 2]
+    excerpts = [of(excerpt(start, start + 8)) for start in (1.1, 30.2, 50.3)]
+    assert sorted(position for position, _ in found_in(excerpts, song())) == [0, 1, 2]
 
 
 def test_each_clip_of_three_seconds_is_found_by_its_mp3_and_by_no_other():
-    index = FingerprintIndex(library()[1:])
-    found = [[position for position, _ in index.find(of(mp3(piece(seed, 3), RATE_HZ)))] for seed in range(60)]
-    assert found == [[seed] for seed in range(60)]
+    found = RecordingIndex.in_memory(library()[1:]).find([of(mp3(piece(seed, 3), RATE_HZ)) for seed in range(60)])
+    assert [[position for position, _ in matches] for matches in found] == [[seed] for seed in range(60)]
 
 
 def test_different_pieces_do_not_match_even_when_compared_directly():
@@ -130,7 +133,8 @@ def test_an_index_in_sqlite_loads_only_the_tracks_that_share_keys():
         loaded.append(track)
         return Fingerprint.from_bytes(library()[track].to_bytes())
 
-    assert [track for track, _ in find(of(mp3(excerpt(3, 20), RATE_HZ)), lookup, load)] == [0]
+    index = RecordingIndex(lambda queries: list(map(lookup, queries)), load)
+    assert [track for track, _ in index.find([of(mp3(excerpt(3, 20), RATE_HZ))])[0]] == [0]
     assert loaded == [0]
     database.close()
 

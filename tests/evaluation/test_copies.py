@@ -10,8 +10,8 @@ import yaml
 
 from mert_plugin.core.errors import UserError
 from mert_plugin.core.outputs import claimed
+from mert_plugin.dsp.fingerprints import Fingerprinter
 from mert_plugin.dsp.synthesis import synthesise
-from mert_plugin.evaluation import features
 from mert_plugin.evaluation.features import hand_made
 from mert_plugin.evaluation.run import Evaluation
 from mert_plugin.evaluation.suites import Task, read_suite
@@ -124,8 +124,8 @@ def test_excerpts_of_two_copies_share_a_fold_and_equal_ones_count_once(music, tm
 
 
 def test_scores_during_training_fingerprint_the_audio_only_once(music, tmp_path, monkeypatch):
-    calls, fingerprint_of = [], features.fingerprint_of
-    monkeypatch.setattr(features, "fingerprint_of", lambda *given: calls.append(1) or fingerprint_of(*given))
+    calls, finish = [], Fingerprinter.finish
+    monkeypatch.setattr(Fingerprinter, "finish", lambda printer: calls.append(1) or finish(printer))
     evaluation = Evaluation([table_with(tmp_path, "path,label", rows(music, "flac", range(12)))])
     for validation in ("first", "second"):
         evaluation.run(hand_made(CPU)[:1], [], CPU, tmp_path / validation)

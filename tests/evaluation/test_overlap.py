@@ -10,7 +10,7 @@ import soundfile
 from mert_plugin.cli.main import main
 from mert_plugin.dsp.synthesis import synthesise
 from mert_plugin.encoders.checkpoints.sources import read_source
-from mert_plugin.evaluation.overlap import corpus_overlaps
+from mert_plugin.evaluation.run import corpus_overlaps
 from tests.helpers import FAST, mert
 from tests.runs import train
 

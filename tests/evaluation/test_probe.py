@@ -15,9 +15,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import mert_plugin
-from mert_plugin.evaluation import builders, clips, features, probes
-from mert_plugin.evaluation.features import Extraction, Job, ModelSource, hand_made
-from mert_plugin.evaluation.store import FeatureCache
+from mert_plugin.evaluation import builders, clips, features, scoring
+from mert_plugin.evaluation.features import Extraction, FeatureCache, Job, ModelSource, hand_made
 from tests.evaluation.conftest import ROWS, pitch_hz
 from tests.helpers import assert_close, mert, tone
 
@@ -49,7 +48,7 @@ def test_a_probe_with_its_baselines_table_and_plot(finished_run, notes, tmp_path
 
 
 def test_each_layers_score_is_that_of_a_probe_made_by_hand(finished_run, notes, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(probes, "RIDGES", (0.1,))
+    monkeypatch.setattr(scoring, "RIDGES", (0.1,))
     labels, is_test = np.array([f"c{number // 6 % 2}" for number in range(30)]), np.arange(30) % 5 < 2
     rows = [
         (notes / path, label, "test" if test else "train") for (path, *_), label, test in zip(ROWS, labels, is_test)
@@ -120,8 +119,8 @@ def test_two_models_share_one_pass_and_a_second_run_needs_none(finished_run, not
 
 
 def extracted(sources, files, folder, rates):
-    store, jobs = FeatureCache(folder, 24000), [Job(None, file, file.stem * 2, set(rates)) for file in files]
-    Extraction(sources, store, CPU, lambda: None).run(jobs, threads=1)
+    store, jobs = FeatureCache(24000, folder), [Job(None, file, file.stem * 2, set(rates)) for file in files]
+    Extraction(sources, store, {}, CPU, lambda: None).run(jobs, threads=1)
     return lambda source, rate, job: np.stack(
         list(store.layers(source.key, rate, [jobs[job].digest], store.counts(source.key, rate, [jobs[job].digest])))
     )

@@ -8,9 +8,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from mert_plugin.dsp.music import KEYS
-from mert_plugin.evaluation import probes
-from mert_plugin.evaluation.copies import Copies
-from mert_plugin.evaluation.folds import Folds
+from mert_plugin.evaluation import scoring
+from mert_plugin.evaluation.folds import Copies, Folds
 from mert_plugin.evaluation.report import differences
 from mert_plugin.evaluation.run import TaskResults
 from mert_plugin.evaluation.scoring import Scorer, transposed_copies
@@ -88,10 +87,10 @@ def test_the_linear_probe_is_scikit_learns_ridge(rows):
     fit, other, targets = 5 + rng.normal(size=(rows, 20)), 5 + rng.normal(size=(7, 20)), rng.normal(size=(rows, 3))
     fit[: rows // 3] += 3 * rng.normal(size=20)
     parts = [
-        probes.Part(fit[own].astype(np.float32), targets[own]) for own in np.split(np.arange(rows), [1, rows // 3])
+        scoring.Part(fit[own].astype(np.float32), targets[own]) for own in np.split(np.arange(rows), [1, rows // 3])
     ]
-    found = probes.outputs(probes.linear(parts, "numbers"), probes.Part(other.astype(np.float32), None))
-    for ridge, outputs in zip(probes.RIDGES, found, strict=True):
+    found = scoring.outputs_of(scoring.linear(parts, "numbers"), scoring.Part(other.astype(np.float32), None))
+    for ridge, outputs in zip(scoring.RIDGES, found, strict=True):
         expected = make_pipeline(StandardScaler(), Ridge(ridge * rows)).fit(fit, targets).predict(other)
         np.testing.assert_allclose(outputs, expected, atol=1e-4)
 
@@ -137,7 +136,9 @@ def test_planted_features_score_near_the_top_and_shuffled_labels_near_chance(tmp
 def test_only_the_mlp_finds_what_is_not_linear(tmp_path):
     points = np.random.default_rng(0).normal(size=(1, 600, 2))
     cells, splits = (points[0].prod(axis=1) > 0).astype(int), ["train", "train", "valid", "test"] * 150
-    linear, mlp = (result(table_of(tmp_path, "class", cells, name, split=splits), points) for name in probes.BY_NAME)
+    linear, mlp = (
+        result(table_of(tmp_path, "class", cells, name, split=splits), points) for name in scoring.PROBES_BY_NAME
+    )
     assert linear.score < 0.7 and mlp.score > 0.9
 
 

@@ -6,11 +6,11 @@ import soundfile
 
 from mert_plugin.core.errors import UserError
 from mert_plugin.core.files import file_digest
+from mert_plugin.dsp import decoding
 from mert_plugin.dsp.degradations import mp3
 from mert_plugin.dsp.fingerprints import compare, fingerprint_of
 from mert_plugin.dsp.synthesis import synthesise
-from mert_plugin.evaluation import suite_audio
-from mert_plugin.evaluation.suite_audio import suite_clips
+from mert_plugin.evaluation.clips import suite_clips
 from tests.helpers import tone
 
 TRACK, OTHER = (synthesise(np.random.default_rng(seed), 12) for seed in (0, 1))
@@ -34,8 +34,8 @@ def test_a_track_is_known_by_its_excerpt_and_a_clip_without_a_fingerprint_by_its
 
 
 def test_only_a_changed_file_is_decoded_again(suite, monkeypatch):
-    before, decoded, decode = suite_clips(suite), [], suite_audio.decode
-    monkeypatch.setattr(suite_audio, "decode", lambda path, *rest: decoded.append(path.name) or decode(path, *rest))
+    before, decoded, decode = suite_clips(suite), [], decoding.decode
+    monkeypatch.setattr(decoding, "decode", lambda path, *rest: decoded.append(path.name) or decode(path, *rest))
     soundfile.write(suite.with_name("note.flac"), tone(0.6), 24000)
     assert suite_clips(suite)[1].file_digest != before[1].file_digest
     assert decoded == ["note.flac"]
