@@ -130,7 +130,7 @@ def _adoption(source: str | None) -> tuple[list[str], Adopt]:
 def _suite_clips(suites: list[str]) -> list[Any]:
     if not suites:
         return []
-    from mert_plugin.evaluation.suite_audio import suite_clips
+    from mert_plugin.evaluation.clips import suite_clips
 
     return [clip for suite in suites for clip in suite_clips(absolute(suite))]
 

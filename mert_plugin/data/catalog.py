@@ -23,7 +23,7 @@ from mert_plugin.core.parallel import in_threads
 from mert_plugin.core.stores import Store, store_at
 from mert_plugin.core.urls import Location
 from mert_plugin.data.catalog_header import FINGERPRINTS_FOLDER, PARTS_FOLDER, Header, parse_header, read_published
-from mert_plugin.dsp.fingerprints import MOST_PER_KEY, Fingerprint, Match, candidates, compare
+from mert_plugin.dsp.fingerprints import MOST_PER_KEY, Fingerprint, Match, RecordingIndex
 
 # The files of a record. They never change, so they need no locks and may lie in any store.
 
@@ -500,20 +500,16 @@ class Catalog:
 
     def matches(self, prints: Sequence[Fingerprint], own: Sequence[str] = ()) -> list[list[tuple[Track, Match]]]:
         """For each fingerprint, the tracks that share its audio. `own` has a `content` to ignore for each."""
-        hits = self.sounds.search([each.keys() for each in prints])
 
-        def verified(position: int) -> list[tuple[Track, Match]]:
-            found, itself = [], content_number(own[position]) if own else None
-            for number in candidates(hit for hit in hits[position] if hit != itself):
-                tracks = self.having("content", number_content(number))
-                pointer = next((track.fingerprint for track in tracks if track.fingerprint), None)
-                if pointer and (match := compare(prints[position], self.sounds.load(pointer))):
-                    found += [(track, match) for track in tracks]
-            return found
+        def tracks(number: int) -> list[Track]:
+            return self.having("content", number_content(number))
 
-        if isinstance(self.files.store.location, Path):
-            return list(map(verified, range(len(prints))))
-        return list(in_threads(verified, range(len(prints)), _PARALLEL_READS))
+        def load(number: int) -> Fingerprint | None:
+            return next((self.sounds.load(track.fingerprint) for track in tracks(number) if track.fingerprint), None)
+
+        threads = 1 if isinstance(self.files.store.location, Path) else _PARALLEL_READS
+        found = RecordingIndex(self.sounds.search, load, threads).find(prints, list(map(content_number, own)))
+        return [[(track, match) for number, match in each for track in tracks(number)] for each in found]
 
     def save(self, settings: Header) -> Header:
         """Writes the parts that have changed, for `files.upload`, and returns `settings` with the files' names."""

@@ -112,11 +112,11 @@ def test_evaluation_gives_the_scores_of_a_cpu(fast_run, notes, tmp_path, monkeyp
 
 
 def mlp_answers():
-    from mert_plugin.evaluation.probes import Part, mlp, outputs
+    from mert_plugin.evaluation.scoring import Part, mlp, outputs_of
 
     x = np.random.default_rng(0).normal(size=(64, 4)).astype(np.float32)
     part = Part(x.copy(), np.eye(2)[(x[:, 0] > 0).astype(int)])
-    *_, answers = outputs(mlp([part], "choice"), part)
+    *_, answers = outputs_of(mlp([part], "choice"), part)
     return np.mean(answers.argmax(axis=1) == (x[:, 0] > 0)), emulator.gpu.launches
 
 
