@@ -75,13 +75,12 @@ def run(arguments: argparse.Namespace) -> None:
     from mert_plugin.encoders.loading import open_model
     from mert_plugin.evaluation import report
     from mert_plugin.evaluation.comparison import model_columns
-    from mert_plugin.evaluation.report import report_folder
     from mert_plugin.evaluation.run import evaluate
 
     columns, changes = model_columns(arguments.checkpoints), list(CHANGES) if arguments.robustness else []
     checkpoints = {name: open_model(name) for runs in columns.values() for name in runs}
     firsts = {column: checkpoints[runs[0]] for column, runs in columns.items()}
-    folder = report_folder(absolute(arguments.out or "evaluation"), tasks, checkpoints, not arguments.out)
+    folder = report.report_folder(absolute(arguments.out or "evaluation"), tasks, checkpoints, not arguments.out)
     with nullcontext() if arguments.json and not arguments.out else folder as output:
         outcomes = evaluate(tasks, checkpoints, arguments.corpus, changes, arguments.precision, firsts).outcomes
         _show(outcomes := [outcome.averaged(columns) for outcome in outcomes], arguments.json)

@@ -91,15 +91,8 @@ def run(arguments: argparse.Namespace) -> int:
     from mert_plugin.launch.finetuning import Finetuning, FinetuningSettings, Trained, dry_run, unrecorded_finetuning
 
     name = targets[0] if len(targets) == 1 else arguments.kind
-    task = Task(
-        name,
-        absolute(arguments.labels),
-        targets,
-        arguments.kind,
-        arguments.group,
-        encoding=arguments.encoding,
-        annotation=arguments.annotation,
-    )
+    options = {name: getattr(arguments, name) for name in ("kind", "group", "encoding", "annotation")}
+    task = Task(name, absolute(arguments.labels), targets, **options)
     settings = FinetuningSettings(
         *(arguments.checkpoint, absolute(arguments.out)),
         Trained(int(arguments.layers.replace("all", "-1")), arguments.lora or 0),

@@ -67,25 +67,40 @@ def _figures(outcome: "TaskResults") -> dict[str, Any]:
     return figures | {"accuracy": model.score, "majority": hits / len(folds.scored), "classes": len(kind.outputs)}
 
 
+def _show(outcome: "TaskResults", result: dict[str, Any], picture: Path) -> None:
+    from mert_plugin.evaluation import report
+    from mert_plugin.evaluation.run import UNTRAINED
+
+    columns = {"Model": result["layers"], "Untrained": result["untrained_layers"]}
+    columns = {title: [f"{score:.1%}" for score in scores] for title, scores in columns.items() if scores}
+    titles = {
+        "score": f"Model (layer {result['best_layer']}, chosen without the test rows)",
+        UNTRAINED: "The same model, untrained",
+        "logmel": "Log-mel features",
+        "cqt": "CQT features",
+        "majority": "The commonest class",
+    }
+    print("{target}: {examples} examples of the kind {kind}, by {metric}, {protocol}\n".format(**result))
+    print(table([("Layer", *columns), *zip(range(len(result["layers"])), *columns.values())]) + "\n")
+    print(table([(title, f"{result[key]:.1%}") for key, title in titles.items() if key in result]))
+    said = "The model's 95% interval is {low:.1%} to {high:.1%}"
+    said = f"These scores are {report.NO_INTERVALS}" if result["low"] is None else said.format(**result)
+    print(f"\n{said}. Plot: {picture}")
+    for note in report.corpus_notes([outcome]):
+        print(note)
+
+
 def run(arguments: argparse.Namespace) -> None:
     if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--plot {arguments.plot} must end in .png, .svg or .pdf.")
     if arguments.checkpoint.lower().endswith((".csv", ".tsv")):
         raise UserError(f"{arguments.checkpoint} is a table. Give the model first, then the table.")
-    labels, target = absolute(arguments.labels), arguments.target
-    task = Task(
-        target,
-        labels,
-        (target,),
-        arguments.kind,
-        probe=arguments.probe,
-        encoding=arguments.encoding,
-        annotation=arguments.annotation,
-    )
+    target, options = arguments.target, {name: getattr(arguments, name) for name in ("probe", "encoding", "annotation")}
+    task = Task(target, absolute(arguments.labels), (target,), arguments.kind, **options)
 
     from mert_plugin.encoders.loading import open_model
     from mert_plugin.evaluation import report
-    from mert_plugin.evaluation.run import UNTRAINED, evaluate
+    from mert_plugin.evaluation.run import evaluate
     from mert_plugin.evaluation.supervised import require_saveable, with_probe
     from mert_plugin.inference.export.job import export
 
@@ -98,29 +113,11 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(result, indent=1))
     else:
         picture = picture or Path("probe_" + re.sub(r"\W+", "_", arguments.target) + ".png")
-        columns = {"Model": result["layers"], "Untrained": result["untrained_layers"]}
-        columns = {title: [f"{score:.1%}" for score in scores] for title, scores in columns.items() if scores}
-        titles = {
-            "score": f"Model (layer {result['best_layer']}, chosen without the test rows)",
-            UNTRAINED: "The same model, untrained",
-            "logmel": "Log-mel features",
-            "cqt": "CQT features",
-            "majority": "The commonest class",
-        }
-        print("{target}: {examples} examples of the kind {kind}, by {metric}, {protocol}\n".format(**result))
-        print(table([("Layer", *columns), *zip(range(len(result["layers"])), *columns.values())]) + "\n")
-        print(table([(title, f"{result[key]:.1%}") for key, title in titles.items() if key in result]))
-        said = "The model's 95% interval is {low:.1%} to {high:.1%}"
-        said = f"These scores are {report.NO_INTERVALS}" if result["low"] is None else said.format(**result)
-        print(f"\n{said}. Plot: {picture}")
-        for note in report.corpus_notes([outcome]):
-            print(note)
+        _show(outcome, result, picture)
     if picture:
         report.plot([outcome], picture)
     if encoder:
-        export(
-            with_probe(encoder, outcome, *found.evaluation.final_probe(outcome, found.models[0])),
-            absolute(arguments.out),
-        )
+        probe = found.evaluation.final_probe(outcome, found.models[0])
+        export(with_probe(encoder, outcome, *probe), absolute(arguments.out))
         if not arguments.json:
             print(how_to_predict(arguments.out))

@@ -18,20 +18,19 @@ import numpy as np
 
 from mert_plugin.core.errors import UserError, listed
 from mert_plugin.core.files import read_json
-from mert_plugin.evaluation.cells import is_missing, is_number
-from mert_plugin.evaluation.clips import WHOLE, Span
+from mert_plugin.evaluation.columns import WHOLE, Span, is_missing, is_number
 from mert_plugin.evaluation.sheets import Cell, each, read_sheet, refuse, words
 from mert_plugin.evaluation.suites import Task
 
 # Which beats begin a bar, from the columns that stand beside their times.
 
-MOST_BAR_BEATS = 16
+_MOST_BAR_BEATS = 16
 _COUNT_WORDS = {"position", "pos", "count"}
 _FLAG_WORDS = {"downbeat", "downbeats", "db"}
 _BEAT_NAMES = {"b", "br", "beat"}  # ASAP writes `bR` where the score gives no certain beat
 
 
-class Column(NamedTuple):
+class _Column(NamedTuple):
     name: str  # its header, or else its number
     texts: Sequence[str]
 
@@ -66,7 +65,7 @@ def _by_count(texts: Sequence[str]) -> np.ndarray | None:
         is_regular = (counts[1:] == first) | (np.diff(counts) == 1)
         starts = counts == first
         restarts = starts[1:].any() and starts.mean() < 0.6  # else it numbers the bars or the rows
-        if restarts and 0 < known.max() - first < MOST_BAR_BEATS and is_regular.mean() > 0.9:
+        if restarts and 0 < known.max() - first < _MOST_BAR_BEATS and is_regular.mean() > 0.9:
             return starts
     return None
 
@@ -82,11 +81,11 @@ def _by_fraction(texts: Sequence[str], times: np.ndarray) -> np.ndarray | None:
 def _is_a_bar_apart(marks: np.ndarray) -> bool:
     """Marks on every second beat may as well be on the strong beats, or on the second beats of a count from 0."""
     gaps = np.diff(np.flatnonzero(marks))
-    return bool(3 <= np.median(gaps) <= MOST_BAR_BEATS if len(gaps) else 3 <= len(marks) <= 2 * MOST_BAR_BEATS)
+    return bool(3 <= np.median(gaps) <= _MOST_BAR_BEATS if len(gaps) else 3 <= len(marks) <= 2 * _MOST_BAR_BEATS)
 
 
-def bar_starts(
-    columns: Sequence[Column], times: np.ndarray, choice: str | None, error: Callable[[str], UserError]
+def _bar_starts(
+    columns: Sequence[_Column], times: np.ndarray, choice: str | None, error: Callable[[str], UserError]
 ) -> np.ndarray | None:
     """Return a flag for each beat, or None if no column marks bars. `choice` may name the column that does."""
     if choice == "none":
@@ -125,22 +124,22 @@ def bar_starts(
 _NAMESPACES = {"beats": "beat|beat_position", "segments": "segment_.*|chord.*|key_mode", "key": "key_mode"}
 
 
-class Observation(NamedTuple):
+class _Observation(NamedTuple):
     time: float
     duration: float
     value: Any
 
 
-def _observations(data: Any) -> list[Observation]:
+def _observations(data: Any) -> list[_Observation]:
     """Parse JAMS observations in time order. Dense data has one list for each field."""
     rows = [dict(zip(data, values)) for values in zip(*data.values())] if isinstance(data, dict) else data
-    found = [Observation(float(row["time"]), float(row.get("duration") or 0), row.get("value")) for row in rows]
+    found = [_Observation(float(row["time"]), float(row.get("duration") or 0), row.get("value")) for row in rows]
     return sorted(found, key=lambda observation: observation.time)
 
 
-def read_jams(path: Path, kind: str, task: Task) -> list[Observation]:
+def read_jams(path: Path, kind: str, task: Task) -> list[_Observation]:
     """Read one annotation of `kind`. If several fit, the task's `annotation` chooses, or else its target's name."""
-    found: dict[str, list[Observation]] = {}  # by NAMESPACE/NUMBER
+    found: dict[str, list[_Observation]] = {}  # by NAMESPACE/NUMBER
     try:
         annotations = read_json(path)["annotations"]
         namespaces = [str(annotation["namespace"]) for annotation in annotations]
@@ -168,6 +167,8 @@ def read_jams(path: Path, kind: str, task: Task) -> list[Observation]:
         )
     return found[filled[0]] if filled else []
 
+
+# Annotations in a cell or a text file.
 
 MOST_SECONDS = 30_000
 _ROUNDING_SECONDS = 0.1  # by which a time may lie before 0, or before the end of the segment above
@@ -329,7 +330,7 @@ def _of_rwc(lines: Sequence[Cell]) -> Annotation | None:
 
 
 def _beats(cell: Cell, task: Task) -> Annotation:
-    columns: list[Column] = []
+    columns: list[_Column] = []
     if re.fullmatch(r"\[.*\]|[-+0-9.,;|eE\s]+", cell.text, re.DOTALL):
         text = " ".join(cell.text.strip("[]").split())
         lines = _beat_cells([replace(cell, text=text)]) if text else []
@@ -338,13 +339,13 @@ def _beats(cell: Cell, task: Task) -> Annotation:
         found = read_jams(cell.path(), "beats", task)
         lines, times = [cell] * len(found), np.array([beat.time for beat in found])
         values = (beat.value.get("position") if isinstance(beat.value, dict) else beat.value for beat in found)
-        columns = [Column("position", list(map(str, values)))]
+        columns = [_Column("position", list(map(str, values)))]
     elif annotation := _of_rwc(lines := _lines(cell, task)):
         return annotation
     elif (times := _by_mir_eval(mir_eval.io.load_events, lines)) is None:
         grid = _Grid(lines)
         times = np.array(each(_seconds, lines := _beat_cells(lines)))
-        every = (Column(grid.name(n), [cell.text for cell in grid.column(n)]) for n in range(grid.width))
+        every = (_Column(grid.name(n), [cell.text for cell in grid.column(n)]) for n in range(grid.width))
         columns = [each for each in every if len(each.texts) == len(lines) and each.texts != [c.text for c in lines]]
     if times.tolist() == [-1]:  # how SIMAC and Saraga say that a track has no beats
         return Annotation(np.zeros(0), [])
@@ -353,7 +354,7 @@ def _beats(cell: Cell, task: Task) -> Annotation:
         lines[index].error(f"the beat at {times[index]:g} s is earlier than the one before it. Sort the beats.")
         for index in np.flatnonzero(np.diff(times) < 0) + 1
     )
-    starts = bar_starts(columns, times, _choice(task), lines[0].error) if lines else None
+    starts = _bar_starts(columns, times, _choice(task), lines[0].error) if lines else None
     return Annotation(times, [], None if starts is None else times[starts])
 
 

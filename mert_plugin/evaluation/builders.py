@@ -15,8 +15,8 @@ from mert_plugin.core.errors import UserError, listed
 from mert_plugin.core.files import csv_text, open_text, read_json, whole_file, write_text
 from mert_plugin.dsp.music import KEYS, NOTES
 from mert_plugin.dsp.synthesis import compose
+from mert_plugin.evaluation.columns import read_splits
 from mert_plugin.evaluation.sheets import Cell, Faults, Sheet, each, read_sheet, tidy
-from mert_plugin.evaluation.splits import read_splits
 from mert_plugin.prepare.library import find_audio
 
 SYNTHETIC_PIECES, SYNTHETIC_SECONDS = 240, 10

@@ -45,7 +45,7 @@ _LOSS_PREFIXES = ("criterion.", "model.audio_", "model.skip_", "model.heads")
 _MOST_READ_BYTES = 16 << 20
 
 
-def label_differences(configs: Sequence[Config]) -> list[str]:
+def _label_differences(configs: Sequence[Config]) -> list[str]:
     """List the options that make the runs validate on different clips, masks or labels."""
     names = [name for name in _CLIPS_AND_LABELS if _differ([_value(config, name) for config in configs])]
     for own, fallback in _VALIDATION_OR_TRAINING.items():
@@ -60,7 +60,7 @@ def label_differences(configs: Sequence[Config]) -> list[str]:
     return names
 
 
-def loss_differences(configs: Sequence[Config]) -> list[str]:
+def _loss_differences(configs: Sequence[Config]) -> list[str]:
     """List the options that give the runs' losses different terms or weights. A head's layer does not count."""
     names = {name for config in configs for name in config if name.startswith(_LOSS_PREFIXES)} - {*_CLIPS_AND_LABELS}
     names = {name for name in names if not (name.startswith("model.") and name.endswith("_layer"))}
@@ -91,6 +91,8 @@ def _contents(path: str) -> object:
             return {file.name: file_digest(file) if size <= _MOST_READ_BYTES else size for file, size in sizes.items()}
     return folder
 
+
+# Reading runs and sweeps, and grouping them.
 
 _SEED = "common.seed"
 _NO_SPLITS = ("train", *BASELINE_FOLDERS)  # among the folders of TensorBoard
@@ -191,11 +193,11 @@ def _comparable_scores(runs: list[Run]) -> list[str]:
     """List the scores that mean the same in all runs. Log which are left out, and why."""
     names = list(dict.fromkeys(name for run in runs for name in run.scores))
     configs = [run.options for run in runs if run.scores]
-    if differences := label_differences(configs):
+    if differences := _label_differences(configs):
         kept = [name for name in names if name.startswith("eval/")]
         reason = "validate on different data, masks or targets"
     else:
-        differences = loss_differences(configs)
+        differences = _loss_differences(configs)
         kept = [name for name in names if name.startswith("eval/") or not (differences and name.endswith("/loss"))]
         reason = "have different terms or weights in their loss"
     if left_out := [name for name in names if name not in kept]:

@@ -37,7 +37,8 @@ from mert_plugin.encoders.audio_encoder import AudioEncoder, Extractor
 from mert_plugin.encoders.external import ExternalEncoder
 from mert_plugin.encoders.family import States
 from mert_plugin.encoders.loading import placed
-from mert_plugin.evaluation.clips import WHOLE, DecodedAudio, Span
+from mert_plugin.evaluation.clips import DecodedAudio
+from mert_plugin.evaluation.columns import WHOLE, Span
 from mert_plugin.evaluation.sheets import Cell, Faults
 
 logger = logging.getLogger(__name__)

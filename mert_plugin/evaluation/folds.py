@@ -15,7 +15,7 @@ from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
 from mert_plugin.core.errors import UserError
 from mert_plugin.dsp.fingerprints import Fingerprint, RecordingIndex, Sound, compare
-from mert_plugin.evaluation.splits import joined
+from mert_plugin.evaluation.columns import joined
 from mert_plugin.evaluation.table import UNUSED, Table
 
 logger = logging.getLogger(__name__)

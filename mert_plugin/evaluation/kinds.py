@@ -1,4 +1,8 @@
-"""The kinds of task: classes, tags, numbers, keys, beats and segments."""
+"""The kinds of task: classes, tags, numbers, keys, beats and segments.
+
+Each reads its cells, defines a probe's targets, and scores the probe's outputs. A probe is fitted to samples: one for
+each row or, where a kind has a `rate_hz`, one for each frame.
+"""
 
 import itertools
 import logging
@@ -18,16 +22,19 @@ from sklearn import metrics
 from mert_plugin.core.errors import UserError, listed
 from mert_plugin.dsp.chords import UNKNOWN, are_chords, chord_names, is_chord
 from mert_plugin.dsp.music import KEYS, Segment, as_segments, track_beats, transposed_key
-from mert_plugin.evaluation import cells as read
 from mert_plugin.evaluation.annotations import Annotation
-from mert_plugin.evaluation.cells import sure_list
-from mert_plugin.evaluation.sheets import Cell, each
+from mert_plugin.evaluation.columns import (
+    are_flags,
+    is_number,
+    parse_flags,
+    parse_keys,
+    parse_names,
+    parse_numbers,
+    sure_list,
+)
+from mert_plugin.evaluation.sheets import Cell, each, tidy
 
 logger = logging.getLogger(__name__)
-
-
-# What a kind of task is. Each reads its cells, defines a probe's targets, and scores the probe's outputs.
-# A probe is fitted to samples: one for each row or, where a kind has a `rate_hz`, one for each frame.
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,7 @@ class Metrics:
     extras: dict[str, float] = field(default_factory=dict)
 
 
-def mean_of(values: Sequence[float], sizes: Sequence[float] | None = None) -> Callable[[np.ndarray], float]:
+def _mean_of(values: Sequence[float], sizes: Sequence[float] | None = None) -> Callable[[np.ndarray], float]:
     scores, scale = np.array(values, float), 1.0 if sizes is None else np.array(sizes)
     return lambda counts: float(np.average(scores, weights=counts * scale))
 
@@ -98,9 +105,9 @@ def implied_kind(column: Sequence[Cell]) -> tuple[str, Cell]:
     """Infer the kind of task from a column. Also return a cell that shows it."""
     if joined := sure_list(column):
         return "tags", joined
-    if all(read.is_number(cell.text) for cell in column):
-        distinct = {read.tidy(cell.text) for cell in column}
-        fractions = [cell for cell in column if not read.tidy(cell.text).lstrip("-").isdecimal()]
+    if all(is_number(cell.text) for cell in column):
+        distinct = {tidy(cell.text) for cell in column}
+        fractions = [cell for cell in column if not tidy(cell.text).lstrip("-").isdecimal()]
         if len(distinct) > (min(20, len(column) // 2) if fractions else max(10, len(column) // 2)):
             return "regression", (fractions or column)[0]
     return "class", column[0]
@@ -110,19 +117,18 @@ class Classes(Kind):
     name, metric = "class", "accuracy"
 
     def __init__(self, labels: LabelColumns) -> None:
-        columns, where = labels.columns, labels.where
-        (column,) = columns.values()
+        (column,) = labels.columns.values()
         kind, cell = implied_kind(column)
         if kind != "class":
             raise cell.error(f"values like {cell.text[:40]!r} are not classes. Set the kind to {kind}, or rename them.")
-        self.strata = self.texts = read.names([cell.text for cell in column], where)
+        self.strata = self.texts = parse_names([cell.text for cell in column], labels.where)
         self.outputs = sorted(set(self.texts))
         self._index = {name: index for index, name in enumerate(self.outputs)}
         if len(self.outputs) < 2:
-            raise UserError(f"{where} has fewer than two classes. Choose another target.")
+            raise UserError(f"{labels.where} has fewer than two classes. Choose another target.")
         if max(Counter(self.texts).values()) < 2:
             raise UserError(
-                f"{where} has a different class in every row, so none can be learnt. Choose another target."
+                f"{labels.where} has a different class in every row, so none can be learnt. Choose another target."
             )
 
     def targets(self, row: int, samples: int) -> np.ndarray:
@@ -139,7 +145,7 @@ class Classes(Kind):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # about many classes among few rows
             f1 = float(metrics.f1_score(true, predicted, average="macro", zero_division=0))
-        return Metrics(mean_of(list(map(str.__eq__, true, predicted))), predicted, {"macro_f1": f1})
+        return Metrics(_mean_of(list(map(str.__eq__, true, predicted))), predicted, {"macro_f1": f1})
 
 
 class Keys(Classes):
@@ -147,7 +153,7 @@ class Keys(Classes):
 
     def __init__(self, labels: LabelColumns) -> None:
         (column,) = labels.columns.values()
-        self.texts = read.keys(column)
+        self.texts = parse_keys(column)
         self.strata = [key.split()[1] for key in self.texts]  # the modes, since transposition supplies every tonic
         self.outputs, self._index = KEYS, {name: index for index, name in enumerate(KEYS)}
         if len(set(self.texts)) < 2:
@@ -161,25 +167,25 @@ class Keys(Classes):
     def measure(self, rows: Sequence[int], outputs: Sequence[np.ndarray]) -> Metrics:
         true, predicted = self._true_and_predicted(rows, outputs)
         scores = list(map(mir_eval.key.weighted_score, true, predicted))
-        return Metrics(mean_of(scores), predicted, {"accuracy": float(np.mean(np.array(scores) == 1))})
+        return Metrics(_mean_of(scores), predicted, {"accuracy": float(np.mean(np.array(scores) == 1))})
 
 
 class Tags(Kind):
     name, metric, loss, resamples = "tags", "ROC-AUC", "flags", 200
 
     def __init__(self, labels: LabelColumns) -> None:
-        columns, where = labels.columns, labels.where
-        first, *others = columns.values()
-        if others or read.are_flags(first):
-            self.outputs, self._flags = list(columns), np.stack(each(read.flags, columns.values()), axis=1)
+        first, *others = labels.columns.values()
+        if others or are_flags(first):
+            self.outputs = list(labels.columns)
+            self._flags = np.stack(each(parse_flags, labels.columns.values()), axis=1)
         else:
             pairs = [(row, tag) for row, cell in enumerate(first) for tag in cell.text.split(";") if tag.strip()]
-            names, places = np.unique(read.names([tag for _, tag in pairs], where), return_inverse=True)
+            names, places = np.unique(parse_names([tag for _, tag in pairs], labels.where), return_inverse=True)
             self.outputs, self._flags = names.tolist(), np.zeros((len(first), len(names)), int)
             self._flags[[row for row, _ in pairs], places] = 1
         self.texts = [";".join(itertools.compress(self.outputs, row)) for row in self._flags]
         if not self._flags.std(axis=0).any():
-            raise UserError(f"{where} has the same tags in every row. Choose another target.")
+            raise UserError(f"{labels.where} has the same tags in every row. Choose another target.")
 
     def targets(self, row: int, samples: int) -> np.ndarray:
         return self._flags[row : row + 1].astype(np.float32)
@@ -220,11 +226,11 @@ class Numbers(Kind):
     name, metric, loss = "regression", "R²", "numbers"
 
     def __init__(self, labels: LabelColumns) -> None:
-        columns, where = labels.columns, labels.where
-        self.outputs, self._values = list(columns), np.stack(each(read.numbers, columns.values()), axis=1)
+        self.outputs = list(labels.columns)
+        self._values = np.stack(each(parse_numbers, labels.columns.values()), axis=1)
         self.texts = [" ".join(f"{value:.10g}" for value in row) for row in self._values]
         if not np.ptp(self._values, axis=0).all():
-            raise UserError(f"{where} has the same number in every row. Choose another target.")
+            raise UserError(f"{labels.where} has the same number in every row. Choose another target.")
 
     def targets(self, row: int, samples: int) -> np.ndarray:
         return self._values[row : row + 1]
@@ -289,7 +295,7 @@ class Beats(Kind):
         pairs = ((self.downbeats[row], times) for row, times in zip(rows, downbeats))
         bars = [_f_measure(true, times) for true, times in pairs if true is not None and times is not None]
         return Metrics(
-            mean_of([_f_measure(self.beats[row], times) for row, times in zip(rows, beats)]),
+            _mean_of([_f_measure(self.beats[row], times) for row, times in zip(rows, beats)]),
             [" ".join(f"{time:.3f}" for time in times) for times in beats],
             {"downbeat_f_measure": float(np.mean(bars))} if bars else {},
         )
@@ -303,7 +309,7 @@ class Segments(Kind):
         self._cells, self.texts = column, [cell.text for cell in column]
         given = list(dict.fromkeys(label for row in labels.annotations for label in row.labels))
         self.are_chords = are_chords(given)
-        names = chord_names(given) if self.are_chords else dict(zip(given, read.names(given, labels.where)))
+        names = chord_names(given) if self.are_chords else dict(zip(given, parse_names(given, labels.where)))
         self.outputs = sorted(set(names.values()) - ({UNKNOWN} if self.are_chords else set()))
         if self.are_chords and (others := [name for name in self.outputs if not is_chord(name)]):
             logger.warning(
@@ -351,7 +357,7 @@ class Segments(Kind):
             scores.append(sum(length for (true, guess), length in own.items() if true == guess) / (total or 1))
             confusions.update(own)
         texts = [";".join(f"{segment.start:g} {segment.label}" for segment in segments) for segments in predicted]
-        return Metrics(mean_of(scores, seconds), texts, _chord_scores(confusions) if self.are_chords else {})
+        return Metrics(_mean_of(scores, seconds), texts, _chord_scores(confusions) if self.are_chords else {})
 
 
 def _chord_scores(confusions: Counter[tuple[str, str]]) -> dict[str, float]:
@@ -375,7 +381,5 @@ def _refuse_later(cell: Cell, times: np.ndarray, seconds: float) -> None:
             f"its times reach {times[-1]:g} s, but its audio has {seconds:.1f} s. Check that they belong together."
         )
 
-
-# The kinds of task, by name.
 
 BY_NAME: dict[str, type[Kind]] = {kind.name: kind for kind in (Classes, Tags, Numbers, Keys, Beats, Segments)}

@@ -3,6 +3,7 @@
 import codecs
 import copy
 import csv
+import functools
 import io
 import itertools
 import logging
@@ -22,7 +23,7 @@ from mert_plugin.core.files import UNICODE_ENCODINGS, named_path, reading_errors
 logger = logging.getLogger(__name__)
 
 
-# Collect errors in table rows, so that one run reports them all.
+# Errors in rows are collected, so that one run reports them all.
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,14 +31,14 @@ R = TypeVar("R")
 MOST_IN_FULL = 200  # further rows are listed only by line number
 
 
-class RowFault(NamedTuple):
+class _RowFault(NamedTuple):
     message: str
     file: Path | None = None
     line: int = 0
 
 
-class BadRows(UserError):
-    def __init__(self, *faults: RowFault) -> None:
+class _BadRows(UserError):
+    def __init__(self, *faults: _RowFault) -> None:
         super().__init__(*faults)
         self.faults = faults
 
@@ -62,13 +63,13 @@ class Faults:
     """A `with` block that raises, at its end, all the errors that were added or raised in it."""
 
     def __init__(self) -> None:
-        self._found: dict[RowFault, None] = {}
+        self._found: dict[_RowFault, None] = {}
 
     def __bool__(self) -> bool:
         return bool(self._found)
 
     def add(self, error: UserError) -> None:
-        self._found |= dict.fromkeys(error.faults if isinstance(error, BadRows) else [RowFault(str(error))])
+        self._found |= dict.fromkeys(error.faults if isinstance(error, _BadRows) else [_RowFault(str(error))])
 
     @contextmanager
     def caught(self) -> Iterator[None]:
@@ -79,7 +80,7 @@ class Faults:
 
     def check(self) -> None:
         if self._found:
-            raise BadRows(*self._found) from None
+            raise _BadRows(*self._found) from None
 
     def __enter__(self) -> "Faults":
         return self
@@ -122,12 +123,8 @@ def read_sheet(path: Path, encoding: str | None = None) -> str:
 
     with reading_errors(path, f"If it is text, {ENCODING_FIX}"):
         content, known = path.read_bytes(), UNICODE_ENCODINGS + _CODE_PAGES
-        name = (
-            encoding
-            or chardet.detect(content, max_bytes=len(content) + 1, include_encodings=known, prefer_superset=True)[
-                "encoding"
-            ]
-        )
+        guess = functools.partial(chardet.detect, max_bytes=len(content) + 1, include_encodings=known)
+        name = encoding or guess(content, prefer_superset=True)["encoding"]
         if name is None:
             raise UnicodeError
         try:
@@ -143,7 +140,7 @@ def read_sheet(path: Path, encoding: str | None = None) -> str:
     return text.removeprefix("\ufeff")
 
 
-# The cells of a CSV file, as a spreadsheet saves it.
+# Its rows and cells.
 
 PATH_COLUMNS = (
     *("path", "file", "filename", "file_name", "filepath", "file_path", "audio"),
@@ -177,7 +174,7 @@ class Cell:
 
     def error(self, message: str) -> UserError:
         place = self.file if self.file.is_dir() else f"{self.file}, line {self.line}"  # a folder may serve as a table
-        return BadRows(RowFault(f"{place}: {message}", self.file, self.line))
+        return _BadRows(_RowFault(f"{place}: {message}", self.file, self.line))
 
     def path(self) -> Path:
         """Return the existing file that this cell names."""
@@ -226,10 +223,8 @@ class Sheet:
         """Build a sheet that comes from no CSV file. Its first column has the paths, relative to `path`'s parent."""
         sheet = cls.__new__(cls)
         sheet.path, sheet._header, sheet._width = path, list(columns), len(columns)
-        sheet._names, sheet._rows = (
-            list(map(_column_name, columns)),
-            list(enumerate(map(list, zip(*columns.values())), 1)),
-        )
+        sheet._names = list(map(_column_name, columns))
+        sheet._rows = list(enumerate(map(list, zip(*columns.values())), 1))
         sheet.key = sheet._names[0]
         return sheet
 

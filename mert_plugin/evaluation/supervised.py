@@ -35,15 +35,15 @@ from mert_plugin.inference.export.model_card import Score
 from mert_plugin.models.heads import HeadSetup
 from mert_plugin.models.heads.tasks import probe_head
 
-# Write what a fine-tuning learns: its outputs, and the labels of each split.
+# What a fine-tuning learns: its outputs, and the labels of each split.
 
 
-def plain_target(table: Table, outputs: list[str]) -> Target:
+def _plain_target(table: Table, outputs: list[str]) -> Target:
     return Target(table.task.name, table.kind.name, outputs, [0.0] * len(outputs), [1.0] * len(outputs))
 
 
 def _clip_values(table: Table, training: Sequence[int]) -> tuple[Target, np.ndarray]:
-    kind, target = table.kind, plain_target(table, list(table.kind.outputs))
+    kind, target = table.kind, _plain_target(table, list(table.kind.outputs))
     values = np.concatenate([kind.targets(row, 1) for row in range(len(table.audio))]).astype(np.float64)
     if kind.name == "regression":
         own = values[training]
@@ -57,14 +57,14 @@ def _clip_values(table: Table, training: Sequence[int]) -> tuple[Target, np.ndar
 
 def _beats(table: Table, kind: Beats, training: Sequence[int]) -> tuple[Target, list[TimedLabels]]:
     barred = [(kind.beats[row], downbeats) for row in training if (downbeats := kind.downbeats[row]) is not None]
-    target = plain_target(table, ["beat", "downbeat"] if barred else ["beat"])
+    target = _plain_target(table, ["beat", "downbeat"] if barred else ["beat"])
     return dataclasses.replace(target, meters=meters_of(barred) if barred else None), [
         {"beats": beats.tolist(), "downbeats": None if downbeats is None else downbeats.tolist()}
         for beats, downbeats in zip(kind.beats, kind.downbeats)
     ]
 
 
-def segment_seconds(kind: Segments, rows: Sequence[int]) -> float:
+def _segment_seconds(kind: Segments, rows: Sequence[int]) -> float:
     return float(np.median(np.diff(np.concatenate([kind.spans[row] for row in rows]))))
 
 
@@ -74,9 +74,9 @@ def _segments(table: Table, kind: Segments, training: Sequence[int]) -> tuple[Ta
     outputs = sorted({moved for name in kind.outputs for shift in shifts if (moved := transposed_chord(name, shift))})
     places = {name: place for place, name in enumerate(outputs)}
     target = dataclasses.replace(
-        plain_target(table, outputs),
+        _plain_target(table, outputs),
         semitone_up=[places.get(transposed_chord(name, 1) or "", -1) for name in outputs] if kind.are_chords else None,
-        segment_seconds=segment_seconds(kind, training),
+        segment_seconds=_segment_seconds(kind, training),
     )
     renumbered = np.array([*(places[name] for name in kind.outputs), -1])
     return target, [
@@ -85,7 +85,7 @@ def _segments(table: Table, kind: Segments, training: Sequence[int]) -> tuple[Ta
     ]
 
 
-def write_targets(table: Table, splits: Mapping[str, Sequence[int]], data: Path) -> None:
+def _write_targets(table: Table, splits: Mapping[str, Sequence[int]], data: Path) -> None:
     """`splits` has the rows of each split. The target's own file comes last, and marks the corpus as complete."""
     kind, training = table.kind, splits["train"]
     if isinstance(kind, Beats | Segments):
@@ -100,7 +100,7 @@ def write_targets(table: Table, splits: Mapping[str, Sequence[int]], data: Path)
     write_json(data / TARGET_FILE, dataclasses.asdict(target))
 
 
-# Convert a table to a corpus: its audio at the model's sample rate, manifests, and each row's target.
+# A table as a corpus: its audio at the model's sample rate, manifests, and each row's target.
 
 
 def with_splits(table: Table, folds: Folds) -> Table:
@@ -164,10 +164,10 @@ def write_dataset(table: Table, data: Path, rate_hz: int, least_samples: int) ->
     splits = {split: [row for row in used if table.splits[row] == split] for split in set(table.splits) - {UNUSED}}
     for split, own in splits.items():
         write_manifest(data / f"{split}.tsv", "audio", [(clip_file(data, row).name, lengths[row]) for row in own])
-    write_targets(table, splits, data)
+    _write_targets(table, splits, data)
 
 
-# Turn a fitted probe and its frozen encoder into a model that predicts.
+# A fitted probe and its frozen encoder, as a model that predicts.
 
 _STEEPNESS = (0.05, 50.0)  # the bounds of the factor on a probe's outputs; without any errors it would be infinite
 
@@ -199,9 +199,9 @@ def with_probe(
 ) -> Checkpoint:
     """`targets` and `outputs` are those of held-out samples."""
     table, kind, (result,) = outcome.table, outcome.table.kind, outcome.models.values()
-    target, (*hidden, (weight, bias)) = plain_target(table, list(kind.outputs)), network.layers
+    target, (*hidden, (weight, bias)) = _plain_target(table, list(kind.outputs)), network.layers
     if isinstance(kind, Segments):
-        target = dataclasses.replace(target, segment_seconds=segment_seconds(kind, range(len(table.audio))))
+        target = dataclasses.replace(target, segment_seconds=_segment_seconds(kind, range(len(table.audio))))
     if kind.name not in ("regression", "beats") and not network.has_sigmoid:
         factor, offset = _calibration(kind.loss, targets, outputs)
         weight, bias = factor * weight, factor * bias + offset

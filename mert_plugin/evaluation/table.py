@@ -10,179 +10,32 @@ from pathlib import Path
 from typing import Any
 
 from mert_plugin.core.errors import UserError, listed
-from mert_plugin.evaluation import cells as tags
 from mert_plugin.evaluation.annotations import Annotation, read_annotation, read_jams
-from mert_plugin.evaluation.cells import NO_NUMBER, are_flags, is_missing, is_number, names, says_mode
-from mert_plugin.evaluation.clips import WHOLE, Span, check_opens, read_spans
+from mert_plugin.evaluation.clips import check_opens
+from mert_plugin.evaluation.columns import (
+    NO_NUMBER,
+    WHOLE,
+    Span,
+    are_flags,
+    implied_groups,
+    is_missing,
+    is_number,
+    is_split_name,
+    parse_names,
+    possible_list,
+    read_folds,
+    read_spans,
+    read_splits,
+    recombine,
+    says_mode,
+    split_tags,
+)
 from mert_plugin.evaluation.kinds import BY_NAME, Kind, LabelColumns, implied_kind
 from mert_plugin.evaluation.sheets import Cell, Faults, Sheet, each, refuse, tidy, words
-from mert_plugin.evaluation.splits import implied_groups, is_split_name, read_folds, read_splits
 from mert_plugin.evaluation.suites import Task
 from mert_plugin.prepare.library import find_audio
 
 logger = logging.getLogger(__name__)
-
-
-# Reading the target column: its kind of task, and which rows have a label.
-
-_WEIGHTS = {"relevance", "confidence", "present", "presence", "value", "score", "weight", "probability", "positive"}
-
-
-def has_ragged_tags(sheet: Sheet, task: Task) -> bool:
-    """Tell whether further tags follow the target in cells without a header."""
-    if task.kind not in (None, "tags") or task.targets[1:] or not sheet.is_last(task.targets[0]):
-        return False
-    rows = [[first, *others] for first, others in zip(sheet.texts(task.targets[0]), sheet.overflow())]
-    if not any(row[1:] for row in rows) or are_flags(sheet.column(task.targets[0])):
-        return False
-    are_words = not all(is_number(text) for row in rows for text in row if text)
-    return task.kind == "tags" or (are_words and tags.recombine(map("\t".join, rows), re.compile("\t")))
-
-
-def kind_of(sheet: Sheet, task: Task) -> str:
-    """Return the kind that the task states, or else infer it from the cells."""
-    column = sheet.column(task.targets[0])
-    filled = [cell for cell in column if not is_missing(cell.text)]
-    given = [cell for cell in filled if cell.text.casefold() not in NO_NUMBER] or filled
-    if not given and len(task.targets) == 1:
-        raise UserError(f"{task.table}, column {task.targets[0]} is empty. Fill it, or choose another target.")
-    if task.kind:
-        return task.kind
-    kind = implied_kind(given)[0]
-    if kind == "class" and (cell := tags.possible_list(given)):
-        raise cell.error(f"{cell.text[:40]!r} may be one class or several tags. Set the kind to class or to tags.")
-    return kind
-
-
-def labelled_rows(sheet: Sheet, task: Task, is_ragged: bool) -> list[int]:
-    if task.table.is_dir():  # a folder's name is a class, even if it is `NA`
-        return list(range(len(sheet)))
-    columns = [sheet.texts(name) for name in task.targets]
-    columns += [["".join(row) for row in sheet.overflow()]] if is_ragged else []
-    has_signs = "+" in columns[0]  # then `-` is a class
-
-    def is_given(text: str) -> bool:
-        is_no_number = task.kind == "regression" and text.casefold() in NO_NUMBER
-        return not (is_missing(text) or is_no_number) or (has_signs and text == "-")
-
-    counts = any if task.kind == "tags" else all
-    return [row for row, texts in enumerate(zip(*columns)) if counts(map(is_given, texts))]
-
-
-def rows_by_clip(clips: Sequence[Hashable]) -> list[list[int]]:
-    rows = defaultdict(list)
-    for row, clip in enumerate(clips):
-        rows[clip].append(row)
-    return list(rows.values())
-
-
-def is_long_form(column: Sequence[Cell], clips: list[list[int]]) -> bool:
-    """Tell whether so many clips have several labels that these must be tags rather than mistakes."""
-    if all(is_number(cell.text) for cell in column):
-        return False
-    several = sum(len({tidy(column[row].text).casefold() for row in rows}) > 1 for rows in clips if rows[1:])
-    return several > 1 and 4 * several >= len(clips)
-
-
-def refuse_contradictions(cells: Sequence[Cell], truths: Sequence[str], clips: list[list[int]]) -> None:
-    refuse(
-        cells[row].error(
-            f"{cells[row].text} is {truths[row]} here, but {truths[first]} in line {cells[first].line}. Keep one row, "
-            "give excerpts a `start` and an `end`, or set the kind to tags."
-        )
-        for first, *others in clips
-        for row in others
-        if truths[row] != truths[first]
-    )
-
-
-def tag_columns(
-    sheet: Sheet, task: Task, free: list[str], clips: list[list[int]], is_ragged: bool
-) -> dict[str, list[Cell]]:
-    """Return one cell for each clip: either 0/1 columns, or one column of names joined by `;`."""
-    columns = {name: sheet.column(name) for name in task.targets}
-    first, *others = columns.values()
-    filled = [cell for column in columns.values() for cell in column if not is_missing(cell.text)]
-    if are_flags(first) if not others else any(are_flags([cell]) or is_number(cell.text) for cell in filled):
-        return columns
-    is_long = len(clips) < len(first)
-    if is_long:
-        _refuse_weights(sheet, free, clips)
-    extra = sheet.overflow() if is_ragged else [[]] * len(first)
-    texts = [[*(cell.text for cell in row), *more] for row, more in zip(zip(*columns.values()), extra)]
-    parts = iter(tags.split_tags([text for row in texts for text in row], is_long or is_ragged or bool(others)))
-    found = [[tag for _ in row for tag in next(parts)] for row in texts]
-    # The last `;` keeps a tag named 1 from being taken for a flag.
-    joined = [replace(first[rows[0]], text=";".join(tag for row in rows for tag in found[row]) + ";") for rows in clips]
-    return {task.targets[0]: joined}
-
-
-def _refuse_weights(sheet: Sheet, free: list[str], clips: list[list[int]]) -> None:
-    """Refuse a table with one row for each clip and tag if another column may say that the tag is absent."""
-
-    def is_weight(name: str) -> bool:
-        texts = sheet.texts(name)
-        differs_in_a_clip = any(len({texts[row] for row in rows}) > 1 for rows in clips)
-        is_share = are_flags(sheet.column(name)) or all(re.fullmatch(r"-?[01]([.,][0-9]*)?", text) for text in texts)
-        return len(set(texts)) > 1 and (bool(_WEIGHTS & set(words(name))) or (differs_in_a_clip and is_share))
-
-    if found := list(filter(is_weight, free)):
-        raise sheet.unclear(found, "say whether a row's tag applies", "Keep only the rows whose tag applies")
-
-
-def key_column(sheet: Sheet, task: Task, free: list[str]) -> list[Cell]:
-    """Return each row's key, which may be in a JAMS file or have its mode in another column."""
-
-    def from_file(cell: Cell) -> Cell:
-        if not cell.text.lower().endswith(".jams"):
-            return cell
-        if len(keys := {str(key.value) for key in read_jams(cell.path(), "key", task)} - {"N"}) != 1:
-            raise cell.error(f"{cell.text} has {len(keys)} keys. Write one in the cell, or set the kind to segments.")
-        return replace(cell, text=keys.pop())
-
-    column = each(from_file, sheet.column(task.targets[0]))
-    names = [name for name in free if words(name) in (["mode"], ["scale"], ["key", "mode"], ["key", "scale"])]
-    if not names or any(says_mode(cell.text) for cell in column):
-        return column
-    if names[1:] or not all(re.fullmatch("(?i)maj(or)?|min(or)?", text) for text in sheet.texts(names[0])):
-        raise sheet.unclear(names, "be the key's mode", "Write major or minor in every row")
-    return [replace(cell, text=f"{cell.text} {mode}") for cell, mode in zip(column, sheet.texts(names[0]))]
-
-
-# A folder as a table: each subfolder is a class.
-
-_LAYOUT = "Give a folder with one subfolder for each class, or a CSV file."
-
-
-def class_folders(task: Task) -> Sheet:
-    """Read CLASS/FILE, SPLIT/CLASS/FILE or CLASS/SPLIT/FILE.
-
-    Without splits, a class's own subfolders, such as artists or albums, are groups if it has several.
-    """
-    folder = task.table
-    if task.kind not in (None, "class") or task.targets[1:]:
-        raise UserError(f"{folder} is a folder, and its subfolders can only be classes. For other labels, give a CSV.")
-    if not (files := [file.relative_to(folder) for file in find_audio(folder)]):
-        raise UserError(f"{folder} holds no audio files. {_LAYOUT}")
-    level = next((n for n in (0, 1) if all(file.parts[n + 1 :] and is_split_name(file.parts[n]) for file in files)), -1)
-    parts = [[part for n, part in enumerate(file.parts) if n != level] for file in files]
-    if loose := [folder / file for file, own in zip(files, parts) if len(own) < 2]:
-        raise UserError(f"{listed(loose, 3)} is in no class's subfolder. Move it into one. {_LAYOUT}")
-    if level < 0 and sum(map(is_split_name, names := sorted({own[0] for own in parts}))) > 1:  # `train` may be a sound
-        raise UserError(f"{folder} has folders of splits beside others: {listed(names, 8)}. Move those others away.")
-    below: dict[str, set[str]] = defaultdict(set)
-    for name, second, *_ in parts:
-        below[name].add(second)
-    groups = [Path(*own[: 2 if len(below[own[0]]) > 1 else None]).as_posix() for own in parts]
-    columns = {"path": [f"{folder.name}/{file.as_posix()}" for file in files], task.targets[0]: [p[0] for p in parts]}
-    if len(columns) < 2 or task.targets[0].casefold() in ("split", "group"):
-        raise UserError(f"The classes of {folder} cannot be called {task.targets[0]}. Choose another target name.")
-    if level >= 0:
-        columns["split"] = [file.parts[level] for file in files]
-    elif len(set(groups)) < len(groups):
-        columns["group"] = groups
-    return Sheet.of_columns(folder, columns)
-
 
 UNUSED = ""  # the split of a row that a fine-tuning leaves out
 MOST_OPENED = 2000  # files that are checked when a table is refused anyway; more would delay its errors by minutes
@@ -203,7 +56,7 @@ class Table:
     @property
     def parts(self) -> list[str]:
         """Name the split or the fold that the table gives each row. The names are empty if it gives none."""
-        return self.splits or [f"fold {fold}" for fold in self.folds or ()] or [""] * len(self.audio)
+        return _parts(self.splits, self.folds) or [""] * len(self.audio)
 
     def span(self, row: int) -> Span:
         return self.spans[row] if self.spans else WHOLE
@@ -217,14 +70,15 @@ class Table:
 
     def refuse_leaks(self, identities: Sequence[str], sameness: str) -> None:
         """Refuse rows that have the same identity but lie in different splits, or in different folds of the table."""
-        _refuse_leaks(self.cells, self.splits, self.folds, identities, sameness)
+        _refuse_leaks(self.cells, self.parts, identities, sameness)
 
 
-def _refuse_leaks(
-    cells: Sequence[Cell], splits: list[str] | None, folds: list[str] | None, identities: Sequence[str], sameness: str
-) -> None:
+def _parts(splits: list[str] | None, folds: list[str] | None) -> list[str]:
+    return splits or [f"fold {fold}" for fold in folds or ()]
+
+
+def _refuse_leaks(cells: Sequence[Cell], parts: Sequence[str], identities: Sequence[str], sameness: str) -> None:
     first: dict[str, int] = {}
-    parts = splits or [f"fold {fold}" for fold in folds or ()]
     refuse(
         cells[row].error(
             f"{cells[row].text} is in {part}, and line {cells[other].line} has {sameness} in {parts[other]}. "
@@ -254,14 +108,14 @@ class _TableReader:
 
     def __init__(self, task: Task) -> None:
         if task.table.is_dir():
-            sheet, task = class_folders(task), replace(task, kind="class")
+            sheet, task = _class_folders(task), replace(task, kind="class")
         else:
             sheet = Sheet(task.table, task.targets, encoding=task.encoding)
         self._faults, self._given, self._sheet = Faults(), task, sheet
         each(sheet.column, (*task.targets, *task.ignore))
         grouping = [task.group] if task.group and task.group.casefold() != "split" else []
         self._free = sheet.columns_except(sheet.key, *task.targets, *task.ignore, *grouping)
-        self._is_ragged = has_ragged_tags(sheet, task)
+        self._is_ragged = _has_ragged_tags(sheet, task)
         if not self._is_ragged:
             with self._faults.caught():
                 sheet.refuse_overflow()
@@ -277,8 +131,8 @@ class _TableReader:
 
     def table(self) -> Table:
         with self._faults as faults:
-            task = replace(self._given, kind="tags" if self._is_ragged else kind_of(self._sheet, self._given))
-            self._keep(labelled_rows(self._sheet, task, self._is_ragged), "without a label")
+            task = replace(self._given, kind="tags" if self._is_ragged else _kind_of(self._sheet, self._given))
+            self._keep(_labelled_rows(self._sheet, task, self._is_ragged), "without a label")
             spans = splits = folds = groups = None
             with faults.caught():
                 spans, self.used["excerpts"] = read_spans(self._sheet, self._free)
@@ -289,7 +143,7 @@ class _TableReader:
             with faults.caught():
                 splits, self.used["split"] = read_splits(sheet, self._free)
                 folds, self.used["folds"] = read_folds(sheet, self._free, are_needed=splits is None)
-                _refuse_leaks(cells, splits, folds, files, "the same file")
+                _refuse_leaks(cells, _parts(splits, folds), files, "the same file")
             with faults.caught():
                 groups = self._groups(task, splits, folds)
             is_placed = "excerpts" in self.used  # else rows of one file may be excerpts whose columns were refused
@@ -343,7 +197,7 @@ class _TableReader:
             return None
         column, self.used["groups"] = self._sheet.column(name), [name]
         refuse(c.error("the group is empty. Give every row one, or remove the column.") for c in column if not c.text)
-        groups = names([cell.text for cell in column], f"{task.table}, column {name}")
+        groups = parse_names([cell.text for cell in column], f"{task.table}, column {name}")
         if len(set(zip(groups, splits or folds or groups))) > len(set(groups)):
             if not splits:
                 meaning = f"be the folds, but a group of `{name}` lies in several"
@@ -356,15 +210,15 @@ class _TableReader:
     ) -> Kind:
         name, sheet, target = task.kind or "class", self._sheet, task.targets[0]
         columns = {column: sheet.column(column) for column in task.targets}
-        if self._given.kind is None and name == "class" and is_long_form(columns[target], clips):
+        if self._given.kind is None and name == "class" and _is_long_form(columns[target], clips):
             name = "tags"
         if name == "tags":
-            columns = tag_columns(sheet, task, self._free, clips, self._is_ragged)
+            columns = _tag_columns(sheet, task, self._free, clips, self._is_ragged)
         elif name == "key":
-            columns = {target: key_column(sheet, task, self._free)}
+            columns = {target: _key_column(sheet, task, self._free)}
         kind = BY_NAME[name](LabelColumns(columns, f"{task.table}, column {target}", annotations or []))
         if annotations is None and len(kind.texts) == len(cells):
-            refuse_contradictions(cells, kind.texts, clips)
+            _refuse_contradictions(cells, kind.texts, clips)
         return kind
 
 
@@ -380,11 +234,8 @@ def _refuse_hidden_labels(table: Table) -> None:
     }
     fix = "If those labels are hidden, remove the rows."
     if not table.splits:
-        if (
-            parts
-            and kind.name != "regression"
-            and sum(map(len, classes.values())) == len(set().union(*classes.values()))
-        ):
+        are_disjoint = sum(map(len, classes.values())) == len(set().union(*classes.values()))
+        if parts and kind.name != "regression" and are_disjoint:
             raise UserError(f"{table.task.table}: no class is in two folds, so none can be learnt. Give other folds.")
         return
     for part in (part for part in ("test", "valid") if part in rows and "train" in rows):
@@ -417,3 +268,164 @@ def _summary(table: Table, used: dict[str, list[str]], left_out: Counter[str]) -
     reasons = ", ".join(f"{count} {reason}" for reason, count in left_out.items() if count)
     parts.append(f"rows left out: {reasons or 0}")
     return f"{table.task.name} ({table.task.table.name}): {'; '.join(parts)}."
+
+
+# Reading the target column: its kind of task, and which rows have a label.
+
+_WEIGHTS = {"relevance", "confidence", "present", "presence", "value", "score", "weight", "probability", "positive"}
+
+
+def _has_ragged_tags(sheet: Sheet, task: Task) -> bool:
+    """Tell whether further tags follow the target in cells without a header."""
+    if task.kind not in (None, "tags") or task.targets[1:] or not sheet.is_last(task.targets[0]):
+        return False
+    rows = [[first, *others] for first, others in zip(sheet.texts(task.targets[0]), sheet.overflow())]
+    if not any(row[1:] for row in rows) or are_flags(sheet.column(task.targets[0])):
+        return False
+    are_words = not all(is_number(text) for row in rows for text in row if text)
+    return task.kind == "tags" or (are_words and recombine(map("\t".join, rows), re.compile("\t")))
+
+
+def _kind_of(sheet: Sheet, task: Task) -> str:
+    """Return the kind that the task states, or else infer it from the cells."""
+    column = sheet.column(task.targets[0])
+    filled = [cell for cell in column if not is_missing(cell.text)]
+    given = [cell for cell in filled if cell.text.casefold() not in NO_NUMBER] or filled
+    if not given and len(task.targets) == 1:
+        raise UserError(f"{task.table}, column {task.targets[0]} is empty. Fill it, or choose another target.")
+    if task.kind:
+        return task.kind
+    kind = implied_kind(given)[0]
+    if kind == "class" and (cell := possible_list(given)):
+        raise cell.error(f"{cell.text[:40]!r} may be one class or several tags. Set the kind to class or to tags.")
+    return kind
+
+
+def _labelled_rows(sheet: Sheet, task: Task, is_ragged: bool) -> list[int]:
+    if task.table.is_dir():  # a folder's name is a class, even if it is `NA`
+        return list(range(len(sheet)))
+    columns = [sheet.texts(name) for name in task.targets]
+    columns += [["".join(row) for row in sheet.overflow()]] if is_ragged else []
+    has_signs = "+" in columns[0]  # then `-` is a class
+
+    def is_given(text: str) -> bool:
+        is_no_number = task.kind == "regression" and text.casefold() in NO_NUMBER
+        return not (is_missing(text) or is_no_number) or (has_signs and text == "-")
+
+    counts = any if task.kind == "tags" else all
+    return [row for row, texts in enumerate(zip(*columns)) if counts(map(is_given, texts))]
+
+
+def rows_by_clip(clips: Sequence[Hashable]) -> list[list[int]]:
+    rows = defaultdict(list)
+    for row, clip in enumerate(clips):
+        rows[clip].append(row)
+    return list(rows.values())
+
+
+def _is_long_form(column: Sequence[Cell], clips: list[list[int]]) -> bool:
+    """Tell whether so many clips have several labels that these must be tags rather than mistakes."""
+    if all(is_number(cell.text) for cell in column):
+        return False
+    several = sum(len({tidy(column[row].text).casefold() for row in rows}) > 1 for rows in clips if rows[1:])
+    return several > 1 and 4 * several >= len(clips)
+
+
+def _refuse_contradictions(cells: Sequence[Cell], truths: Sequence[str], clips: list[list[int]]) -> None:
+    refuse(
+        cells[row].error(
+            f"{cells[row].text} is {truths[row]} here, but {truths[first]} in line {cells[first].line}. Keep one row, "
+            "give excerpts a `start` and an `end`, or set the kind to tags."
+        )
+        for first, *others in clips
+        for row in others
+        if truths[row] != truths[first]
+    )
+
+
+def _tag_columns(
+    sheet: Sheet, task: Task, free: list[str], clips: list[list[int]], is_ragged: bool
+) -> dict[str, list[Cell]]:
+    """Return one cell for each clip: either 0/1 columns, or one column of names joined by `;`."""
+    columns = {name: sheet.column(name) for name in task.targets}
+    first, *others = columns.values()
+    filled = [cell for column in columns.values() for cell in column if not is_missing(cell.text)]
+    if are_flags(first) if not others else any(are_flags([cell]) or is_number(cell.text) for cell in filled):
+        return columns
+    is_long = len(clips) < len(first)
+    if is_long:
+        _refuse_weights(sheet, free, clips)
+    extra = sheet.overflow() if is_ragged else [[]] * len(first)
+    texts = [[*(cell.text for cell in row), *more] for row, more in zip(zip(*columns.values()), extra)]
+    parts = iter(split_tags([text for row in texts for text in row], is_long or is_ragged or bool(others)))
+    found = [[tag for _ in row for tag in next(parts)] for row in texts]
+    # The last `;` keeps a tag named 1 from being taken for a flag.
+    joined = [replace(first[rows[0]], text=";".join(tag for row in rows for tag in found[row]) + ";") for rows in clips]
+    return {task.targets[0]: joined}
+
+
+def _refuse_weights(sheet: Sheet, free: list[str], clips: list[list[int]]) -> None:
+    """Refuse a table with one row for each clip and tag if another column may say that the tag is absent."""
+
+    def is_weight(name: str) -> bool:
+        texts = sheet.texts(name)
+        differs_in_a_clip = any(len({texts[row] for row in rows}) > 1 for rows in clips)
+        is_share = are_flags(sheet.column(name)) or all(re.fullmatch(r"-?[01]([.,][0-9]*)?", text) for text in texts)
+        return len(set(texts)) > 1 and (bool(_WEIGHTS & set(words(name))) or (differs_in_a_clip and is_share))
+
+    if found := list(filter(is_weight, free)):
+        raise sheet.unclear(found, "say whether a row's tag applies", "Keep only the rows whose tag applies")
+
+
+def _key_column(sheet: Sheet, task: Task, free: list[str]) -> list[Cell]:
+    """Return each row's key, which may be in a JAMS file or have its mode in another column."""
+
+    def from_file(cell: Cell) -> Cell:
+        if not cell.text.lower().endswith(".jams"):
+            return cell
+        if len(keys := {str(key.value) for key in read_jams(cell.path(), "key", task)} - {"N"}) != 1:
+            raise cell.error(f"{cell.text} has {len(keys)} keys. Write one in the cell, or set the kind to segments.")
+        return replace(cell, text=keys.pop())
+
+    column = each(from_file, sheet.column(task.targets[0]))
+    names = [name for name in free if words(name) in (["mode"], ["scale"], ["key", "mode"], ["key", "scale"])]
+    if not names or any(says_mode(cell.text) for cell in column):
+        return column
+    if names[1:] or not all(re.fullmatch("(?i)maj(or)?|min(or)?", text) for text in sheet.texts(names[0])):
+        raise sheet.unclear(names, "be the key's mode", "Write major or minor in every row")
+    return [replace(cell, text=f"{cell.text} {mode}") for cell, mode in zip(column, sheet.texts(names[0]))]
+
+
+# A folder as a table: each subfolder is a class.
+
+_LAYOUT = "Give a folder with one subfolder for each class, or a CSV file."
+
+
+def _class_folders(task: Task) -> Sheet:
+    """Read CLASS/FILE, SPLIT/CLASS/FILE or CLASS/SPLIT/FILE.
+
+    Without splits, a class's own subfolders, such as artists or albums, are groups if it has several.
+    """
+    folder = task.table
+    if task.kind not in (None, "class") or task.targets[1:]:
+        raise UserError(f"{folder} is a folder, and its subfolders can only be classes. For other labels, give a CSV.")
+    if not (files := [file.relative_to(folder) for file in find_audio(folder)]):
+        raise UserError(f"{folder} holds no audio files. {_LAYOUT}")
+    level = next((n for n in (0, 1) if all(file.parts[n + 1 :] and is_split_name(file.parts[n]) for file in files)), -1)
+    parts = [[part for n, part in enumerate(file.parts) if n != level] for file in files]
+    if loose := [folder / file for file, own in zip(files, parts) if len(own) < 2]:
+        raise UserError(f"{listed(loose, 3)} is in no class's subfolder. Move it into one. {_LAYOUT}")
+    if level < 0 and sum(map(is_split_name, names := sorted({own[0] for own in parts}))) > 1:  # `train` may be a sound
+        raise UserError(f"{folder} has folders of splits beside others: {listed(names, 8)}. Move those others away.")
+    below: dict[str, set[str]] = defaultdict(set)
+    for name, second, *_ in parts:
+        below[name].add(second)
+    groups = [Path(*own[: 2 if len(below[own[0]]) > 1 else None]).as_posix() for own in parts]
+    columns = {"path": [f"{folder.name}/{file.as_posix()}" for file in files], task.targets[0]: [p[0] for p in parts]}
+    if len(columns) < 2 or task.targets[0].casefold() in ("split", "group"):
+        raise UserError(f"The classes of {folder} cannot be called {task.targets[0]}. Choose another target name.")
+    if level >= 0:
+        columns["split"] = [file.parts[level] for file in files]
+    elif len(set(groups)) < len(groups):
+        columns["group"] = groups
+    return Sheet.of_columns(folder, columns)

@@ -40,12 +40,11 @@ from mert_plugin.launch.summary import describe
 
 logger = logging.getLogger(__name__)
 
-
-# The config of a fine-tuning run.
-
 EPOCHS = 10
 CLIP_SCHEDULE, FRAME_SCHEDULE = (16, 1000), (8, 600)  # the clips in a batch, and the least number of updates
 LR_TIMES_WIDTH = 0.05  # a wider model gets a lower learning rate
+CONFIG = "finetune.yaml"
+_INPUTS, _TARGET, _RANK = "model, table, target or --layers", "--target", "--lora"  # what a folder was begun with
 
 
 def _transposition(kind: Kind) -> dict[str, Any]:
@@ -62,7 +61,7 @@ class Trained(NamedTuple):
     lora_rank: int = 0
 
 
-def recipe(
+def _recipe(
     source: Checkpoint, kind: Kind, splits: Sequence[str], trained: Trained, updates: int | None = None
 ) -> dict[str, Any]:
     """Return the fine-tuning config for rows in these `splits`. A user may have chosen the `updates`."""
@@ -110,10 +109,6 @@ def recipe(
     }
 
 
-_INPUTS, _TARGET = "model, table, target or --layers", "--target"
-_RANK, CONFIG = "--lora", "finetune.yaml"
-
-
 def unrecorded_finetuning(output: Output) -> Provenance | None:
     """Recognise an output folder from the first release, which kept the digest of its inputs in finetune.json."""
     inputs, target = output.folder / "finetune.json", output.folder / "data" / TARGET_FILE
@@ -145,17 +140,15 @@ class FinetuningSettings:
         paths = {"data": str(self.folder / "data"), "run_dir": str(self.folder), "init_from": self.source}
         overrides = [*self.overrides, *([path_override("common.user_dir", self.user_dir)] if self.user_dir else [])]
         request = Request(str(file), Placement(1, self.processes, 0), overrides, paths)
-        config = recipe(checkpoint, table.kind, table.splits, self.trained)
+        config = _recipe(checkpoint, table.kind, table.splits, self.trained)
         if (self.folder / CONFIG).is_file() and any(self.folder.rglob("checkpoint*.pt")):
             begun = read_yaml(self.folder / CONFIG)  # a run keeps the warm-up and the precision that it began with
-            config["lr_scheduler"], config["task"]["precision"] = (
-                begun["lr_scheduler"],
-                begun["task"].get("precision", "auto"),
-            )
+            config["lr_scheduler"] = begun["lr_scheduler"]
+            config["task"]["precision"] = begun["task"].get("precision", "auto")
         else:
             write_text(file, yaml.safe_dump(config))
             updates = configure(request)[1].optimization.max_update
-            config = recipe(checkpoint, table.kind, table.splits, self.trained, updates)
+            config = _recipe(checkpoint, table.kind, table.splits, self.trained, updates)
         if checkpoint.model.audio_extract_type == "mel_cnn":  # one of its layers has no pitch, and one is mostly pitch
             config["model"]["favoured_layer"] = best_layer
         write_text(file, yaml.safe_dump(config))
@@ -173,10 +166,8 @@ def dry_run(settings: FinetuningSettings, table: Table) -> str:
     rows = ", ".join(f"{table.splits.count(split):,} {split}" for split in ("train", "valid", "test"))
     text += f"\n\nThe table's rows are {rows}, before any copies among them are left out."
     if size:
-        trained, weight_bytes = (
-            size.parameters - size.frozen_parameters,
-            size.weight_bytes(plan.run, plan.topology.world_size),
-        )
+        trained = size.parameters - size.frozen_parameters
+        weight_bytes = size.weight_bytes(plan.run, plan.topology.world_size)
         text += f"\n{trained:,} of the encoder's {size.parameters:,} parameters are trained."
         text += f" Weights, gradients and optimiser state take {weight_bytes / 1e9:.3g} GB."
     return text
@@ -190,23 +181,21 @@ class Finetuning:
         self._settings, self._checkpoint = settings, settings.checkpoint()
         self._output, self._folder = output, output.folder
         try:
-            self._work = self._probe_frozen(table)
+            self._provenance = self._probe_frozen(table)
         finally:
             release_gpu_memory()  # the workers need it
 
     def _probe_frozen(self, table: Table) -> Provenance:
         """Score the frozen probe and return the run's inputs. No GPU tensor outlives this call."""
-        frozen, evaluation = (
-            ModelSource(self._settings.source, encoder_of(self._checkpoint), best_device()),
-            Evaluation([table]),
-        )
+        frozen = ModelSource(self._settings.source, encoder_of(self._checkpoint), best_device())
+        evaluation = Evaluation([table])
         self._framing, (layers, rank) = frozen.framing, self._settings.trained
         rows = (table.kind.name, table.kind.truth, table.splits, table.groups, evaluation.clip_keys(table))
         inputs = digest(frozen.identity, *rows, layers, *filter(None, [table.folds]))
-        work = Provenance({_INPUTS: inputs, _TARGET: table.task.name.casefold(), _RANK: rank})
+        provenance = Provenance({_INPUTS: inputs, _TARGET: table.task.name.casefold(), _RANK: rank})
         if earlier := self._output.earlier:
             earlier.settings.setdefault(_RANK, 0)  # the earlier releases had no LoRA
-        self._output.require_same(work)
+        self._output.require_same(provenance)
         evaluation.extract([frozen], best_device())
         begun = with_stored_splits(table, self._folder / "data")
         self._table = begun or with_splits(table, evaluation.divide(table)[1])
@@ -219,12 +208,12 @@ class Finetuning:
             )
         self._folds = Folds(self._table, copies.recordings)
         self._probe = evaluation.results(self._table, self._folds, [frozen])[frozen.key]
-        return work
+        return provenance
 
     def plan(self) -> Plan:
         """Write the run's config and corpus, and return its launch plan."""
         table, data, framing = self._table, self._folder / "data", self._framing
-        self._output.record(self._work)
+        self._output.record(self._provenance)
         plan = self._settings.plan(self._checkpoint, table, self._folder / CONFIG, True, self._probe.layer)
         write_dataset(table, data, framing.sample_rate_hz, framing.window_samples + 3 * framing.hop_samples)
         return plan
@@ -238,11 +227,8 @@ class Finetuning:
             if isinstance(error, DecodeError):
                 raise UserError(f"{file} is {error}. Delete it, and run the same command again.")
         measured = _measured(kind, rows, predictions)
-        score, resampled = (
-            measured.score(np.ones(len(rows))),
-            list(map(measured.score, folds.resamples(kind.resamples))),
-        )
-        probe = self._probe
+        score, probe = measured.score(np.ones(len(rows))), self._probe
+        resampled = list(map(measured.score, folds.resamples(kind.resamples)))
         gain = score - probe.score
         result = {
             "target": self._table.task.name,
