@@ -5,12 +5,13 @@ import dataclasses
 import sys
 from pathlib import Path
 
+from mert_plugin.config.paths import encode_path
+from mert_plugin.config.task import TaskOptions
 from mert_plugin.core.errors import UserError
 from mert_plugin.core.urls import is_url, location
-from mert_plugin.data.layout import layout_at
 from mert_plugin.launch.command import add_request_arguments, request_of
 from mert_plugin.launch.jobs import Resources, processes_on_a_node, skypilot_task, slurm_job
-from mert_plugin.launch.plan import jobs, make_plan, shared_part, why_unread
+from mert_plugin.launch.plan import jobs, look_at, make_plan, shared_part
 from mert_plugin.launch.summary import summary
 
 _ONLY_FOR = {
@@ -47,8 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--setup", metavar="COMMAND", help="the command that sets up each machine (default: scripts/setup)")
 
 
-def _is_packed(source: str) -> bool:
-    return is_url(source) and why_unread(layout_at(location(source)), is_dry_run=True) is None
+def _needs_no_mount(source: str) -> bool:
+    """Whether a corpus can be read straight from its bucket."""
+    return is_url(source) and not look_at(TaskOptions(data=encode_path(source)), is_dry_run=True).notes
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -61,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
     request = request_of(arguments)
     if request.placement.node_rank is not None:
         raise UserError("A job file serves all nodes. Leave out the node rank.")
-    if "data" not in request.paths and _is_packed(given.get("data_source", "")):  # which needs no mount
+    if "data" not in request.paths and _needs_no_mount(given.get("data_source", "")):
         request = dataclasses.replace(request, paths={"data": given.pop("data_source"), **request.paths})
     # The environment and the env file belong to the job's machines, not to this one.
     shared = shared_part(request) if request.is_sweep else request

@@ -1,31 +1,264 @@
-"""A corpus and its splits. Opening a split checks it, so training and `mert check` refuse the same things."""
+"""A corpus and its splits, however they are stored.
+
+A kind of storage is one subclass of `Corpus`: see `unpacked.py` and `packed.py`. No other code knows which it reads.
+Opening a split checks it, so training and `mert check` refuse the same things.
+"""
 
 import copy
+import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from mert_plugin.config.paths import absolute, decode_path, encode_path
+from mert_plugin.config.run import RunConfig, shard_names
 from mert_plugin.config.task import LabelSet, TaskOptions
-from mert_plugin.core.errors import UserError
+from mert_plugin.core.errors import UserError, listed
 from mert_plugin.core.parallel import in_threads
 from mert_plugin.core.stores import StorageError
-from mert_plugin.data.generations import Snapshot
-from mert_plugin.data.labels import Labels, numpy_labels, text_labels
-from mert_plugin.data.layout import AnyLayout, Layout, read_dictionary
-from mert_plugin.data.provenance import LABELS_RECORD, TeacherCheck, identities
-from mert_plugin.data.unpacked import AnyManifest, Manifest
-from mert_plugin.dsp.clips import ClipError, check_level, open_clip, read_into
+from mert_plugin.core.urls import Location, Url
+from mert_plugin.data.labels import LabelFiles, Labels, LabelStore
+from mert_plugin.data.layout import shard_counts
+from mert_plugin.dsp.clips import ClipError
+
+T = TypeVar("T")
 
 TOLERANCE_SECONDS = 0.1  # between the length of a clip and that of its labels, as in fairseq
-_OPEN_SPLITS = 4
 REMOTE_THREADS = 32
+_OPEN_SPLITS = 4
 _CHUNK_ROWS = 1 << 20
-_EXAMPLE_CLIPS, EXAMPLE_LABELS = 8, 64
+_PROBED_SAMPLES = 1024
+_EXAMPLE_CLIPS, _EXAMPLE_LABELS = 8, 64
+
+
+class ClipIndex:
+    """The clips of a split, by row. A backend that knows their names or their tracks derives from this."""
+
+    def __init__(self, path: Location, samples: np.ndarray) -> None:
+        self.path, self.samples = path, samples  # the length of each clip
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def content(self) -> str:
+        """A digest that does not depend on where the corpus lies."""
+        return hashlib.sha256(self.samples.tobytes()).hexdigest()
+
+    def name(self, row: int) -> str:
+        return str(row)
+
+    def audio(self, row: int) -> str:
+        """The address of a clip's audio."""
+        return str(self.path / self.name(row))
+
+    def where(self, row: int) -> str:
+        """The place that lists a clip, for messages."""
+        return f"{self.path.parent}, clip {row + 1} of {self.path.name}"
+
+    def track_rows(self, row: int) -> range:
+        """The consecutive rows that are segments of the same track as `row`, or `row` alone if that is unknown."""
+        return range(row, row + 1)
+
+    def tracks(self) -> Iterator[tuple[str, range]]:
+        """The rows of each track, with a key that identifies it in its corpus."""
+        return ((self.audio(row), range(row, row + 1)) for row in range(len(self)))
+
+    def track_digests(self, key: str, rows: range) -> tuple[str, ...]:
+        """Any of these identifies one of `tracks` in another corpus."""
+        return (key,)
+
+
+class CorpusSize(NamedTuple):
+    """What a plan needs to know of some splits. It may be an estimate."""
+
+    clips: float
+    samples: float
+    bytes_per_sample: float | None = None
+    files: Sequence[tuple[Path, int]] = ()  # a few clips that are local files, with their samples, to time the disk
+
+
+class Corpus(ABC):
+    """The splits and label sets at one location. Nothing is read until it is asked for.
+
+    They then stay as they were when first read, whatever `mert prepare` does.
+    """
+
+    is_managed = False  # by `mert prepare`, which keeps a catalog there and must be told of readers
+
+    def __init__(self, options: TaskOptions) -> None:
+        self.data, self.options = options.corpora[0], options
+        self.is_remote = isinstance(self.data, Url)  # if so, reads are slow, and gain from `start_reading`
+        self._label_dir = absolute(decode_path(options.label_dir)) if options.label_dir else None
+        self._open: dict[str, Split] = {}
+        self._trained_on: Mapping[str, LabelSet] = {}
+
+    # What every backend implements.
+
+    @classmethod
+    @abstractmethod
+    def holds(cls, data: Location) -> bool:
+        """Whether the corpus at `data` is of this kind. It must contact no server: a checkpoint may name any URL."""
+
+    @abstractmethod
+    def splits_found(self) -> list[str]: ...
+
+    @abstractmethod
+    def manifest(self, name: str) -> ClipIndex:
+        """The clips of a split, unchecked and without their labels."""
+
+    @abstractmethod
+    def read_into(self, out: np.ndarray, manifest: Any, row: int, start: int) -> None:
+        """Fill `out`, which is int16 or float32, with the samples of a clip of `manifest` from `start` on.
+
+        Raises `ClipError` for a bad clip, and `NeedsFloats` for one that int16 cannot hold.
+        """
+
+    # What a backend may do better.
+
+    @functools.cached_property
+    def labels(self) -> LabelStore:
+        """The label files in `task.label_dir`, or else beside the audio."""
+        return LabelFiles(self._label_dir or Path(str(self.data)), self.options.numpy_memmap_label)
+
+    def start_reading(self, manifest: Any, row: int, start: int, samples: int) -> None:  # noqa: B027
+        """Begin to fetch a crop from a remote corpus, since `read_into` will be asked for it soon."""
+
+    def check_clip(self, manifest: Any, row: int) -> None:
+        """Raise `ClipError` if a quick look shows that a clip cannot be used."""
+        self.read_into(np.empty(min(manifest.samples[row], _PROBED_SAMPLES), np.float32), manifest, row, 0)
+
+    def size(self, splits: Sequence[str]) -> CorpusSize:
+        """The size of these splits together. A dry run asks for it, so it must be quick and write nothing."""
+        lengths = [self.manifest(split).samples for split in splits]
+        return CorpusSize(sum(map(len, lengths)), sum(int(each.sum()) for each in lengths))
+
+    def version(self) -> object:
+        """A JSON value that changes when the corpus does."""
+        return [str(self.data), *(self.manifest(name).content() for name in self.splits_found())]
+
+    def track_key(self, track: Any) -> str:
+        """The key that `ClipIndex.tracks` gives to a track of a managed corpus's catalog."""
+        return str(track.content)
+
+    def _require_splits(self, train: str, shards: int, valid_splits: list[str]) -> None:
+        found = self.splits_found()
+        for split in (split for split in [*shard_names(train, shards), *valid_splits] if split not in found):
+            fix = f"It has {listed(found)}."
+            if split in valid_splits:
+                fix += " To go on without validation, set dataset.disable_validation=true."
+            elif shards > 0:
+                fix += f" Set task.sharding_data={min(shard_counts(found, 'train'), default=-1)}."
+            raise UserError(f"{self.data} has no split {split}. {fix}")
+
+    def _read_split(self, name: str) -> "Split":
+        manifest = self.manifest(name)
+        split = Split(self, manifest, self.labels.open(name, manifest, self.symbols))
+        split.check_lengths()
+        return split
+
+    # What all corpora do alike.
+
+    def require(self, train: str, shards: int, valid_splits: list[str], labels: list[str]) -> None:
+        """Refuse a corpus that lacks a split or a label set, and say what it has instead."""
+        self._require_splits(train, shards, valid_splits)
+        self.labels.require([*shard_names(train, shards), *valid_splits], labels)
+
+    def split(self, name: str) -> "Split":
+        if name not in self._open:
+            self._open = {**dict(list(self._open.items())[1 - _OPEN_SPLITS :]), name: self._read_split(name)}
+        return self._open[name]
+
+    def check(self, name: str, clips: int) -> None:
+        """Check a split's manifest and labels, and open so many `clips` to catch a wrong folder or sample rate."""
+        split = self.split(name)
+        tried = split.spread_rows(clips)
+        split.check_audio(tried, most_failures=len(tried) / 2)
+
+    def contents(self, name: str) -> dict[str, str]:
+        """A digest of a split's manifest and of each label file, by its suffix. Ranks compare these."""
+        split = self.split(name)
+        return {"tsv": split.manifest.content()} | {n: each.content for n, each in zip(self.symbols, split.labels)}
+
+    def read_as(self, label_sets: Mapping[str, LabelSet]) -> None:
+        """Read labels as the embedding rows of a stored model, and refuse those of another teacher than its own."""
+        self._trained_on = label_sets
+
+    def forget_labels(self) -> None:
+        """Drop the labels that were read, so that `read_as` applies to them too."""
+        self._open = {}
+        for name in ("symbols", "_identities", "label_sets"):
+            vars(self).pop(name, None)
+
+    @functools.cached_property
+    def symbols(self) -> dict[str, list[str]]:
+        """For each stored label set, the symbol of each embedding row."""
+        if self._trained_on:
+            return {name: list(label_set.symbols) for name, label_set in self._trained_on.items()}
+        example = next((name for name in self.splits_found() if name.startswith("train")), "train")
+        return {name: self.labels.dictionary(name, example) for name in self.options.file_labels}
+
+    @functools.cached_property
+    def _identities(self) -> dict[str, str]:
+        found = self.labels.identities(self.symbols)
+        for name, label_set in self._trained_on.items():
+            if label_set.identity and found.get(name, label_set.identity) != label_set.identity:
+                raise UserError(
+                    f"The {name} labels of {self.data} come from another teacher than the model's. Use its corpus."
+                )
+        return found
+
+    @functools.cached_property
+    def label_sets(self) -> dict[str, LabelSet]:
+        """The stored label sets. Where the teacher is unknown, a few example labels stand in for its identity."""
+        examples: dict[str, dict[str, str]] = {name: {} for name in self.symbols}
+        names = self.splits_found() if self.symbols else []
+        for name in [name for name in names if name == "valid"] + [name for name in names if name[:5] == "train"][:1]:
+            try:
+                split = self.split(name)
+            except StorageError:
+                raise
+            except UserError:  # a split that the run needs is refused when it is opened
+                continue
+            for audio, row in split.examples().items():
+                for (label, symbols), rows in zip(self.symbols.items(), split.first_labels(row)):
+                    words = map(str, rows) if self.labels.is_numpy else (symbols[row] for row in rows)
+                    examples[label][audio + ".npy" * self.labels.is_numpy] = " ".join(words)
+            break
+        return {
+            name: LabelSet(name, self.options.label_rate, tuple(rows), None, self._identities.get(name), examples[name])
+            for name, rows in self.symbols.items()
+        }
+
+
+def open_corpus(options: TaskOptions) -> Corpus:
+    """The corpus at `task.data`, with the labels of `task.label_dir`."""
+    from mert_plugin.data.packed import PackedCorpus  # they derive from the class above
+    from mert_plugin.data.unpacked import UnpackedCorpus
+
+    built_in: tuple[Any, ...] = (PackedCorpus, UnpackedCorpus)  # these take any URL and any folder, so they come last
+    kinds = [*(kind for kind in Corpus.__subclasses__() if kind not in built_in), *built_in]
+    return next(kind(options) for kind in kinds if kind.holds(options.corpora[0]))
+
+
+def open_corpora(options: TaskOptions) -> list[Corpus]:
+    """All corpora of a run. `task.label_dir` belongs to the first."""
+    others = (dataclasses.replace(options, data=encode_path(data), label_dir=None) for data in options.corpora[1:])
+    return [open_corpus(each) for each in (options, *others)]
+
+
+def require_corpus(run: RunConfig) -> None:
+    task = run.task
+    first, *others = open_corpora(task)
+    first.require(run.dataset.train_subset, task.sharding_data, run.dataset.valid_splits, task.file_labels)
+    for corpus in others:
+        corpus.require("train", -1, ["valid"] if run.valid_splits else [], task.file_labels)
 
 
 def in_chunks(length: int) -> Iterator[slice]:
@@ -36,10 +269,11 @@ def in_chunks(length: int) -> Iterator[slice]:
 class Split:
     """The clips of one manifest, with their labels."""
 
-    is_remote = False  # if so, reads are slow, and gain from `start_reading`
-
-    def __init__(self, manifest: AnyManifest, labels: list[Labels], options: TaskOptions) -> None:
-        self.manifest, self.labels, self.options = manifest, labels, options
+    def __init__(self, corpus: Corpus, manifest: ClipIndex, labels: list[Labels]) -> None:
+        """`labels` has the label files. It is empty if the backend stores the labels in another way."""
+        self.corpus, self.manifest, self.labels = corpus, manifest, labels
+        self.options = options = corpus.options
+        self.is_remote = corpus.is_remote
         self.samples_per_label = Fraction(1)
         if labels or (options.label_rate > 0 and options.file_labels):
             self.samples_per_label = options.sample_rate / Fraction(options.label_rate).limit_denominator(1000)
@@ -77,10 +311,12 @@ class Split:
 
     def start_reading(self, row: int, start: int, samples: int, first_label: int, labels: int) -> None:
         """Begin to fetch a crop and its labels, which will be asked for soon. Local files need no such notice."""
+        if self.is_remote:
+            self.corpus.start_reading(self.manifest, row, start, samples)
+            self.corpus.labels.start_reading(self, row, first_label, labels)
 
     def read_into(self, out: np.ndarray, row: int, start: int) -> None:
-        """Fill `out`, which is int16 or float32, with a clip's samples. Raises `ClipError` for a bad clip."""
-        read_into(out, self.manifest.audio(row), start, self.options.sample_rate)
+        self.corpus.read_into(out, self.manifest, row, start)
 
     def read_crop(self, row: int, start: int, samples: int) -> np.ndarray:
         """Mono float32 [samples]."""
@@ -88,8 +324,8 @@ class Split:
         return audio
 
     def read_labels(self, row: int, first: int, count: int) -> np.ndarray | None:
-        """Embedding rows, [label sets, count]. None if no label set comes from files."""
-        return np.array([labels.read(row, first, count) for labels in self.labels], np.int32) if self.labels else None
+        """Embedding rows, [label sets, count]. None if no label set is stored."""
+        return self.corpus.labels.read(self, row, first, count) if self.corpus.symbols else None
 
     def drawn_rows(self, rng: np.random.Generator) -> np.ndarray:
         """The rows that one epoch trains on."""
@@ -103,7 +339,6 @@ class Split:
         return 0
 
     def track_rows(self, row: int) -> range:
-        """The consecutive rows that are segments of the same track as `row`, or `row` alone if that is unknown."""
         return self.manifest.track_rows(int(row))
 
     def check_lengths(self) -> None:
@@ -142,24 +377,18 @@ class Split:
             )
 
     def audio_problem(self, row: int) -> str | None:
-        """A message if the header of a clip shows that it cannot be used."""
+        """A message if a quick look shows that a clip cannot be used."""
         try:
-            with open_clip(self.manifest.audio(row), self.options.sample_rate) as clip:
-                listed = self.manifest.samples[row]
-                if not 0 <= clip.frames - listed <= TOLERANCE_SECONDS * clip.samplerate:
-                    raise ClipError(f"it has {clip.frames} samples, but the manifest says {listed}")
-                if clip.subtype in ("FLOAT", "DOUBLE"):
-                    clip.seek(max(0, clip.frames - clip.samplerate) // 2)
-                    check_level(clip.read(clip.samplerate, dtype="float32"))
+            self.corpus.check_clip(self.manifest, row)
         except ClipError as error:
             return f"{self.manifest.where(row)}: {self.manifest.audio(row)}: {error}"
         return None
 
+    def _for_each(self, read: Callable[[int], T], rows: Iterable[int]) -> list[T]:
+        return list(in_threads(read, rows, REMOTE_THREADS) if self.is_remote else map(read, rows))
+
     def check_audio(self, rows: np.ndarray, most_failures: float) -> None:
-        found = (
-            in_threads(self.audio_problem, rows, REMOTE_THREADS) if self.is_remote else map(self.audio_problem, rows)
-        )
-        problems = [problem for problem in found if problem]
+        problems = [problem for problem in self._for_each(self.audio_problem, rows) if problem]
         if len(problems) > most_failures:
             raise UserError(
                 f"{problems[0]}. {len(problems)} of {len(rows)} clips tried cannot be used. Check the audio folder on "
@@ -187,8 +416,7 @@ class Split:
                 return hashlib.sha256(self.read_crop(row, (samples - length) // 2, length).tobytes()).hexdigest()[:8]
             return None
 
-        rows = self.spread_rows(most).tolist()
-        return list(in_threads(digest, rows, REMOTE_THREADS) if self.is_remote else map(digest, rows))
+        return self._for_each(digest, self.spread_rows(most).tolist())
 
     def spread_rows(self, most: int) -> np.ndarray:
         """Up to `most` of the rows that are kept, evenly spaced."""
@@ -196,130 +424,6 @@ class Split:
 
     def first_labels(self, row: int) -> list[list[int]]:
         """The first few embedding rows of a clip, in each label set."""
-        return [each.read(row, 0, min(EXAMPLE_LABELS, each.counts[row])).astype(int).tolist() for each in self.labels]
-
-
-class Corpus:
-    """The splits and label sets of a corpus. They stay as they were when first read, whatever `mert prepare` does."""
-
-    def __init__(self, layout: AnyLayout, options: TaskOptions) -> None:
-        self.layout, self.options = layout, options
-        self._open: dict[str, Split] = {}
-        self._trained_on: Mapping[str, LabelSet] = {}
-
-    def read_as(self, label_sets: Mapping[str, LabelSet]) -> None:
-        """Read labels as the embedding rows of a stored model, and refuse those of another teacher than its own."""
-        self._trained_on = label_sets
-
-    @functools.cached_property
-    def _snapshot(self) -> Snapshot:
-        return Snapshot(self._folder.data)
-
-    @property
-    def _folder(self) -> Layout:
-        assert isinstance(self.layout, Layout), "Use `open_corpus`, which also opens packed corpora."
-        return self.layout
-
-    def _at_start(self, path: Path) -> Path:
-        """Where the content lies that `path` had when the corpus was first read."""
-        return self._snapshot(path)
-
-    @functools.cached_property
-    def symbols(self) -> dict[str, list[str]]:
-        """For each label set from files, the symbol of each embedding row."""
-        if self._trained_on:
-            return {name: list(label_set.symbols) for name, label_set in self._trained_on.items()}
-        layout = self.layout
-        example = next((name for name in layout.splits_found() if name.startswith("train")), "train")
-        return {
-            name: read_dictionary(self._at_start(layout.dictionary(name)), layout.labels(example, name))
-            for name in self.options.file_labels
-        }
-
-    def _found_identities(self) -> dict[str, str]:
-        folder = self.layout.label_dir
-        return identities(folder, self.symbols, self._at_start(folder / LABELS_RECORD))
-
-    @functools.cached_property
-    def _identities(self) -> dict[str, str]:
-        found, folder = self._found_identities(), self.layout.data
-        for name, label_set in self._trained_on.items():
-            if label_set.identity and found.get(name, label_set.identity) != label_set.identity:
-                raise UserError(
-                    f"The {name} labels of {folder} come from another teacher than the model's. Use its corpus."
-                )
-        return found
-
-    @functools.cached_property
-    def _check_teacher(self) -> TeacherCheck:
-        return TeacherCheck(self.layout.label_dir, self._identities)
-
-    @functools.cached_property
-    def label_sets(self) -> dict[str, LabelSet]:
-        """The label sets from files. Where the teacher is unknown, a few example labels stand in for its identity."""
-        examples: dict[str, dict[str, str]] = {name: {} for name in self.symbols}
-        names = self.layout.splits_found() if self.symbols else []
-        for name in [name for name in names if name == "valid"] + [name for name in names if name[:5] == "train"][:1]:
-            try:
-                split = self.split(name)
-            except StorageError:
-                raise
-            except UserError:  # a split that the run needs is refused when it is opened
-                continue
-            for audio, row in split.examples().items():
-                for (label, symbols), rows in zip(self.symbols.items(), split.first_labels(row)):
-                    words = map(str, rows) if self.layout.numpy_labels else (symbols[row] for row in rows)
-                    examples[label][audio + ".npy" * self.layout.numpy_labels] = " ".join(words)
-            break
-        return {
-            name: LabelSet(name, self.options.label_rate, tuple(rows), None, self._identities.get(name), examples[name])
-            for name, rows in self.symbols.items()
-        }
-
-    def manifest(self, name: str) -> AnyManifest:
-        """The clips of a split, unchecked and without their labels."""
-        return Manifest(self._at_start(self._folder.manifest(name)), self._folder.data)
-
-    def split(self, name: str) -> Split:
-        if name not in self._open:
-            self._open = {**dict(list(self._open.items())[1 - _OPEN_SPLITS :]), name: self._read_whole(name)}
-        return self._open[name]
-
-    def _read_whole(self, name: str) -> Split:
-        """Read a split, and read it again if its files were replaced meanwhile."""
-        paths = [self._folder.manifest(name), *(self.layout.labels(name, label) for label in self.symbols)]
-        while True:
-            places = [self._at_start(path) for path in paths]
-            try:
-                split = self._read(*places)
-            except UserError:
-                if places == [self._at_start(path) for path in paths]:
-                    raise
-            else:
-                if places == [self._at_start(path) for path in paths]:
-                    return split
-
-    def _label_files(self, manifest: AnyManifest, files: list[Path]) -> list[Labels]:
-        read, sets = numpy_labels if self.layout.numpy_labels else text_labels, zip(self.symbols.items(), files)
-        return [read(file, manifest, symbols, self.layout.dictionary(label)) for (label, symbols), file in sets]
-
-    def _read(self, manifest_file: Path, *label_files: Path) -> Split:
-        manifest = Manifest(manifest_file, self._folder.data)
-        labels = self._label_files(manifest, list(label_files))
-        split = Split(manifest, labels, self.options)
-        split.check_lengths()
-        for label, lines in zip(self.symbols, labels):
-            self._check_teacher(label, lines, manifest)
-        return split
-
-    def contents(self, name: str) -> dict[str, str]:
-        """A digest of each file of a split, which does not depend on where the corpus lies."""
-        split = self.split(name)
-        labels = {f"{name}.{label}": lines.content for label, lines in zip(self.symbols, split.labels)}
-        return {f"{name}.tsv": split.manifest.content(), **labels}
-
-    def check(self, name: str, clips: int) -> None:
-        """Check a split's manifest and labels, and open so many `clips` to catch a wrong folder or sample rate."""
-        split = self.split(name)
-        tried = split.spread_rows(clips)
-        split.check_audio(tried, most_failures=len(tried) / 2)
+        if not self.labels:
+            return self.corpus.labels.read(self, row, 0, _EXAMPLE_LABELS).tolist()
+        return [each.read(row, 0, min(_EXAMPLE_LABELS, each.counts[row])).astype(int).tolist() for each in self.labels]

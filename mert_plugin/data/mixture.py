@@ -8,10 +8,7 @@ import numpy as np
 
 from mert_plugin.config.task import TaskOptions
 from mert_plugin.core.errors import UserError
-from mert_plugin.core.urls import Url
-from mert_plugin.data.corpus import Corpus, Split
-from mert_plugin.data.layout import layouts_of
-from mert_plugin.data.packed import open_corpus
+from mert_plugin.data.corpus import Corpus, Split, open_corpora
 from mert_plugin.data.recordings import SharedMusic
 
 logger = logging.getLogger(__name__)
@@ -88,19 +85,19 @@ class Mixture:
 
     @functools.cached_property
     def corpora(self) -> list[Corpus]:
-        others = []
-        for layout in layouts_of(self._options)[1:]:
-            self._refuse_other_teachers(open_corpus(layout, self._options))
-            others.append(open_corpus(layout, self._options))
-            others[-1].read_as(self._first.label_sets)
+        others = open_corpora(self._options)[1:]
+        for other in others:
+            self._refuse_other_teachers(other)
+            other.forget_labels()
+            other.read_as(self._first.label_sets)
         return [self._first, *others]
 
     @property
     def is_remote(self) -> bool:
-        return any(isinstance(data, Url) for data in self._options.corpora)
+        return any(corpus.is_remote for corpus in self.corpora)
 
     def _refuse_other_teachers(self, other: Corpus) -> None:
-        first, folder = self._first.layout.data, other.layout.data
+        first, folder = self._first.data, other.data
         verdicts = {name: each.has_teacher_of(other.label_sets[name]) for name, each in self._first.label_sets.items()}
         for name in (name for name, verdict in verdicts.items() if verdict is False):
             raise UserError(

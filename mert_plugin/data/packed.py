@@ -1,80 +1,154 @@
-"""Training on a packed corpus, from a folder or a URL. It gives the same batches as the unpacked corpus."""
+"""A packed corpus, in a folder or at a URL. It gives the same batches as the unpacked corpus."""
 
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mert_plugin.config.paths import absolute, decode_path
-from mert_plugin.config.task import TaskOptions
+from mert_plugin.config.run import shard_names
 from mert_plugin.core.errors import UserError
-from mert_plugin.core.files import node_cache_folder
+from mert_plugin.core.files import digest, file_digest, node_cache_folder, whole_file
 from mert_plugin.core.parallel import READ_AHEAD
-from mert_plugin.core.stores import StorageError
+from mert_plugin.core.stores import StorageError, Store, store_at
+from mert_plugin.core.urls import Location
 from mert_plugin.data.caches import BlockCache, CachedStore
-from mert_plugin.data.corpus import EXAMPLE_LABELS, Corpus, Split
-from mert_plugin.data.generations import PackedLabels
-from mert_plugin.data.labels import Labels
-from mert_plugin.data.layout import AnyLayout, PackedLayout, is_remote
+from mert_plugin.data.corpus import ClipIndex, Corpus, CorpusSize, Split
+from mert_plugin.data.generations import Generation, PackedLabels, generation_numbers, read_generation, read_stored_file
+from mert_plugin.data.labels import Labels, LabelStore
+from mert_plugin.data.layout import labels_override, natural_order, read_dictionary
 from mert_plugin.data.packs import PackReader, RangeReader, SegmentRow, read_index
 from mert_plugin.dsp.clips import ClipError
-
-# The clips of a packed split, from its index.
 
 _TABLE_CACHE_BYTES = 8 << 30  # a segment's row and seek points take about 220 bytes, so this holds 30 million
 
 
-class Packs:
-    """The readers of a corpus's packs. From a URL, their segment tables are always cached on the node."""
+class PackedCorpus(Corpus):
+    """It stays with the generation that was the newest when it was first read."""
 
-    def __init__(self, layout: PackedLayout, options: TaskOptions) -> None:
-        self.generation, self._store = layout.generation, layout.store
-        self._indexes: dict[str, np.ndarray] = {}
-        self._audio: RangeReader = layout.store
-        self._tables: RangeReader = layout.store
-        if is_remote(layout):
-            sizes = {pack.file: pack.size for pack in self.generation.packs}
-            self._tables = CachedStore(
-                layout.store, BlockCache(node_cache_folder(), _TABLE_CACHE_BYTES, "tables"), sizes
+    is_managed = True
+
+    @classmethod
+    def holds(cls, data: Location) -> bool:
+        """A corpus at a URL is always packed."""
+        with suppress(OSError):
+            return not isinstance(data, Path) or bool(generation_numbers(store_at(data)))
+        return False
+
+    @functools.cached_property
+    def store(self) -> Store:
+        return store_at(self.data)
+
+    @functools.cached_property
+    def generation(self) -> Generation:
+        if (generation := read_generation(self.store)) is not None:
+            return generation
+        if self.store.stat("train.tsv"):
+            raise UserError(
+                f"{self.data} holds a corpus that is not packed, and only a packed one can be read from a URL. "
+                "Pack it with `mert prepare SOURCE DATA --pack` and upload that, or mount the bucket as a folder."
             )
+        raise UserError(f"There is no corpus at {self.data}. Make one with `mert prepare SOURCE {self.data}`.")
+
+    @functools.cached_property
+    def labels(self) -> LabelStore:
+        """The files of `task.label_dir` take the place of the packed labels."""
+        if self._label_dir is None or self._label_dir.resolve() == self.data.resolve():
+            return _LabelsInPacks(self)
+        return super().labels
+
+    def splits_found(self) -> list[str]:
+        shards = shard_names("train", self.generation.shards) if self.generation.shards else []
+        return sorted({*self.generation.splits, *shards}, key=natural_order)
+
+    def manifest(self, name: str) -> "PackedManifest":
+        packs = self._packs
+        if name not in self.splits_found():
+            raise UserError(f"{self.data} has no split {name}.")
+        return PackedManifest(self.data / name, packs)
+
+    @functools.cached_property
+    def _packs(self) -> "_Packs":
+        generation, store, options = self.generation, self.store, self.options
+        if generation.sample_rate != options.sample_rate:
+            raise UserError(
+                f"{self.data} holds audio at {generation.sample_rate} Hz, but task.sample_rate is "
+                f"{options.sample_rate}."
+            )
+        packs = _Packs(generation, store)
+        if self.is_remote:
+            sizes = {pack.file: pack.size for pack in generation.packs}
+            packs.tables = CachedStore(store, BlockCache(node_cache_folder(), _TABLE_CACHE_BYTES, "tables"), sizes)
             if options.cache_dir:
                 cache = BlockCache(absolute(decode_path(options.cache_dir)), int(options.cache_gb * 1e9))
-                self._audio = CachedStore(layout.store, cache, sizes)
+                packs.audio = CachedStore(store, cache, sizes)
+        return packs
 
-    def index(self, split: str) -> np.ndarray:
-        """The `TRACK` rows of a split. They are fetched once, since every shard and every loader worker needs them."""
-        if split not in self._indexes:
-            self._indexes[split] = read_index(self._store, self.generation.splits[split])
-        return self._indexes[split]
+    def read_into(self, out: np.ndarray, manifest: "PackedManifest", row: int, start: int) -> None:
+        if not self.is_remote:
+            reader, segment = manifest.segment(row)
+            reader.read_into(out, segment, start)
+            return
+        out[:] = READ_AHEAD.take(*_job(_read_audio, manifest, row, start, len(out)))
+        if out.dtype != np.int16:
+            out *= 2.0**-15
+
+    def start_reading(self, manifest: "PackedManifest", row: int, start: int, samples: int) -> None:
+        READ_AHEAD.start(*_job(_read_audio, manifest, row, start, samples))
+
+    def check_clip(self, manifest: "PackedManifest", row: int) -> None:
+        if (stored := manifest.segment(row)[1].samples) != manifest.samples[row]:
+            raise ClipError(f"it has {stored} samples, but the index says {manifest.samples[row]}")
+        super().check_clip(manifest, row)
+
+    def size(self, splits: Sequence[str]) -> CorpusSize:
+        """Shards are only ever asked for all together."""
+        self._require_splits(splits[0], -1, [])
+        packs, stored = self.generation.packs, self.generation.splits
+        split = stored.get(splits[0]) or stored["train"]
+        if not (samples := sum(each.samples for each in stored.values())):
+            return CorpusSize(0, 0)
+        segment_bytes = sum(pack.size for pack in packs) / sum(pack.segments for pack in packs)
+        clips = sum(each.clips for each in stored.values())  # the packs may also hold removed ones
+        return CorpusSize(split.clips, split.samples, segment_bytes * clips / samples)
+
+    def version(self) -> object:
+        return self.generation.id
+
+
+class _Packs:
+    """The readers of a generation's packs. A cache may stand in for the store, for the audio or the segment tables."""
+
+    def __init__(self, generation: Generation, store: Store) -> None:
+        self.generation = generation
+        self.audio: RangeReader = store
+        self.tables: RangeReader = store
+        # The `TRACK` rows of a split. They are fetched once, since every shard and every loader worker needs them.
+        self.index = functools.cache(lambda split: read_index(store, generation.splits[split]))
 
     def __getitem__(self, position: int) -> PackReader:
-        return PackReader(self._audio, self.generation.packs[position], self.generation.sample_rate, self._tables)
+        return PackReader(self.audio, self.generation.packs[position], self.generation.sample_rate, self.tables)
 
 
-class PackedManifest:
+class PackedManifest(ClipIndex):
     """It has the rows that the manifest of the unpacked corpus has, in the same order."""
 
-    def __init__(self, layout: PackedLayout, packs: Packs, name: str) -> None:
-        generation, whole = layout.generation, name
-        self.path, self._data, self._packs = layout.data / name, layout.data, packs
+    def __init__(self, path: Location, packs: _Packs) -> None:
+        generation, whole, self._packs = packs.generation, path.name, packs
         self._first, self._step = 0, 1
-        if name not in layout.splits_found():
-            raise UserError(f"{layout.data} has no split {name}.")
-        if name not in generation.splits:
-            whole, self._first, self._step = "train", int(name.split("_")[1]), generation.shards
-        self._index = generation.splits[whole].index
-        self.tracks = packs.index(whole)
-        self._ends = np.cumsum(self.tracks["count"], dtype=np.int64)
-        samples = np.repeat(self.tracks["samples"].astype(np.int32), self.tracks["count"])
-        samples[self._ends - 1] = self.tracks["last_samples"]
-        self.samples: np.ndarray = np.ascontiguousarray(samples[self._first :: self._step])
-
-    def __len__(self) -> int:
-        return len(self.samples)
+        if whole not in generation.splits:
+            whole, self._first, self._step = "train", int(path.name.split("_")[1]), generation.shards
+        self._index, self._tracks = generation.splits[whole].index, packs.index(whole)
+        self._ends = np.cumsum(self._tracks["count"], dtype=np.int64)
+        samples = np.repeat(self._tracks["samples"].astype(np.int32), self._tracks["count"])
+        samples[self._ends - 1] = self._tracks["last_samples"]
+        super().__init__(path, np.ascontiguousarray(samples[self._first :: self._step]))
+        self.key = str(path), self._index  # the same if this split is opened again
 
     def content(self) -> str:
         return hashlib.sha256(self._index.encode()).hexdigest()
@@ -92,13 +166,16 @@ class PackedManifest:
     def track_rows(self, row: int) -> range:
         return self._rows_of(self._track(row)[0])
 
-    def each_track(self) -> Iterator[tuple[int, range]]:
-        """The digest of each track's samples, and its rows. In a shard, a track may have none."""
-        return ((int(content), self._rows_of(track)) for track, content in enumerate(self.tracks["content"]))
+    def tracks(self) -> Iterator[tuple[str, range]]:
+        """The key is the digest of the track's samples. In a shard, a track may have no rows."""
+        return ((f"{int(each):016x}", self._rows_of(track)) for track, each in enumerate(self._tracks["content"]))
+
+    def track_digests(self, key: str, rows: range) -> tuple[str, ...]:
+        return (key,) if int(key, 16) else ()
 
     def segment(self, row: int) -> tuple[PackReader, SegmentRow]:
         track, number = self._track(row)
-        pack, first, *_ = self.tracks[track].item()
+        pack, first, *_ = self._tracks[track].item()
         reader = self._packs[pack]
         return reader, reader.row(first + number)
 
@@ -108,16 +185,21 @@ class PackedManifest:
         return f"{reader.pack.file}:{segment.offset}:{segment.length}"
 
     def audio(self, row: int) -> str:
-        return os.path.join(str(self._data), self.name(row))
-
-    def where(self, row: int) -> str:
-        return f"{self._data}, clip {row + 1} of {self.path.name}"
+        return os.path.join(str(self.path.parent), self.name(row))
 
 
-_PROBED_SAMPLES = 1024
+def _read_audio(manifest: PackedManifest, row: int, start: int, samples: int) -> np.ndarray:
+    reader, segment = manifest.segment(row)
+    reader.read_into(audio := np.empty(samples, np.int16), segment, start)
+    return audio
 
 
-class LabelColumn:
+def _job(read: Callable[..., np.ndarray], manifest: Any, *arguments: Any) -> tuple[Any, Callable[[], np.ndarray]]:
+    """The key and the work of a read, for `READ_AHEAD`."""
+    return (manifest.key, read.__name__, *arguments), functools.partial(read, manifest, *arguments)
+
+
+class _LabelColumn:
     """One label set in a teacher's packed labels."""
 
     def __init__(self, name: str, teacher: PackedLabels, symbols: list[str]) -> None:
@@ -131,126 +213,83 @@ class LabelColumn:
         return self._row_of.take(codes[self._column], mode="clip")
 
 
-class PackedClips(Split):
-    manifest: PackedManifest
+class _LabelsInPacks(LabelStore):
+    def __init__(self, corpus: PackedCorpus) -> None:
+        self.location, self._corpus = corpus.data, corpus
+        self._columns: list[_LabelColumn] = []
+        self._teachers: dict[str, PackedLabels] = {}  # of the columns, by identity
 
-    def __init__(
-        self,
-        manifest: PackedManifest,
-        labels: list[Labels],
-        columns: list[LabelColumn],
-        options: TaskOptions,
-        remote: bool,
-    ) -> None:
-        """The labels come from the files in `labels`, or else from the packs, by `columns`."""
-        super().__init__(manifest, labels, options)
-        self._columns, self.is_remote = columns, remote
-        self._key = str(manifest.path), manifest.content()  # the same if this split is opened again
-        self._teachers = {column.teacher.identity: column.teacher for column in columns}
+    @functools.cached_property
+    def _teacher_of(self) -> dict[str, PackedLabels]:
+        return {label: teacher for teacher in self._corpus.generation.teachers.values() for label in teacher.sets}
 
-    def _audio(self, row: int, start: int, samples: int) -> np.ndarray:
-        reader, segment = self.manifest.segment(row)
-        reader.read_into(audio := np.empty(samples, np.int16), segment, start)
-        return audio
+    def _local_copy(self, names: list[str]) -> Path:
+        """A folder on this node with these small files of the generation, under their usual names."""
+        files = self._corpus.generation.files
+        folder = node_cache_folder() / "corpora" / digest([(name, files.get(name)) for name in names])
+        try:
+            for name in (name for name in names if name in files):
+                if not (folder / name).is_file() or file_digest(folder / name) != Path(files[name]).stem:
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    with whole_file(folder / name, sync=False) as file:
+                        file.write(read_stored_file(self._corpus.store, files[name]))
+        except OSError as error:
+            raise UserError(f"Cannot write to {folder}: {error.strerror}. Set TMPDIR to another folder.") from None
+        return folder
 
-    def _codes(self, row: int, teacher: str, first: int, count: int) -> np.ndarray:
-        reader, segment = self.manifest.segment(row)
+    @functools.cached_property
+    def folder(self) -> Path:
+        return self._local_copy(sorted(name for name in self._corpus.generation.files if "/" in name))
+
+    def found(self, split: str) -> list[str]:
+        return sorted(self._teacher_of, key=natural_order)
+
+    def require(self, splits: list[str], labels: list[str]) -> None:
+        for label in (label for label in labels if label not in self._teacher_of):
+            fix = f"Make some with `mert prepare {self.location} --teacher melrvq`, or set 'task.labels=[rq_0]'."
+            if known := self.found("train"):
+                fix = f"Labels found: {', '.join(known)}. Train on them with '{labels_override(known)}'."
+            raise UserError(f"{self.location} has no labels {label}. {fix}")
+
+    def dictionary(self, label: str, split: str = "train") -> list[str]:
+        name = f"dict.{label}.txt"
+        return read_dictionary(self._local_copy([name]) / name, Path(f"{split}.{label}"))
+
+    def identities(self, labels: Iterable[str]) -> dict[str, str]:
+        return {label: self._teacher_of[label].identity for label in labels if label in self._teacher_of}
+
+    def open(self, split: str, manifest: ClipIndex, symbols: Mapping[str, list[str]]) -> list[Labels]:
+        self.require([split], list(symbols))
+        options = self._corpus.options
+        for label in symbols:
+            if abs((rate_hz := options.sample_rate / self._teacher_of[label].hop_samples) - options.label_rate) > 1e-3:
+                raise UserError(
+                    f"The {label} labels of {self.location} have a rate of {rate_hz:g} Hz, but task.label_rate is "
+                    f"{options.label_rate:g}. Set task.label_rate={rate_hz:g} (for `mert check`, --label-rate)."
+                )
+        self._columns = [_LabelColumn(label, self._teacher_of[label], rows) for label, rows in symbols.items()]
+        self._teachers = {column.teacher.identity: column.teacher for column in self._columns}
+        return []
+
+    def _read_codes(self, manifest: PackedManifest, row: int, teacher: str, first: int, count: int) -> np.ndarray:
+        reader, segment = manifest.segment(row)
         labels = self._teachers[teacher]
         return reader.read_codes(labels, segment, first, min(count, labels.count(segment.samples) - first))
 
-    def _read(self, read: Callable[..., np.ndarray], *arguments: Any) -> tuple[Any, Callable[[], np.ndarray]]:
-        """The key and the work of a read, for `READ_AHEAD`."""
-        return (self._key, read.__name__, *arguments), functools.partial(read, *arguments)
+    def start_reading(self, split: Split, row: int, first: int, count: int) -> None:
+        for teacher in self._teachers:
+            READ_AHEAD.start(*_job(self._read_codes, split.manifest, row, teacher, first, count))
 
-    def _label_reads(self, row: int, first: int, count: int) -> Iterator[tuple[Any, Callable[[], np.ndarray]]]:
-        return (self._read(self._codes, row, teacher, first, count) for teacher in self._teachers)
-
-    def start_reading(self, row: int, start: int, samples: int, first_label: int, labels: int) -> None:
-        if not self.is_remote:  # in a mixture with a remote corpus
-            return
-        for read in (self._read(self._audio, row, start, samples), *self._label_reads(row, first_label, labels)):
-            READ_AHEAD.start(*read)
-
-    def read_into(self, out: np.ndarray, row: int, start: int) -> None:
-        if not self.is_remote:
-            reader, segment = self.manifest.segment(row)
-            reader.read_into(out, segment, start)
-            return
-        out[:] = READ_AHEAD.take(*self._read(self._audio, row, start, len(out)))
-        if out.dtype != np.int16:
-            out *= 2.0**-15
-
-    def read_labels(self, row: int, first: int, count: int) -> np.ndarray | None:
-        if not self._columns:
-            return super().read_labels(row, first, count)
-        codes = dict(zip(self._teachers, (READ_AHEAD.take(*read) for read in self._label_reads(row, first, count))))
+    def read(self, split: Split, row: int, first: int, count: int) -> np.ndarray:
+        codes = {
+            teacher: READ_AHEAD.take(*_job(self._read_codes, split.manifest, row, teacher, first, count))
+            for teacher in self._teachers
+        }
         rows = np.array([column.embedding_rows(codes[column.teacher.identity]) for column in self._columns])
         if (rows < 0).any():
             name = self._columns[int(np.argmax((rows < 0).any(axis=1)))].name
             raise StorageError(
-                f"{self.manifest.where(row)} has a {name} label that is not in the dictionary. The labels are damaged, "
-                "or come from another teacher than the model's."
+                f"{split.manifest.where(row)} has a {name} label that is not in the dictionary. The labels are "
+                "damaged, or come from another teacher than the model's."
             )
         return rows
-
-    def first_labels(self, row: int) -> list[list[int]]:
-        rows = self.read_labels(row, 0, EXAMPLE_LABELS) if self._columns else None
-        return super().first_labels(row) if rows is None else rows.tolist()
-
-    def audio_problem(self, row: int) -> str | None:
-        try:
-            samples = int(self.manifest.samples[row])
-            if (stored := self.manifest.segment(row)[1].samples) != samples:
-                raise ClipError(f"it has {stored} samples, but the index says {samples}")
-            self._audio(row, 0, min(samples, _PROBED_SAMPLES))
-        except ClipError as error:
-            return f"{self.manifest.where(row)}: {self.manifest.audio(row)}: {error}"
-        return None
-
-
-class PackedCorpus(Corpus):
-    layout: PackedLayout
-
-    @functools.cached_property
-    def _packs(self) -> Packs:
-        if (rate_hz := self.layout.generation.sample_rate) != self.options.sample_rate:
-            raise UserError(
-                f"{self.layout.data} holds audio at {rate_hz} Hz, but task.sample_rate is {self.options.sample_rate}."
-            )
-        return Packs(self.layout, self.options)
-
-    def _at_start(self, path: Path) -> Path:
-        return path
-
-    def _found_identities(self) -> dict[str, str]:
-        if self.layout.label_files:
-            return super()._found_identities()
-        return {name: identity for name, identity in self.layout.identities().items() if name in self.symbols}
-
-    def _column(self, name: str) -> LabelColumn:
-        self.layout.require("train", -1, [], [name])
-        teacher = next(teacher for teacher in self.layout.generation.teachers.values() if name in teacher.sets)
-        if abs((rate_hz := self.options.sample_rate / teacher.hop_samples) - self.options.label_rate) > 1e-3:
-            raise UserError(
-                f"The {name} labels of {self.layout.data} have a rate of {rate_hz:g} Hz, but task.label_rate is "
-                f"{self.options.label_rate:g}. Set task.label_rate={rate_hz:g} (for `mert check`, --label-rate)."
-            )
-        return LabelColumn(name, teacher, self.symbols[name])
-
-    def manifest(self, name: str) -> PackedManifest:
-        return PackedManifest(self.layout, self._packs, name)
-
-    def _read_whole(self, name: str) -> Split:
-        layout, manifest = self.layout, self.manifest(name)
-        labels = self._label_files(
-            manifest, [layout.labels(name, label) for label in self.symbols if layout.label_files]
-        )
-        columns = [self._column(label) for label in self.symbols if not layout.label_files]
-        split = PackedClips(manifest, labels, columns, self.options, is_remote(layout))
-        split.check_lengths()
-        return split
-
-
-def open_corpus(layout: AnyLayout, options: TaskOptions) -> Corpus:
-    """Nothing is read until a split or a label set is asked for."""
-    return (PackedCorpus if isinstance(layout, PackedLayout) else Corpus)(layout, options)

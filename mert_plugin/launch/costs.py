@@ -6,19 +6,18 @@ import os
 import random
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mert_plugin.config.run import hours_per_update, shard_names
+from mert_plugin.config.run import hours_per_update
 from mert_plugin.config.task import teacher_name
 from mert_plugin.core.errors import UserError
 from mert_plugin.core.files import cache_folder, read_json, write_json
 from mert_plugin.core.processes import usable_cores
 from mert_plugin.data.catalog_header import Cutting
-from mert_plugin.data.layout import AnyLayout, Layout, PackedLayout, manifest_start
-from mert_plugin.launch import sizes
 from mert_plugin.launch.plan import Plan
 
 # How fast a run will train: as `mert bench` has measured on this account, or else by an estimate.
@@ -46,7 +45,7 @@ def speed_of(plan: Plan, gpu: str | None) -> Speed | None:
     if timing and (gpu is None) == device.startswith("CPU") and (gpu or "").upper() in device:
         each = timing["audio_seconds_per_second"] / timing["processes"]
         return Speed(each, f"{timing['device']}, as measured", timing)
-    if gpu is None or (size := sizes.model_size(run, plan.corpora.layouts[0])) is None:
+    if gpu is None or (size := plan.model_size) is None:
         return None
     name = next((name for name in _PEAK_TFLOPS if name in gpu.upper()), USUAL_GPU)
     each = USUAL_SHARE_OF_PEAK * _PEAK_TFLOPS[name] * 1e12 / size.flops_per_audio_second
@@ -95,19 +94,6 @@ class Costs:
     disk_bytes: int | None
 
 
-def _size(layout: AnyLayout | None, splits: list[str], rate_hz: int) -> tuple[float, float]:
-    """The clips and the hours of these training splits together."""
-    if layout is None:
-        raise UserError("The corpus was not read.")
-    if isinstance(layout, PackedLayout):
-        layout.require(splits[0], -1, [], [])
-        packed = layout.generation.splits.get(splits[0]) or layout.generation.splits["train"]
-        return packed.clips, packed.samples / rate_hz / 3600
-    starts = [manifest_start(layout.manifest(split)) for split in splits]
-    samples = sum(sum(length for _, length in start.rows) / start.share for start in starts)
-    return sum(len(start.rows) / start.share for start in starts), samples / rate_hz / 3600
-
-
 class _Music(NamedTuple):
     """What a run trains on. The lists have one entry for each corpus."""
 
@@ -118,20 +104,15 @@ class _Music(NamedTuple):
 
 
 def _music(plan: Plan) -> _Music | None:
-    run, task, (first, *others) = plan.run, plan.run.task, plan.corpora.layouts
-    shards = shard_names(run.dataset.train_subset, task.sharding_data)
-    crop_hours = (task.max_sample_size or math.inf) / task.sample_rate / 3600
-    try:
-        each = [
-            _size(first, shards, task.sample_rate),
-            *(_size(other, ["train"], task.sample_rate) for other in others),
-        ]
-        at_once = [each[0][0] / len(shards), *(clips for clips, _ in each[1:])]
-        shares = task.corpus_weights or [clips / sum(at_once) for clips in at_once]
-        crops = [min(crop_hours, hours / clips) for clips, hours in each]
-    except (UserError, ZeroDivisionError):  # a dry run needs no corpus
+    task, sizes = plan.run.task, [size for size in plan.training_sizes if size and size.samples]
+    if len(sizes) < len(plan.training_sizes):
         return None
-    return _Music(max(1, round(sum(at_once))), [hours for _, hours in each], shares, crops) if all(crops) else None
+    at_once = [sizes[0].clips / max(1, task.sharding_data), *(size.clips for size in sizes[1:])]
+    shares = task.corpus_weights or [clips / sum(at_once) for clips in at_once]
+    hours = [size.samples / task.sample_rate / 3600 for size in sizes]
+    crop_hours = (task.max_sample_size or math.inf) / task.sample_rate / 3600
+    crops = [min(crop_hours, each / size.clips) for each, size in zip(hours, sizes)]
+    return _Music(max(1, round(sum(at_once))), hours, shares, crops)
 
 
 def _hours_per_update(plan: Plan, music: _Music | None) -> list[float]:
@@ -161,7 +142,7 @@ def _checkpoint_files(plan: Plan, updates: int | None) -> int | None:
 
 
 def costs(plan: Plan, gpu: str | None) -> Costs:
-    """`gpu` is as for `timings.speed`."""
+    """`gpu` is as for `speed_of`."""
     run, crop, world_size = plan.run, plan.run.task.max_sample_size, plan.topology.world_size
     speed, music = speed_of(plan, gpu), _music(plan)
     timing, audio_hours = speed.timing if speed else None, _hours_per_update(plan, music)
@@ -172,7 +153,7 @@ def costs(plan: Plan, gpu: str | None) -> Costs:
     elif updates and update_hours:
         hours = updates * update_hours
     repeats = [updates * each / size for each, size in zip(audio_hours, music.hours)] if music and updates else None
-    size = sizes.model_size(run, plan.corpora.layouts[0])
+    size = plan.model_size
     parameters = size.parameters if size else None
     memory = timing["peak_memory_bytes"] if timing else None
     if memory is None and size and crop:
@@ -203,7 +184,7 @@ AUDIO_PER_CORE = {"flac": 1500, "pcm": 15000}
 _BYTES_PER_SAMPLE = {"flac": 1.2, "pcm": 2.0}  # of a corpus that is not here
 USUAL_CORES = 8  # that a node has for each GPU
 _S3_REQUESTS_PER_SECOND = 5500
-_PROBED_CLIPS, _PROBE_THREADS, _PROBE_SECONDS = 64, 16, 0.25
+_PROBE_THREADS, _PROBE_SECONDS = 16, 0.25
 
 
 @dataclass(frozen=True)
@@ -221,32 +202,11 @@ class Loading:
     requests_per_second_needed: float | None = None  # of all nodes, to a corpus at a URL
 
 
-def _some_clips(plan: Plan) -> list[tuple[Path, int]]:
-    """Some clips of an unpacked corpus: others each time, so that one probe does not warm the cache for the next."""
-    layout, shards = plan.corpora.layouts[0], shard_names(plan.run.dataset.train_subset, plan.run.task.sharding_data)
-    if not isinstance(layout, Layout):
-        return []
-    with suppress(UserError):
-        start = manifest_start(layout.manifest(shards[0]))
-        chosen = random.sample(start.rows, min(len(start.rows), _PROBED_CLIPS))
-        return [(start.root / name, samples) for name, samples in chosen if samples]
-    return []
-
-
-def _packed_bytes_per_sample(plan: Plan) -> float | None:
-    if not isinstance(layout := plan.corpora.layouts[0], PackedLayout):
-        return None
-    packs, splits = layout.generation.packs, layout.generation.splits.values()
-    stored, clips = sum(pack.segments for pack in packs), sum(split.clips for split in splits)
-    samples = sum(split.samples for split in splits)
-    return sum(pack.size for pack in packs) / stored * clips / samples if samples else None
-
-
-def _probe(clips: list[tuple[Path, int]], crop_samples: int) -> tuple[float, float] | None:
+def _probe(clips: Sequence[tuple[Path, int]], crop_samples: int) -> tuple[float, float] | None:
     """The bytes of a sample, and the bytes a second at which crops are read, several at a time as by the loader."""
     done: list[tuple[int, float]] = []  # the bytes and the samples of each crop
 
-    def read(share: list[tuple[Path, int]]) -> None:
+    def read(share: Sequence[tuple[Path, int]]) -> None:
         for path, samples in share:
             with suppress(OSError, ValueError), open(path, "rb", buffering=0) as file:
                 size, part = os.fstat(file.fileno()).st_size, min(1, crop_samples / samples)
@@ -268,11 +228,10 @@ def _probe(clips: list[tuple[Path, int]], crop_samples: int) -> tuple[float, flo
 
 def loading(plan: Plan, gpu: str | None, processes: int) -> Loading:
     """Estimate the loader's needs. `gpu` is the name of the GPUs: empty if it is unknown, and None for a CPU."""
-    run, clips, cores = plan.run, _some_clips(plan), usable_cores()
-    codec = "pcm" if 2 * sum(path.suffix.lower() == ".wav" for path, _ in clips) > len(clips) else "flac"
-    packed = _packed_bytes_per_sample(plan)
-    if packed and packed >= _BYTES_PER_SAMPLE["pcm"]:
-        codec = "pcm"
+    run, size, cores = plan.run, plan.training_sizes[0], usable_cores()
+    clips, stated = (size.files, size.bytes_per_sample) if size else ((), None)
+    are_wav = 2 * sum(path.suffix.lower() == ".wav" for path, _ in clips) > len(clips)
+    codec = "pcm" if are_wav or (stated or 0) >= _BYTES_PER_SAMPLE["pcm"] else "flac"
     workers = run.dataset.workers(cores // processes, on_gpu=gpu is not None)
     if (speed := speed_of(plan, gpu)) is None:
         return Loading(workers, codec, None, None, None, cores, None, None)
@@ -280,7 +239,7 @@ def loading(plan: Plan, gpu: str | None, processes: int) -> Loading:
     loaded = speed.audio_seconds_per_second / busy / run.task.reuse_crops  # if it never waited
     needed = {name: processes * (1 + math.ceil(loaded / each)) for name, each in AUDIO_PER_CORE.items()}
     probed = _probe(clips, run.task.max_sample_size or 2**40)
-    bytes_per_sample = probed[0] if probed else packed or _BYTES_PER_SAMPLE[codec]
+    bytes_per_sample = probed[0] if probed else stated or _BYTES_PER_SAMPLE[codec]
     return Loading(
         workers,
         codec,

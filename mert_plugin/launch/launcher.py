@@ -1,7 +1,6 @@
 """A launch from start to end."""
 
 import dataclasses
-import hashlib
 import os
 import signal
 import socket
@@ -19,24 +18,23 @@ from mert_plugin.config.run import RunConfig
 from mert_plugin.core import processes
 from mert_plugin.core.errors import EXIT_FAILED, EXIT_MISTAKE, EXIT_STOPPED, UserError
 from mert_plugin.core.processes import FAILED, FINISHED, RUNNING, STOP_SIGNALS, STOPPED, Report, die_with_parent
-from mert_plugin.data.layout import PackedLayout, require_corpus
 from mert_plugin.launch.nodes import NodeConnection, gather_nodes, join_node_zero
 from mert_plugin.launch.plan import LOOPBACK, Plan, Topology
-from mert_plugin.launch.sizes import check_warm_start, model_size
+from mert_plugin.launch.sizes import check_warm_start
 from mert_plugin.launch.summary import describe
 
 # The checks that come before any worker starts.
 
-_SAMPLED_BYTES = 1 << 18
-
 
 def check(plan: Plan) -> None:
+    from mert_plugin.data.corpus import require_corpus  # which needs NumPy
+
     run, topology = plan.run, plan.topology
     if topology.master_addr is None:
         raise UserError(
             f"{topology.nnodes} nodes need the master address, node 0's. Give --master-addr, or --nnodes 1."
         )
-    model_size(run, plan.corpora.layouts[0])  # the model refuses options that it cannot be built with
+    _ = plan.model_size  # the model refuses options that it cannot be built with
     require_corpus(run)
     if topology.node_rank == 0:
         check_start(run, reads_weights=False)
@@ -71,36 +69,15 @@ def listen(topology: Topology) -> socket.socket:
         ) from None
 
 
-def fingerprint(plan: Plan) -> dict[str, Any]:
-    """What all nodes must agree on. Paths may differ between them; what the files hold may not."""
-    run, layout = plan.run, plan.corpora.layouts[0]
-    facts: dict[str, Any] = {
+def _shared_facts(plan: Plan) -> dict[str, Any]:
+    """What all nodes must agree on. Paths may differ between them. The ranks compare their corpora themselves."""
+    return {
         "the preset": plan.preset.name,
         "--nnodes": plan.topology.nnodes,
         "--nproc-per-node": plan.topology.nproc_per_node,
         "having GPUs": bool(plan.gpus),
+        **plan.requested.shared_options(),
     }
-    facts |= plan.requested.shared_options()
-    if layout is None or isinstance(layout, PackedLayout):  # the ranks compare indexes and dictionaries themselves
-        return facts
-    splits = run.splits
-    for split in splits:
-        facts[f"the data in {split}.tsv"] = _sample_digest(layout.manifest(split), skip_first_line=True)
-        for label in run.task.file_labels:
-            facts[f"the data in {split}.{label}"] = _sample_digest(layout.labels(split, label))
-    for label in run.task.file_labels:
-        facts[f"the data in dict.{label}.txt"] = _sample_digest(layout.dictionary(label))
-    return facts
-
-
-def _sample_digest(path: Path, skip_first_line: bool = False) -> str:
-    """A digest of the size, the start and the end: label files can be too large to read at every start."""
-    with open(path, "rb") as file:
-        start = len(file.readline()) if skip_first_line else 0
-        size = path.stat().st_size - start
-        head = file.read(_SAMPLED_BYTES)
-        file.seek(start + max(0, size - _SAMPLED_BYTES))
-        return f"{size} bytes, digest {hashlib.sha256(head + file.read()).hexdigest()[:8]}"
 
 
 # Runs torchrun, passes on the wish to stop, and works out how the job ended.
@@ -236,7 +213,7 @@ def launch(plan: Plan, wait_seconds: float = DEFAULT_WAIT_SECONDS) -> int:
     processes.catch_stop_signals()
     topology, folders = plan.topology, plan.run.folders()
     check(plan)
-    facts = fingerprint(plan) if topology.nnodes > 1 else {}
+    facts = _shared_facts(plan) if topology.nnodes > 1 else {}
     with ExitStack() as stack:
         try:
             if topology.node_rank == 0:

@@ -10,9 +10,10 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dotenv.parser import parse_stream
 
@@ -29,7 +30,7 @@ from mert_plugin.config.presets import (
     sweep_folder,
     sweep_values,
 )
-from mert_plugin.config.run import RunConfig, with_batch_for, with_begun_recipe
+from mert_plugin.config.run import RunConfig, shard_names, with_batch_for, with_begun_recipe
 from mert_plugin.config.task import STRATEGIES, TaskOptions
 from mert_plugin.core.devices import Gpu, unusable_gpus, visible_gpus
 from mert_plugin.core.errors import UserError, suggestion
@@ -37,8 +38,10 @@ from mert_plugin.core.files import open_text
 from mert_plugin.core.processes import free_port, usable_cores
 from mert_plugin.core.remote_stores import BACKENDS
 from mert_plugin.core.urls import Url, location
-from mert_plugin.data.layout import AnyLayout, PackedLayout, layouts_of
-from mert_plugin.launch.sizes import adaptation
+from mert_plugin.launch import sizes
+
+if TYPE_CHECKING:
+    from mert_plugin.data.corpus import Corpus, CorpusSize
 
 # How many nodes and processes there are, and which of them this node is.
 
@@ -186,26 +189,27 @@ def defaults(environ: Mapping[str, str], processes: int, on_gpus: bool) -> dict[
     return {name: value for name, value in wanted.items() if not {name, _OTHER_NAMES.get(name, name)} & environ.keys()}
 
 
-# What a plan can learn of its corpora. A dry run needs none of them to be there.
-
-
 class Corpora(NamedTuple):
-    layouts: list[AnyLayout | None]  # None for a packed corpus that was not read
-    notes: list[str]
+    """The corpora of a plan. A dry run needs none of them to be there."""
+
+    each: "list[Corpus | None]"  # None for one that was not read
+    notes: list[str]  # which say why
 
 
-def why_unread(layout: AnyLayout, is_dry_run: bool) -> str | None:
-    """None if the corpus is a folder, or its generation has been read.
+def look_at(options: TaskOptions, is_dry_run: bool) -> Corpora:
+    from mert_plugin.data.corpus import open_corpora  # which needs NumPy
 
-    A dry run contacts a server only where variables hold keys for it, so it never waits for a search for keys.
-    """
-    if not isinstance(layout, PackedLayout):
-        return None
-    url = layout.data
+    found = [(corpus, _why_unread(corpus, is_dry_run)) for corpus in open_corpora(options)]
+    return Corpora([None if reason else corpus for corpus, reason in found], [reason for _, reason in found if reason])
+
+
+def _why_unread(corpus: "Corpus", is_dry_run: bool) -> str | None:
+    """A dry run contacts a server only where variables hold keys for it, so it never waits for a search for keys."""
+    url = corpus.data
     if is_dry_run and isinstance(url, Url) and not (url.scheme in BACKENDS and BACKENDS[url.scheme].is_configured()):
         return f"{url} was not read, so the plan has no figures for it. The run checks it when it starts."
     try:
-        _ = layout.generation
+        corpus.splits_found()
     except UserError as error:
         if not is_dry_run:
             raise
@@ -213,9 +217,10 @@ def why_unread(layout: AnyLayout, is_dry_run: bool) -> str | None:
     return None
 
 
-def look_at(options: TaskOptions, is_dry_run: bool) -> Corpora:
-    found = [(layout, why_unread(layout, is_dry_run)) for layout in layouts_of(options)]
-    return Corpora([None if reason else layout for layout, reason in found], [reason for _, reason in found if reason])
+def _size(corpus: "Corpus | None", splits: list[str]) -> "CorpusSize | None":
+    with suppress(UserError):
+        return corpus.size(splits) if corpus else None
+    return None
 
 
 ADDRESS_PLACEHOLDER = "ADDRESS_OF_NODE_0"
@@ -282,6 +287,16 @@ class Plan:
     def corpora(self) -> Corpora:
         return look_at(self.run.task, is_dry_run=self.gpus is None)
 
+    @functools.cached_property
+    def model_size(self) -> sizes.ModelSize | None:
+        return sizes.model_size(self.run, self.corpora.each[0])
+
+    @functools.cached_property
+    def training_sizes(self) -> "list[CorpusSize | None]":
+        """The size of each corpus's training splits, all shards together. None where it is unknown."""
+        shards = shard_names(self.run.dataset.train_subset, self.run.task.sharding_data)
+        return [_size(corpus, ["train"] if index else shards) for index, corpus in enumerate(self.corpora.each)]
+
     @property
     def argv(self) -> list[str]:
         topology, file = self.topology, self.preset.file
@@ -341,7 +356,7 @@ def make_plan(request: Request, environ: Mapping[str, str], for_this_machine: bo
     run, begun = with_begun_recipe(run, stored)
     notes += begun
     if run.is_pretraining and (stored or run.config).get("checkpoint", {}).get("finetune_from_model"):
-        run, adapting = run.adapted(adaptation(run))
+        run, adapting = run.adapted(sizes.adaptation(run))
         notes += adapting
     run, batch_notes = with_batch_for(run, topology.world_size, stored)  # as the workers will
     notes += batch_notes

@@ -7,13 +7,15 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mert_plugin.config.run import RunConfig
 from mert_plugin.config.task import CLASSIFIER, SPECIAL_ROWS, LabelSet
 from mert_plugin.core.commands import import_user_dir
 from mert_plugin.core.errors import UserError
-from mert_plugin.data.layout import AnyLayout, is_remote, layout_of, read_dictionary
+
+if TYPE_CHECKING:
+    from mert_plugin.data.corpus import Corpus
 
 T = TypeVar("T")
 
@@ -45,14 +47,13 @@ class ModelSize:
         return _PROCESS_BYTES + self.weight_bytes(run, world_size) + copies + _ALLOCATOR_OVERHEAD * clips * clip_bytes
 
 
-def model_size(run: RunConfig, corpus: AnyLayout | None = None) -> ModelSize | None:
+def model_size(run: RunConfig, corpus: "Corpus | None" = None) -> ModelSize | None:
     """The model's size, or None if it cannot be built here. Raises `UserError` if the model refuses its options.
 
-    The dictionaries of a corpus at a URL are fetched only if it is given as `corpus`.
+    Without the `corpus`, its label sets are taken to have the usual number of codes.
     """
-    layout, rate_hz = corpus or layout_of(run.task), run.task.label_rate
-    rows = {label: _dictionary_rows(layout, label, corpus is not None) for label in run.task.file_labels}
-    label_sets = {label: LabelSet(label, rate_hz, ("",) * count) for label, count in rows.items()}
+    rows = {label: _dictionary_rows(corpus, label) for label in run.task.file_labels}
+    label_sets = {label: LabelSet(label, run.task.label_rate, ("",) * count) for label, count in rows.items()}
     return _with_user_code(run, lambda: _measure(run, label_sets))
 
 
@@ -131,8 +132,8 @@ def _measure(run: RunConfig, label_sets: dict[str, LabelSet]) -> ModelSize | Non
     )
 
 
-def _dictionary_rows(layout: AnyLayout, label: str, may_fetch: bool) -> int:
+def _dictionary_rows(corpus: "Corpus | None", label: str) -> int:
     with suppress(UserError):  # the run itself reports a bad dictionary
-        if may_fetch or not is_remote(layout):
-            return len(read_dictionary(layout.dictionary(label), layout.labels("train", label)))
+        if corpus:
+            return len(corpus.labels.dictionary(label))
     return SPECIAL_ROWS + _USUAL_CODES

@@ -9,9 +9,8 @@ from tqdm import tqdm
 from mert_plugin.config.task import TaskOptions
 from mert_plugin.core.errors import UserError
 from mert_plugin.core.parallel import RankInfo, in_threads
-from mert_plugin.data.corpus import REMOTE_THREADS, Split
-from mert_plugin.data.layout import Layout, layout_of
-from mert_plugin.data.packed import open_corpus
+from mert_plugin.data.corpus import REMOTE_THREADS, Split, open_corpus
+from mert_plugin.data.layout import shard_counts
 from mert_plugin.dsp.clips import ClipError
 
 _DECODED_SAMPLES = 1 << 22
@@ -26,20 +25,16 @@ class Findings:
 
 def check_corpus(options: TaskOptions, decode: bool) -> Findings:
     """Without `options.labels`, this checks every label set that it finds. With `decode`, it reads whole clips."""
-    layout = layout_of(options)
-    counts = layout.shard_counts_found("train")
-    families = [0] * ("train" in layout.splits_found() or not counts) + counts
-    names = [name for name in layout.splits_found() if name.startswith(("train", "valid"))]
-    labels = options.label_names
-    if not labels:
-        if isinstance(layout, Layout) and not any(map(layout.labels_found, names)):
-            layout = dataclasses.replace(layout, numpy_labels=True)
-        labels = list(dict.fromkeys(label for name in names for label in layout.labels_found(name)))
-    options = dataclasses.replace(options, labels=labels, numpy_memmap_label=layout.numpy_labels)
-    for shards in families:
-        layout.require("train", shards, ["valid"], options.file_labels)
-
-    corpus, findings = open_corpus(layout, options), Findings(options.file_labels)
+    corpus = open_corpus(options)
+    names = [name for name in corpus.splits_found() if name.startswith(("train", "valid"))]
+    if not options.label_names:
+        if not any(map(corpus.labels.found, names)):
+            corpus = open_corpus(dataclasses.replace(options, numpy_memmap_label=True))
+        labels = list(dict.fromkeys(label for name in names for label in corpus.labels.found(name)))
+        corpus = open_corpus(dataclasses.replace(corpus.options, labels=labels))
+    findings, counts = Findings(corpus.options.file_labels), shard_counts(names, "train")
+    for shards in [0] * ("train" in names or not counts) + counts:
+        corpus.require("train", shards, ["valid"], findings.labels)
     for name in names:
         try:
             split = corpus.split(name)

@@ -17,10 +17,9 @@ from mert_plugin.config.support import schema
 from mert_plugin.config.task import TaskOptions
 from mert_plugin.core.errors import UserError
 from mert_plugin.data.batches import Allocate, Batch
+from mert_plugin.data.corpus import open_corpus
 from mert_plugin.data.crops import load_batches
-from mert_plugin.data.layout import layout_of
 from mert_plugin.data.mixture import AnySplit, Mixture
-from mert_plugin.data.packed import open_corpus
 from mert_plugin.data.schedule import AUGMENT_STREAM, BatchOrder, CropRequest, Epoch, Position, seed_globals
 from mert_plugin.dsp.augmentation import Corruption
 
@@ -100,7 +99,7 @@ class MertTask(FairseqTask):
     def __init__(self, cfg: Any) -> None:
         super().__init__(cfg)
         self.options = TaskOptions.of(cfg)
-        self.corpus = open_corpus(layout_of(self.options), self.options)
+        self.corpus = open_corpus(self.options)
         self.mixture = Mixture(self.corpus, self.options)
         self.corruption: Corruption | None = None  # the model's, once it is built
 
@@ -121,7 +120,7 @@ class MertTask(FairseqTask):
 
     def load_dataset(self, split: str, combine: bool = False, task_cfg: Any = None, **unused: Any) -> None:
         corpus, name = self.mixture.owner(split)
-        corpus.layout.require(name, -1, [], self.options.file_labels)
+        corpus.require(name, -1, [], self.options.file_labels)
         corpus.split(name)  # which checks it
         self.datasets[split] = MertDataset(self, split)
 

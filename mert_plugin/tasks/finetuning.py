@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 import itertools
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from fairseq.tasks import register_task
 
+from mert_plugin.config.paths import absolute, decode_path
 from mert_plugin.config.task import FINETUNING_TASK
 from mert_plugin.core.errors import UserError
 from mert_plugin.core.files import read_json
 from mert_plugin.data.batches import Allocate, Batch
-from mert_plugin.data.layout import Layout
 from mert_plugin.data.schedule import BatchOrder
 from mert_plugin.data.targets import (
     TARGET_FILE,
@@ -37,9 +38,13 @@ class MertFinetuningTask(MertTask):
         super().__init__(cfg)
         self._timed_labels: dict[str, list[TimedLabels]] = {}  # by split
 
+    @property
+    def _folder(self) -> Path:
+        return absolute(decode_path(self.options.data))
+
     @functools.cached_property
     def target(self) -> Target:
-        return Target(**read_json(Layout.of(self.options).data / TARGET_FILE))
+        return Target(**read_json(self._folder / TARGET_FILE))
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), TARGET: dataclasses.asdict(self.target)}
@@ -69,7 +74,7 @@ class MertFinetuningTask(MertTask):
         return self._transposed_outputs[batch.clips.semitones.round().long().numpy() % 12]
 
     def _clip_labels(self, batch: Batch, split: str) -> np.ndarray:
-        stored = np.load(values_file(Layout.of(self.options).data, split), mmap_mode="r")[batch.clips.rows.numpy()]
+        stored = np.load(values_file(self._folder, split), mmap_mode="r")[batch.clips.rows.numpy()]
         np.put_along_axis(values := np.zeros_like(stored), self._moved(batch), stored, axis=1)
         return values
 
@@ -77,7 +82,7 @@ class MertFinetuningTask(MertTask):
         """Label each step of each crop. A transposed crop is also played faster or slower, and its labels follow."""
         assert self.corruption is not None
         if split not in self._timed_labels:
-            self._timed_labels[split] = read_json(timed_labels_file(Layout.of(self.options).data, split))
+            self._timed_labels[split] = read_json(timed_labels_file(self._folder, split))
         grid, clips, labels = Grid.of(self.corruption.framing, self.target.kind), batch.clips, []
         times, speeds = grid.times(batch.source.shape[1]), 2 ** (clips.semitones.double().numpy() / 12)
         for clip, (samples, speed, moved) in enumerate(zip(batch.clip_samples.tolist(), speeds, self._moved(batch))):

@@ -24,7 +24,7 @@ from mert_plugin.core.errors import UserError
 from mert_plugin.core.files import write_text
 from mert_plugin.core.parallel import in_threads
 from mert_plugin.data.batches import Batch, Mask, normalised
-from mert_plugin.data.corpus import in_chunks
+from mert_plugin.data.corpus import in_chunks, open_corpora
 from mert_plugin.data.generations import reading
 from mert_plugin.data.mixture import AnySplit, Mixture
 from mert_plugin.data.schedule import Position
@@ -226,7 +226,8 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
             logger.info("Crops are not transposed, since the label files would no longer match them.")
         world.agree(run.shared_options(), "Start all nodes with the same options.")
         run = with_its_own_recipe(run, world)
-        marked = [data for data in run.task.corpora if isinstance(data, Path) or world.rank == 0]
+        managed = [corpus for corpus in open_corpora(run.task) if corpus.is_managed]
+        marked = [corpus.data for corpus in managed if world.rank == 0 or not corpus.is_remote]
         world.together(lambda: list(map(cleanup.enter_context, map(reading, marked))))
         parts = Parts(run)
         mixture = parts.task.mixture
@@ -252,7 +253,7 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
             loaded -= reset_mismatched_head(model, split, {n: t for n, t in initial.items() if n in loaded}, world)
         lineage = lineage_of(stored or fresh)
         fresh.attachments = {
-            TEACHER_FILES: world.on_first(lambda: small_teacher_files(fresh, mixture.corpora[0].layout)),
+            TEACHER_FILES: world.on_first(lambda: small_teacher_files(fresh)),
             **({LINEAGE: lineage} if lineage else {}),
         }
         fresh.weights = {}  # drop the CPU copies, since the model moves to the device
@@ -378,9 +379,7 @@ def _contents(run: RunConfig, mixture: Mixture, model: Any) -> dict[str, Any]:
         facts["the clips that each corpus adds to the mixture"] = [len(part.rows) for part in parts]
     for name in run.all_splits:
         corpus, own_name = mixture.owner(name)
-        facts |= {
-            f"the data in {name}{file.removeprefix(own_name)}": d for file, d in corpus.contents(own_name).items()
-        }
+        facts |= {f"the data in {name}.{suffix}": digest for suffix, digest in corpus.contents(own_name).items()}
     for head in model.loss_heads.values():
         facts |= head.identities
     return facts | {

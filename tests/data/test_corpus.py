@@ -14,14 +14,13 @@ from mert_plugin.config.task import TaskOptions
 from mert_plugin.core.errors import UserError
 from mert_plugin.data import labels as labels_module
 from mert_plugin.data.caches import cached_index
-from mert_plugin.data.corpus import Corpus
-from mert_plugin.data.layout import Layout
+from mert_plugin.data.corpus import open_corpus
 from tests.helpers import mert, tone
 
 
 def contents(folder):
-    options = TaskOptions(labels=["a", "b"], label_rate=75, sample_rate=24000)
-    corpus = Corpus(Layout(folder, folder), options)
+    options = TaskOptions(data=str(folder), labels=["a", "b"], label_rate=75, sample_rate=24000)
+    corpus = open_corpus(options)
     split = corpus.split("train")
     clips = [(split.manifest.audio(row), split.manifest.samples[row]) for row in split.rows]
     return corpus.symbols, clips, [[s.read(row, 0, s.counts[row]).tolist() for row in split.rows] for s in split.labels]
@@ -121,7 +120,7 @@ def test_labels_under_other_names_are_listed_with_the_mend(own_corpus):
     with pytest.raises(
         UserError, match=r"Labels found: codec_0, codec_1.*labels=\[codec_0,codec_1\].*no dict.*seq 0 1023"
     ):
-        Layout(own_corpus, own_corpus).require("train", -1, [], ["encodec_0"])
+        open_corpus(TaskOptions(data=str(own_corpus))).require("train", -1, [], ["encodec_0"])
 
 
 def test_every_bad_clip_is_listed(own_corpus, capsys):

@@ -8,14 +8,9 @@ from hypothesis import strategies as st
 
 from mert_plugin.config.sections import BatchLimits
 from mert_plugin.config.task import TaskOptions
-from mert_plugin.data.corpus import Split
+from mert_plugin.data.corpus import ClipIndex, Split
 from mert_plugin.data.mixture import MixedSplit
 from mert_plugin.data.schedule import MIXTURE_STREAM, ORDER_STREAM, Epoch, Position, crop_limit, generator
-
-
-class Lengths(SimpleNamespace):
-    def __len__(self):
-        return len(self.samples)
 
 
 def plain_draw(parts, weights, rng):
@@ -57,7 +52,8 @@ def plain_batches(parts, weights, options, position):
 )
 def test_an_epoch_has_the_batches_of_a_plain_stable_sort(parts, crop, taken, dtype):
     options = TaskOptions(labels=[], max_sample_size=crop, min_sample_size=2, pad_audio=True)
-    splits = [Split(Lengths(samples=np.array(lengths, dtype)), [], options) for lengths in parts]
+    corpus = SimpleNamespace(options=options, is_remote=False)
+    splits = [Split(corpus, ClipIndex(None, np.array(lengths, dtype)), []) for lengths in parts]
     weights, position = [0.1, 0.9], Position(3, tuple(taken))
     plan = Epoch("train", MixedSplit(splits, weights) if len(parts) > 1 else splits[0], 7, position)
     found = [[(crop.row, crop.samples) for crop in plan.order(step, 0, 1).crops] for step in range(len(plan))]

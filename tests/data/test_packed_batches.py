@@ -14,7 +14,7 @@ from mert_plugin.core.errors import UserError
 from mert_plugin.core.stores import Outage, StorageError
 from mert_plugin.data.crops import announcer
 from mert_plugin.data.loader import Loader
-from mert_plugin.data.packed import PackedClips
+from mert_plugin.data.packed import PackedCorpus
 from mert_plugin.data.schedule import Epoch, Position
 from tests.data.test_batches import maker_for
 from tests.helpers import mert
@@ -89,12 +89,10 @@ def test_a_mixture_may_have_a_corpus_in_a_bucket(twins, s3, tmp_path):
 
 
 def test_a_packed_corpus_on_a_disk_is_not_read_ahead_beside_one_in_a_bucket(twins, s3, tmp_path, monkeypatch):
-    other, read, audio = s3.upload(write_twins(tmp_path, tracks=4, seed=1)[1]), set(), PackedClips._audio
-    task = maker_for(twins[1], ["a"], more_data=[other])
-    task.mixture.split("train")
-    monkeypatch.setattr(PackedClips, "_audio", lambda clips, *crop: read.add(clips.is_remote) or audio(clips, *crop))
-    epoch_of(task)
-    assert read == {True}
+    other, announced, start = s3.upload(write_twins(tmp_path, tracks=4, seed=1)[1]), set(), PackedCorpus.start_reading
+    monkeypatch.setattr(PackedCorpus, "start_reading", lambda c, *crop: announced.add(str(c.data)) or start(c, *crop))
+    epoch_of(maker_for(twins[1], ["a"], more_data=[other]))
+    assert announced == {other}
 
 
 @pytest.mark.parametrize("split", ["train", "train_0_2", "train_1_2"])

@@ -32,12 +32,16 @@ def test_a_node_says_whom_it_waits_for_and_times_out(corpus, tmp_path):
     second.result().refused("Waiting for node 0 at 127.0.0.1:", "Timed out after 1 s")
 
 
-@pytest.mark.parametrize("cause", ["optimization.clip_norm", "the data in train.tsv"])
-def test_nodes_that_disagree_are_refused(corpus, tmp_path, cause):
+def test_nodes_whose_options_differ_are_refused(corpus, tmp_path):
     arguments = nodes(2)
-    data, extra = (write_corpus(tmp_path / "other", clips=12), []) if "data" in cause else (corpus, [f"{cause}=3"])
-    for launcher in [Launcher(corpus, tmp_path, 0, *arguments), Launcher(data, tmp_path, 1, *arguments, *extra)]:
-        launcher.result().refused(f"Nodes 0 and 1 disagree on {cause}")
+    for launcher in [Launcher(corpus, tmp_path, n, *arguments, f"optimization.clip_norm={n}") for n in (0, 1)]:
+        launcher.result().refused("Nodes 0 and 1 disagree on optimization.clip_norm")
+
+
+def test_nodes_whose_corpora_differ_are_refused(corpus, tmp_path):
+    arguments, corpora = nodes(2), (corpus, write_corpus(tmp_path / "other", clips=12))
+    for launcher in [Launcher(data, tmp_path / "run", rank, *arguments) for rank, data in enumerate(corpora)]:
+        launcher.result().refused("Ranks 0 and 1 disagree on", "the data in train.tsv", "every node the same corpus")
 
 
 def test_a_dead_worker_ends_every_node_and_is_named_last(corpus, tmp_path):
