@@ -6,7 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,11 +19,7 @@ from mert_plugin.data.catalog import (
     CatalogReader,
     open_record,
 )
-from mert_plugin.data.corpus import REMOTE_THREADS, Corpus
-from mert_plugin.data.generations import RECORD
-from mert_plugin.data.layout import PackedLayout
-from mert_plugin.data.packed import PackedManifest
-from mert_plugin.data.unpacked import AnyManifest, track_folder_of
+from mert_plugin.data.corpus import REMOTE_THREADS, ClipIndex, Corpus
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class Recording(NamedTuple):
-    key: str  # identifies it in its own corpus: see `tracks_of`
+    key: str  # identifies it in its own corpus: see `ClipIndex.tracks`
     digests: tuple[str, ...]  # any of these identifies it in another corpus
     track: Any = None  # its entry in the corpus's record, if that has fingerprints
 
@@ -40,21 +36,6 @@ class Found(NamedTuple):
     key: str
     split: str
     is_copy: bool  # whether it is a copy of the recording that was looked for, and not only shares material with it
-
-
-def tracks_of(manifest: AnyManifest) -> Iterator[tuple[str, range]]:
-    """The key and the rows of each track.
-
-    The key is the digest of its samples if it is packed, its folder if it is prepared, and else the name of the clip.
-    """
-    if isinstance(manifest, PackedManifest):
-        yield from ((f"{content:016x}", rows) for content, rows in manifest.each_track())
-        return
-    row = 0
-    while row < len(manifest):
-        rows, name = manifest.track_rows(row), manifest.name(row)
-        yield track_folder_of(name) or name, rows
-        row = rows.stop
 
 
 class Catalogue(ABC):
@@ -71,7 +52,7 @@ class _ByDigest(Catalogue):
     """For a corpus without fingerprints. It finds tracks with the same samples, and clips that are the same file."""
 
     def __init__(self, corpus: Corpus) -> None:
-        names = corpus.layout.splits_found()
+        names = corpus.splits_found()
         training = ["train"] if "train" in names else [name for name in names if name.startswith("train")]
         splits = {"train": training, "valid": [name for name in names if name.startswith("valid")]}
         self._recordings = {
@@ -85,17 +66,8 @@ class _ByDigest(Catalogue):
                     self._by_digest[each].append(Found(recording.key, split, True))
 
     @staticmethod
-    def _read(manifest: AnyManifest) -> Iterator[Recording]:
-        for key, rows in tracks_of(manifest):
-            if isinstance(manifest, PackedManifest):
-                yield Recording(key, (key,) if int(key, 16) else ())
-                continue
-            path = os.path.realpath(manifest.audio(rows.start))
-            digests: tuple[str, ...] = (path,)
-            if track_folder_of(path):
-                with suppress(UserError, KeyError, TypeError):
-                    digests = (str(read_json(Path(path).with_name("track.json"))["content"]),)
-            yield Recording(key, digests)
+    def _read(manifest: ClipIndex) -> Iterator[Recording]:
+        return (Recording(key, manifest.track_digests(key, rows)) for key, rows in manifest.tracks())
 
     def recordings(self, split: str) -> Iterator[Recording]:
         return iter(self._recordings[split])
@@ -107,11 +79,8 @@ class _ByDigest(Catalogue):
 class _BySound(Catalogue):
     """For a corpus whose record has fingerprints. It also finds re-encoded, quieter and trimmed copies."""
 
-    def __init__(self, record: CatalogReader, is_packed: bool) -> None:
-        self._record, self._is_packed = record, is_packed
-
-    def _key(self, track: Any) -> str:
-        return str(track.content if self._is_packed else track.place)
+    def __init__(self, record: CatalogReader, corpus: Corpus) -> None:
+        self._record, self._key = record, corpus.track_key
 
     def recordings(self, split: str) -> Iterator[Recording]:
         return (Recording(self._key(track), tuple(track.digests), track) for track in self._record.tracks(split))
@@ -132,8 +101,8 @@ class _BySound(Catalogue):
 
 @contextmanager
 def open_catalogue(corpus: Corpus) -> Iterator[Catalogue]:
-    with open_record(corpus.layout.data) as record:
-        yield _BySound(record, isinstance(corpus.layout, PackedLayout)) if record else _ByDigest(corpus)
+    with open_record(corpus.data) if corpus.is_managed else nullcontext() as record:
+        yield _BySound(record, corpus) if record else _ByDigest(corpus)
 
 
 # Music that the corpora of a mixture share.
@@ -148,7 +117,7 @@ class SharedMusic:
     """Every rank gets the same answer. One of them works it out, and later starts reuse it."""
 
     def __init__(self, corpora: Sequence[Corpus]) -> None:
-        self._corpora, self._key = corpora, digest(_VERSION, [_state(corpus) for corpus in corpora])
+        self._corpora, self._key = corpora, digest(_VERSION, [corpus.version() for corpus in corpora])
         found = _cached(self._key, self._compare)
         self._left_out = [{*each["validation"], *each["copies"]} for each in found]
         for corpus, each in zip(corpora, found):
@@ -156,15 +125,15 @@ class SharedMusic:
                 logger.info(
                     "%s: left out of training are %d tracks that another corpus validates on, and %d that another "
                     "corpus trains on.",
-                    *(corpus.layout.data, len(each["validation"]), len(each["copies"])),
+                    *(corpus.data, len(each["validation"]), len(each["copies"])),
                 )
 
-    def rows_left_out(self, position: int, manifest: AnyManifest) -> np.ndarray:
+    def rows_left_out(self, position: int, manifest: ClipIndex) -> np.ndarray:
         """The rows of a training manifest of the corpus at `position` that must not be trained on."""
         keys = self._left_out[position]
 
         def find() -> list[tuple[int, int]]:
-            return [(rows.start, rows.stop) for key, rows in tracks_of(manifest) if key in keys]
+            return [(rows.start, rows.stop) for key, rows in manifest.tracks() if key in keys]
 
         spans = _cached(digest(self._key, position, str(manifest.path), manifest.content()), find) if keys else []
         return np.fromiter(itertools.chain.from_iterable(itertools.starmap(range, spans)), np.int64)
@@ -193,18 +162,8 @@ def _trained_on(source: Catalogue, split: str, target: Catalogue) -> set[str]:
 
 
 def _training_samples(corpus: Corpus) -> int:
-    if isinstance(corpus.layout, PackedLayout):
-        return corpus.layout.generation.splits["train"].samples
-    names = [name for name in corpus.layout.splits_found() if name.startswith("train")]
+    names = [name for name in corpus.splits_found() if name.startswith("train")]
     return sum(int(corpus.manifest(name).samples.sum()) for name in (["train"] if "train" in names else names))
-
-
-def _state(corpus: Corpus) -> object:
-    """A value that changes when the corpus does."""
-    if isinstance(layout := corpus.layout, PackedLayout):
-        return layout.generation.id
-    files = [layout.data / RECORD, *map(layout.manifest, layout.splits_found())]
-    return [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files if file.is_file()]
 
 
 def _cache() -> Path:

@@ -9,9 +9,8 @@ import soundfile
 
 from mert_plugin.config.task import TaskOptions
 from mert_plugin.data.catalog import open_record
-from mert_plugin.data.layout import layout_of
+from mert_plugin.data.corpus import open_corpus
 from mert_plugin.data.mixture import Mixture
-from mert_plugin.data.packed import open_corpus
 from mert_plugin.dsp.synthesis import synthesise
 from tests.helpers import prepare, write_corpus
 
@@ -31,7 +30,7 @@ def songs_in(data, split):
 
 def mixed(corpora, weights=(), split="train"):
     options = TaskOptions(str(corpora[0]), list(map(str, corpora[1:])), list(weights), labels=[], sample_rate=24000)
-    return Mixture(open_corpus(layout_of(options), options), options).split(split)
+    return Mixture(open_corpus(options), options).split(split)
 
 
 def tracks_drawn(split):
