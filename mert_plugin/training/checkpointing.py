@@ -21,8 +21,7 @@ from mert_plugin.config.run import RunConfig
 from mert_plugin.config.sections import LAST_CHECKPOINT
 from mert_plugin.core.errors import UserError, listed
 from mert_plugin.core.files import file_digest, partial_name, remove_partials, unused_name, whole_file, write_json
-from mert_plugin.data.layout import AnyLayout, Layout, is_remote, layout_of
-from mert_plugin.data.provenance import identities_in
+from mert_plugin.data.corpus import open_corpus
 from mert_plugin.encoders.checkpoints.format import (
     CRITERION_PREFIX,
     LABEL_KEYS,
@@ -333,9 +332,9 @@ def _with_teachers(stored: Checkpoint, fresh: Checkpoint, world: World) -> Check
     unknown = [name for name in unknown if fresh.label_sets[name].has_teacher_of(stored.label_sets[name]) is None]
     if not unknown:
         return stored
-    then, now = (layout_of(each.task) for each in (stored, fresh))
-    is_other = not is_remote(then) and _label_source(then) != _label_source(now)
-    found = world.on_first(lambda: identities_in(then, unknown) if is_other else {})
+    then, now = (open_corpus(each.task) for each in (stored, fresh))
+    is_other = not then.is_remote and then.labels.location.resolve() != now.labels.location.resolve()
+    found = world.on_first(lambda: then.labels.identities(unknown) if is_other else {})
     if (unsure := [name for name in unknown if name not in found]) and world.rank == 0:
         logger.warning(
             "%s does not record which teacher produced %s. Assuming that it was this corpus's teacher.",
@@ -344,10 +343,6 @@ def _with_teachers(stored: Checkpoint, fresh: Checkpoint, world: World) -> Check
         )
     known = {name: dataclasses.replace(stored.label_sets[name], identity=found[name]) for name in found}
     return dataclasses.replace(stored, label_sets=stored.label_sets | known)
-
-
-def _label_source(layout: AnyLayout) -> object:
-    return (layout.label_dir if isinstance(layout, Layout) else layout.data).resolve()
 
 
 def _roll_back(store: CheckpointStore, run: RunConfig, fresh: Checkpoint, heads: Sequence[Head]) -> None:

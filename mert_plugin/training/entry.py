@@ -23,7 +23,7 @@ from mert_plugin.core.devices import unusable_gpus
 from mert_plugin.core.errors import EXIT_FAILED, EXIT_STOPPED, UserError
 from mert_plugin.core.files import cache_folder
 from mert_plugin.core.processes import STOP_SIGNALS, die_with_parent, free_port, keep_freed_memory, usable_cores
-from mert_plugin.data.layout import require_corpus
+from mert_plugin.data.corpus import require_corpus
 from mert_plugin.encoders import family_of
 from mert_plugin.training.distributed import join_world
 from mert_plugin.training.parts import fit_sections

@@ -7,8 +7,7 @@ import soundfile
 import torch
 
 from mert_plugin.config.task import TaskOptions
-from mert_plugin.data.corpus import Corpus
-from mert_plugin.data.layout import Layout
+from mert_plugin.data.corpus import open_corpus
 from mert_plugin.dsp.spectra import LogMel
 from mert_plugin.dsp.synthesis import synthesise, write_music
 from mert_plugin.teachers import clustering
@@ -114,8 +113,8 @@ def test_a_failed_download_names_the_teachers_that_need_none(own_corpus, tmp_pat
 def test_a_runs_teacher_gets_a_sample_that_grows_with_its_codebooks(tmp_path, monkeypatch, sets, codes, seconds):
     soundfile.write(tmp_path / "a.wav", np.zeros(96000), 24000)
     (tmp_path / "train.tsv").write_text(".\n" + "a.wav\t96000\n" * 10_000)
-    options = TaskOptions(labels=["rq_0"], sample_rate=24000)
-    split, counts = Corpus(Layout(tmp_path, tmp_path), options).split("train"), []
+    options = TaskOptions(data=str(tmp_path), labels=["rq_0"], sample_rate=24000)
+    split, counts = open_corpus(options).split("train"), []
     labels = tuple(f"melrvq_{index}" for index in range(sets))
     teacher = build_teacher("melrvq", Setup(hop_samples=960, labels=labels, codes=codes))
     monkeypatch.setattr(clustering.logger, "info", lambda _, name, count: counts.append(count) or sys.exit())

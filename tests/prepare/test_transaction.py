@@ -15,9 +15,8 @@ import soundfile
 
 from mert_plugin.config.task import TaskOptions
 from mert_plugin.core.stores import store_at
-from mert_plugin.data.corpus import Corpus
+from mert_plugin.data.corpus import open_corpus
 from mert_plugin.data.generations import reading
-from mert_plugin.data.layout import Layout
 from mert_plugin.prepare.check import check_corpus
 from tests.helpers import files_of, mert, prepare
 from tests.prepare.corpora import OPTIONS, clips_of, downgrade_to_format_2, is_packed, killed_prepare, write_piece
@@ -175,7 +174,7 @@ def test_a_run_keeps_reading_the_corpus_that_it_began_with(music, data, capsys, 
     prepare(capsys, music, data, "--shards=2")
     expected, corpus = (
         (data / "train_1_2.tsv").read_text().splitlines()[1:],
-        Corpus(Layout(data, data), options_of(data)),
+        open_corpus(options_of(data)),
     )
     with reading(data):
         corpus.split("train_0_2")

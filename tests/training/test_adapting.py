@@ -8,8 +8,7 @@ import torch
 
 from mert_plugin.config.sections import BatchLimits
 from mert_plugin.config.task import TaskOptions
-from mert_plugin.data.corpus import Corpus
-from mert_plugin.data.layout import Layout
+from mert_plugin.data.corpus import open_corpus
 from mert_plugin.data.mixture import Mixture
 from mert_plugin.data.schedule import Epoch, Position
 from mert_plugin.dsp.synthesis import write_music
@@ -66,7 +65,7 @@ def test_a_fitted_online_teacher_and_the_statistics_go_along_too(corpus, fast_ru
 def test_an_epoch_of_a_mixture_has_its_shares_and_repeats_a_small_corpus_evenly(corpus, tmp_path, weights, counts):
     other = write_corpus(tmp_path, clips=28)
     options = TaskOptions(str(corpus), [str(other)], weights, labels=["rq_0"], sample_rate=24000)
-    split, seen = Mixture(Corpus(Layout.of(options), options), options).split("train"), set()
+    split, seen = Mixture(open_corpus(options), options).split("train"), set()
     for epoch in range(1, 40):
         plan = Epoch("train", split, 1, Position(epoch).under(BatchLimits(None, 3, 1)))
         rows = [crop.row for step in range(len(plan)) for crop in plan.order(step, 0, 1).crops]

@@ -63,12 +63,12 @@ def test_only_a_lasting_wait_for_data_is_told_and_only_once(caplog):
 def slow_reading(trainer):
     import time
 
-    from mert_plugin.data import corpus as splits
+    from mert_plugin.data import unpacked
     from mert_plugin.training import progress
 
     if trainer.progress.updates == 0:
-        progress.LONGEST_WAIT_SECONDS, read = 0.1, splits.read_into
-        splits.read_into = lambda *arguments: time.sleep(0.1) or read(*arguments)
+        progress.LONGEST_WAIT_SECONDS, read = 0.1, unpacked.read_into
+        unpacked.read_into = lambda *arguments: time.sleep(0.1) or read(*arguments)
 
 
 def test_a_run_on_a_slow_disk_tells_it(corpus, tmp_path):

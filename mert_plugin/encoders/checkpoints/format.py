@@ -21,8 +21,7 @@ from mert_plugin.config.paths import decode_path
 from mert_plugin.config.support import refuse_unsupported
 from mert_plugin.config.task import SPECIAL_ROWS, TASK_NAME, LabelSet, TaskOptions, code_symbols, teacher_name
 from mert_plugin.core.errors import UserError
-from mert_plugin.data.layout import AnyLayout, is_remote, layout_of
-from mert_plugin.data.provenance import TEACHERS_FOLDER, identities_in
+from mert_plugin.data.provenance import TEACHERS_FOLDER
 from mert_plugin.encoders.checkpoints import migration
 from mert_plugin.encoders.checkpoints.migration import RunState, as_extra_state, from_extra_state, renamed
 
@@ -345,15 +344,19 @@ def read_files(paths: list[Path]) -> dict[str, torch.Tensor]:
     return {path.name: torch.from_numpy(np.fromfile(path, np.uint8)) for path in paths}
 
 
-def _paths(checkpoint: Checkpoint, corpus: AnyLayout) -> dict[str, list[Path]]:
+def _paths(checkpoint: Checkpoint, may_fetch: bool) -> dict[str, list[Path]]:
     """Find the files of each of the checkpoint's teachers that is still in the run's corpus."""
-    found = identities_in(corpus, checkpoint.symbols)
+    from mert_plugin.data.corpus import open_corpus  # loading a model needs no audio library
+
+    corpus = open_corpus(checkpoint.task)
+    found = corpus.labels.identities(checkpoint.symbols) if may_fetch or not corpus.is_remote else {}
     same = [label for label, identity in found.items() if checkpoint.label_sets[label].identity in (identity, None)]
-    return {name: paths_in(corpus.label_dir, name) for name in map(teacher_name, same)}
+    return {name: paths_in(corpus.labels.folder, name) for name in map(teacher_name, same)}
 
 
-def small_teacher_files(run: Checkpoint, corpus: AnyLayout) -> Files:
-    sizes = {name: (paths, sum(path.stat().st_size for path in paths)) for name, paths in _paths(run, corpus).items()}
+def small_teacher_files(run: Checkpoint) -> Files:
+    found = _paths(run, may_fetch=True)
+    sizes = {name: (paths, sum(path.stat().st_size for path in paths)) for name, paths in found.items()}
     return {name: read_files(paths) for name, (paths, size) in sizes.items() if size <= MOST_CARRIED_BYTES}
 
 
@@ -365,8 +368,7 @@ def teacher_files(checkpoint: Checkpoint) -> Files:
             raise UserError(
                 f"{checkpoint.source} contains a teacher file with the unsafe name {name!r}. Use another checkpoint."
             )
-    corpus = layout_of(checkpoint.task)
-    found = {} if is_remote(corpus) else _paths(checkpoint, corpus)  # a downloaded checkpoint may name any URL
+    found = _paths(checkpoint, may_fetch=False)  # a downloaded checkpoint may name any URL
     return {name: read_files(paths) for name, paths in found.items() if name not in carried} | carried
 
 
