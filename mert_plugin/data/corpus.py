@@ -139,9 +139,13 @@ class Corpus(ABC):
         lengths = [self.manifest(split).samples for split in splits]
         return CorpusSize(sum(map(len, lengths)), sum(int(each.sum()) for each in lengths))
 
+    def identity(self) -> object:
+        """A value that is equal for copies of the corpus, and false if there is none."""
+        return {name: self.manifest(name).content() for name in self.splits_found()}
+
     def version(self) -> object:
-        """A JSON value that changes when the corpus does."""
-        return [str(self.data), *(self.manifest(name).content() for name in self.splits_found())]
+        """A JSON value that changes when the corpus does. Every start of a mixture asks for it."""
+        return [str(self.data), self.identity()]
 
     def track_key(self, track: Any) -> str:
         """The key that `ClipIndex.tracks` gives to a track of a managed corpus's catalog."""

@@ -117,6 +117,11 @@ class PackedCorpus(Corpus):
         clips = sum(each.clips for each in stored.values())  # the packs may also hold removed ones
         return CorpusSize(split.clips, split.samples, segment_bytes * clips / samples)
 
+    def identity(self) -> object:
+        """An index is named after its content."""
+        labels = {name: teacher.identity for name, teacher in self.generation.teachers.items()}
+        return {name: split.index for name, split in self.generation.splits.items()}, labels
+
     def version(self) -> object:
         return self.generation.id
 

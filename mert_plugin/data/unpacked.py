@@ -17,7 +17,7 @@ import numpy as np
 from mert_plugin.config.run import shard_names
 from mert_plugin.config.task import TaskOptions, teacher_name
 from mert_plugin.core.errors import UserError, listed
-from mert_plugin.core.files import open_text, read_json, write_text
+from mert_plugin.core.files import file_digest, open_text, read_json, write_text
 from mert_plugin.core.urls import Location
 from mert_plugin.data.caches import cached_index, mapped
 from mert_plugin.data.corpus import TOLERANCE_SECONDS, ClipIndex, Corpus, CorpusSize, Split
@@ -33,6 +33,7 @@ _PREPARED_CLIP = re.compile(r"(?s)(.*)/audio/[0-9a-f]{2}/[^/]+/\d+\.(?:flac|wav)
 _COUNT = re.compile(r"[0-9]+(\.0|(\.[0-9]+)?[eE]\+?[0-9]+)?")
 _MOST_SAMPLES = 1e12
 _SAMPLED_ROWS, _SAMPLED_FILES = 20_000, 64  # for a plan
+_MOST_DIGESTED_BYTES = 16 << 20  # a larger file is known by its size
 _MOST_TRACED = 2000  # clips, to the corpus that holds their audio
 
 
@@ -76,6 +77,10 @@ class UnpackedCorpus(Corpus):
     def size(self, splits: Sequence[str]) -> CorpusSize:
         sizes = [_estimated_size(self._layout.manifest(split)) for split in splits]
         return sizes[0]._replace(clips=sum(each.clips for each in sizes), samples=sum(each.samples for each in sizes))
+
+    def identity(self) -> object:
+        sizes = {file: file.stat().st_size for file in self.data.glob("[!.]*") if file.is_file()}
+        return {file.name: file_digest(file) if size <= _MOST_DIGESTED_BYTES else size for file, size in sizes.items()}
 
     def version(self) -> object:
         files = [self.data / RECORD, *map(self._layout.manifest, self.splits_found())]

@@ -17,10 +17,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from mert_plugin.config.paths import BASELINE_FOLDERS, UNTRAINED_FOLDER, absolute, decode_path
 from mert_plugin.config.support import OPTION_CLASSES
+from mert_plugin.config.task import TaskOptions
 from mert_plugin.core.errors import UserError, listed
-from mert_plugin.core.files import file_digest, open_text
-from mert_plugin.core.stores import store_at
-from mert_plugin.data.generations import read_generation
+from mert_plugin.core.files import open_text
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +41,6 @@ _VALIDATION_OR_TRAINING = {
 }
 # These are prefixes, so that new weights and heads are covered.
 _LOSS_PREFIXES = ("criterion.", "model.audio_", "model.skip_", "model.heads")
-_MOST_READ_BYTES = 16 << 20
 
 
 def label_differences(configs: Sequence[Config]) -> list[str]:
@@ -81,14 +79,11 @@ def _value(config: Config, name: str) -> Any:
 
 def _contents(path: str) -> object:
     """Identify a corpus by its files, so that a copy of it compares equal. A missing one is known by its path."""
+    from mert_plugin.data.corpus import open_corpus  # runs on one corpus are compared without an audio library
+
     folder = Path(decode_path(path))
     with suppress(OSError, UserError):
-        if generation := read_generation(store_at(folder)):  # an index is named after its content
-            labels = {name: teacher.identity for name, teacher in generation.teachers.items()}
-            return {name: split.index for name, split in generation.splits.items()}, labels
-        sizes = {file: file.stat().st_size for file in folder.glob("[!.]*") if file.is_file()}
-        if sizes:
-            return {file.name: file_digest(file) if size <= _MOST_READ_BYTES else size for file, size in sizes.items()}
+        return open_corpus(TaskOptions(data=path)).identity() or folder
     return folder
 
 
