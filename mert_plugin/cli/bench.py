@@ -1,19 +1,12 @@
 """`mert bench`."""
 
-from __future__ import annotations
-
 import argparse
 import json
-import statistics
-from typing import TYPE_CHECKING
 
 from mert_plugin.config.fields import checked
 from mert_plugin.core.commands import table
 from mert_plugin.core.urls import location
 from mert_plugin.launch.costs import remember
-
-if TYPE_CHECKING:
-    from mert_plugin.launch.bench import Timing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,33 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the result as JSON")
 
 
-def figures(timing: Timing) -> dict[str, object]:
-    import torch
-
-    from mert_plugin.launch.matmul import matmul_rate
-
-    plan = timing.plan
-    precision = plan.run.precision_on(plan.gpus[0].capability if plan.gpus else None)
-    torch.set_num_threads(int({**plan.environ, **plan.env_defaults}["OMP_NUM_THREADS"]))
-    rate = matmul_rate(torch.device("cuda" if plan.gpus else "cpu"), precision)
-    return {
-        "preset": plan.preset.name,
-        "device": plan.gpus[0].name if plan.gpus else f"CPU, {torch.get_num_threads()} threads",
-        "processes": plan.topology.world_size,
-        "precision": precision,
-        "clips_per_update": round(statistics.median(line["bsz"] for line in timing.lines)),
-        "seconds_per_update": timing.seconds_per_update,
-        "slowest_update": timing.slowest_update,
-        "audio_seconds_per_second": timing.mean("audio_seconds_per_second"),
-        "matmul_flops_per_second": rate,
-        "share_of_matmul_rate": 1e12 * timing.mean("tflops") / rate,
-        "peak_memory_bytes": round(1e9 * timing.lines[-1]["speed/peak_memory_gb"]),
-        "data_wait_share": timing.mean("data_wait_share"),
-    }
-
-
 def run(arguments: argparse.Namespace) -> None:
-    from mert_plugin.launch.bench import time_run
+    from mert_plugin.launch.bench import figures, time_run
 
     seconds, data = checked("--seconds", float(arguments.seconds), float, 0, 3600), arguments.data
     timing = time_run(arguments.preset, arguments.overrides, seconds, data and location(data), arguments.nproc_per_node)

@@ -11,7 +11,7 @@ from mert_plugin.core.errors import UserError
 from mert_plugin.core.urls import is_url, location
 from mert_plugin.launch.command import add_request_arguments, request_of
 from mert_plugin.launch.jobs import Resources, processes_on_a_node, skypilot_task, slurm_job
-from mert_plugin.launch.plan import jobs, look_at, make_plan, shared_part
+from mert_plugin.launch.plan import look_at, make_plan, shared_part, sweep_jobs
 from mert_plugin.launch.summary import summary
 
 _ONLY_FOR = {
@@ -70,7 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
     resources = Resources(**given)
     placement = dataclasses.replace(request.placement, nproc_per_node=processes_on_a_node(request, resources))
     shared = dataclasses.replace(shared, placement=placement)
-    plan, *_ = [make_plan(dataclasses.replace(each, env_file=None), {}, False) for each in (shared, *jobs(request))]
+    requests = [shared, *sweep_jobs(request)]  # all are planned, so that a mistake in any is refused now
+    plan, *_ = [make_plan(dataclasses.replace(each, env_file=None), {}, False) for each in requests]
     if arguments.scheduler == "slurm":
         print(slurm_job(request, plan, resources, sys.executable, Path.cwd()), end="")
     else:

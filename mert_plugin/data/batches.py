@@ -13,8 +13,6 @@ from torch import Tensor
 from mert_plugin.dsp.augmentation import add_excerpts, at_level, filtered, transposed
 from mert_plugin.dsp.framing import within
 
-# A batch's audio as it was read, with the draws that turn it into the model's input on the training device.
-
 Allocate = Callable[[Any, Any], np.ndarray]  # as `np.empty(shape, dtype)`
 
 
@@ -28,6 +26,8 @@ def normalised(waveform: Tensor, is_present: Tensor | None = None) -> Tensor:
 
 
 class RawAudio(NamedTuple):
+    """A batch's audio as it was read, with the draws that turn it into the model's input on the training device."""
+
     audio: Tensor  # int16 or float32: [clips, samples], or flat if it is to be transposed
     transposition: Tensor | None = None  # [2, clips]: where each clip starts in `audio`, and its step
     longest_step: int = 0

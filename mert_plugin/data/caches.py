@@ -22,10 +22,13 @@ from mert_plugin.core.stores import Store
 
 logger = logging.getLogger(__name__)
 
-
-# A cache of what is parsed from large text files, built once however many ranks ask together.
-
-_VERSION = 2
+_INDEX_VERSION = 2
+BLOCK_BYTES = 16 << 10
+_WAYS = 16  # slots in which one block may lie
+_ENTRY = struct.Struct("<10sHI")  # of a slot: the block's key, its length, and a checksum of key and content
+_EMPTY = bytes(_ENTRY.size)
+_FREE_BYTES = 2 << 30  # the cache stops growing at this much free disk, which checkpoints and logs may need
+_choice = random.SystemRandom()
 
 
 def mapped(path: Path, dtype: type) -> np.ndarray:
@@ -40,12 +43,12 @@ def _homes(source: Path) -> list[Path]:
 
 
 def cached_index(source: Path, depends_on: object, build: Callable[[Path], None]) -> Path:
-    """The folder that `build` has filled for the present content of `source`."""
+    """The folder that `build` has filled for the present content of `source`: once, however many ranks ask."""
     try:
         stat = source.stat()
     except OSError as error:
         raise UserError(f"Cannot read {source}: {error.strerror}.") from None
-    key = digest(_VERSION, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, depends_on)
+    key = digest(_INDEX_VERSION, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, depends_on)
     homes = _homes(source)
     for home in homes:
         if os.path.isdir(home / key):
@@ -81,20 +84,14 @@ def _build(home: Path, key: str, build: Callable[[Path], None]) -> None:
             shutil.rmtree(stale, ignore_errors=True)
 
 
-# A disk cache for ranges of immutable remote files, which all processes of a node share.
-# It is one sparse file of a fixed size, so it never outgrows its limit and is as quick when full as when empty. A block
-# may lie in one of a few slots that follow from its key. Writes take no locks: each slot has a checksum, so one that
-# was half written, by a race or by a kill, is only a miss.
-
-BLOCK_BYTES = 16 << 10
-_WAYS = 16  # slots in which one block may lie
-_ENTRY = struct.Struct("<10sHI")  # of a slot: the block's key, its length, and a checksum of key and content
-_EMPTY = bytes(_ENTRY.size)
-_FREE_BYTES = 2 << 30  # the cache stops growing at this much free disk, which checkpoints and logs may need
-_choice = random.SystemRandom()
-
-
 class BlockCache:
+    """A disk cache for ranges of immutable remote files, which all processes of a node share.
+
+    It is one sparse file of a fixed size, so it never outgrows its limit and is as quick when full as when empty. A
+    block may lie in one of a few slots that follow from its key. Writes take no locks: each slot has a checksum, so one
+    that was half written, by a race or by a kill, is only a miss.
+    """
+
     def __init__(self, folder: Path, limit_bytes: int, name: str = "blocks") -> None:
         self._sets = max(1, (limit_bytes - BLOCK_BYTES) // (_WAYS * (BLOCK_BYTES + _ENTRY.size)))
         self._blocks_start = -(-self._sets * _WAYS * _ENTRY.size // BLOCK_BYTES) * BLOCK_BYTES

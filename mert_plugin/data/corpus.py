@@ -34,7 +34,7 @@ TOLERANCE_SECONDS = 0.1  # between the length of a clip and that of its labels, 
 REMOTE_THREADS = 32
 _OPEN_SPLITS = 4
 _CHUNK_ROWS = 1 << 20
-_PROBED_SAMPLES = 1024
+_PROBED_SAMPLES, _DECODED_SAMPLES = 1024, 1 << 22
 _EXAMPLE_CLIPS, _EXAMPLE_LABELS = 8, 64
 
 
@@ -384,6 +384,19 @@ class Split:
         """A message if a quick look shows that a clip cannot be used."""
         try:
             self.corpus.check_clip(self.manifest, row)
+        except ClipError as error:
+            return f"{self.manifest.where(row)}: {self.manifest.audio(row)}: {error}"
+        return None
+
+    def clip_problem(self, row: int, decode: bool) -> str | None:
+        """As `audio_problem`, but this also reads the clip's labels and its end; or, with `decode`, all of it."""
+        if found := self.audio_problem(row):
+            return found
+        samples = int(self.manifest.samples[row])
+        try:
+            for start in range(0, samples, _DECODED_SAMPLES) if decode else [max(0, samples - _PROBED_SAMPLES)]:
+                self.read_crop(row, start, min(_DECODED_SAMPLES, samples - start))
+            self.read_labels(row, 0, self.label_count(int(self.usable_samples(slice(row, row + 1))[0])))
         except ClipError as error:
             return f"{self.manifest.where(row)}: {self.manifest.audio(row)}: {error}"
         return None

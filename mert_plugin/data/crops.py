@@ -1,4 +1,7 @@
-"""From the requests of a batch to its crops, labels and draws."""
+"""From the requests of a batch to its crops, labels and draws.
+
+Each crop follows from its request alone, in any worker. The audio is only read: the trainer renders it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,12 +21,10 @@ from mert_plugin.data.schedule import CROP_STREAM, DRAW_STREAM, PAIR_STREAM, PLA
 from mert_plugin.dsp.augmentation import BLOCK, MARGIN, Corruption, draw_coding, draw_filters, step_for
 from mert_plugin.dsp.clips import ClipError, NeedsFloats
 
-# Reading the crops of a batch into one buffer. Each follows from its request alone, in any worker.
-
-MOST_ATTEMPTS = 20
+_MOST_ATTEMPTS = 20
 
 
-class Crop(NamedTuple):
+class _Crop(NamedTuple):
     row: int  # of the clip that was read, which may replace the one requested
     start: int  # in samples
     samples: int  # that were read: enough for its fastest use, if the clip has so many
@@ -33,8 +34,8 @@ class Crop(NamedTuple):
     failures: tuple[str, ...]
 
 
-class Crops(NamedTuple):
-    each: list[Crop]
+class _Crops(NamedTuple):
+    each: list[_Crop]
     audio: np.ndarray  # [clips, samples], zero after each crop; or flat, with margins of zeros, to be transposed
     starts: list[int] | None  # of each crop in a flat `audio`
 
@@ -47,6 +48,50 @@ class _Draw(NamedTuple):
     samples: int
     first_label: int
     labels: int
+
+
+def load_batches(
+    split: AnySplit, requests: Sequence[CropRequest], corruption: Corruption | None, allocate: Allocate = np.empty
+) -> list[Batch]:
+    """One for each use of the crops, all with the same buffer. As in HuBERT, the crops are cut to the shortest, unless
+    `task.pad_audio` pads them to the longest.
+    """
+    pairs = corruption is not None and corruption.pairs
+    requests = _crops_to_read(split, requests, corruption)
+    crops = _read_crops(split, requests, allocate)
+    batches = [_batch(crops, requests, use, split.options, corruption) for use in range(len(crops.each[0].steps))]
+    if pairs:
+        tracks = torch.tensor([split.track_rows(crop.row).start for crop in crops.each])
+        batches = [batch.replace(clips=batch.clips._replace(tracks=tracks)) for batch in batches]
+    return batches
+
+
+def announcer(mixture: Mixture, corruption: Corruption | None) -> Callable[[BatchOrder], None] | None:
+    """What a `Loader` calls to start fetching the crops of a later batch. None if all corpora are local."""
+
+    def announce(order: BatchOrder) -> None:
+        split = mixture.split(order.split)
+        _start_reading(split, _crops_to_read(split, order.crops, corruption))
+
+    return announce if mixture.is_remote else None
+
+
+def _crops_to_read(
+    split: AnySplit, requests: Sequence[CropRequest], corruption: Corruption | None
+) -> Sequence[CropRequest]:
+    if corruption is not None and corruption.pairs:
+        requests = [_partner(split, requests[n - 1]) if n % 2 else request for n, request in enumerate(requests)]
+    if not split.options.pad_audio:
+        shortest = min(request.samples for request in requests)
+        requests = [request._replace(samples=shortest) for request in requests]
+    return requests
+
+
+def _partner(split: AnySplit, request: CropRequest) -> CropRequest:
+    """A second crop of the same length, from anywhere in the same track."""
+    rng, rows = request.generator(PAIR_STREAM), np.array(split.track_rows(request.row))
+    long_enough = rows[split.usable_samples(rows) >= request.samples]
+    return request._replace(row=int(rng.choice(long_enough)), seed=int(rng.integers(2**62)))
 
 
 def _step(semitones: float, is_whole: bool, rng: np.random.Generator) -> int:
@@ -73,8 +118,8 @@ def _semitones(split: AnySplit, request: CropRequest) -> float:
     return split.options.transpose_semitones if request.training and not split.options.file_labels else 0
 
 
-def start_reading(among: AnySplit, requests: Sequence[CropRequest]) -> None:
-    """Begin to fetch the crops that lie at a URL, all at once. `read_crops` then finds them, or waits for them."""
+def _start_reading(among: AnySplit, requests: Sequence[CropRequest]) -> None:
+    """Begin to fetch the crops that lie at a URL, all at once. `_read_crops` then finds them, or waits for them."""
     for request in requests if among.is_remote else ():
         split, row = among.locate(request.row)
         split.start_reading(
@@ -82,7 +127,7 @@ def start_reading(among: AnySplit, requests: Sequence[CropRequest]) -> None:
         )
 
 
-def _read(among: AnySplit, request: CropRequest, semitones: float, out: np.ndarray) -> Crop:
+def _read(among: AnySplit, request: CropRequest, semitones: float, out: np.ndarray) -> _Crop:
     """Read a crop into the start of `out`. A bad clip is replaced by one that is drawn for it.
 
     A fault of the storage is no `ClipError`, so it stops the run instead of changing its batches.
@@ -90,7 +135,7 @@ def _read(among: AnySplit, request: CropRequest, semitones: float, out: np.ndarr
     (split, row), rng, samples = among.locate(request.row), request.generator(CROP_STREAM), request.samples
     first_row = among.first_row(split)
     failures: list[str] = []
-    for _ in range(MOST_ATTEMPTS):
+    for _ in range(_MOST_ATTEMPTS):
         draw = _draw(split, row, request, semitones, rng)
         try:
             split.read_into(out[: draw.samples], row, draw.start)
@@ -98,7 +143,7 @@ def _read(among: AnySplit, request: CropRequest, semitones: float, out: np.ndarr
             failures.append(f"{split.manifest.audio(row)} ({split.manifest.where(row)}): {error}")
         else:
             labels, name = split.read_labels(row, draw.first_label, draw.labels), split.manifest.name(row)
-            return Crop(first_row + row, draw.start, draw.samples, draw.steps, labels, name, tuple(failures))
+            return _Crop(first_row + row, draw.start, draw.samples, draw.steps, labels, name, tuple(failures))
         others = rng.choice(split.rows, 256)
         others = others[(split.usable_samples(others) >= samples) & (others != row)]
         if not len(others):
@@ -107,15 +152,15 @@ def _read(among: AnySplit, request: CropRequest, semitones: float, out: np.ndarr
     raise UserError(f"No clip could stand in for one that failed. The last: {failures[-1]}. Run `mert check DATA`.")
 
 
-def _read_rows(split: AnySplit, requests: Sequence[CropRequest], allocate: Allocate, dtype: type) -> Crops:
+def _read_rows(split: AnySplit, requests: Sequence[CropRequest], allocate: Allocate, dtype: type) -> _Crops:
     audio = allocate((len(requests), max(request.samples for request in requests)), dtype)
     crops = [_read(split, request, 0, row) for request, row in zip(requests, audio)]
     for crop, row in zip(crops, audio):
         row[crop.samples :] = 0
-    return Crops(crops, audio, None)
+    return _Crops(crops, audio, None)
 
 
-def _read_flat(split: AnySplit, requests: Sequence[CropRequest], allocate: Allocate, dtype: type) -> Crops:
+def _read_flat(split: AnySplit, requests: Sequence[CropRequest], allocate: Allocate, dtype: type) -> _Crops:
     semitones = split.options.transpose_semitones
     tail = step_for(semitones) + 2 * MARGIN
     room = sum(math.ceil(request.samples * step_for(semitones) / BLOCK) + MARGIN for request in requests)
@@ -126,63 +171,16 @@ def _read_flat(split: AnySplit, requests: Sequence[CropRequest], allocate: Alloc
         crops.append(_read(split, request, semitones, audio[starts[-1] :]))
         end = starts[-1] + crops[-1].samples
     audio[end : end + tail] = 0
-    return Crops(crops, audio[: end + tail], starts)
+    return _Crops(crops, audio[: end + tail], starts)
 
 
-def read_crops(split: AnySplit, requests: Sequence[CropRequest], allocate: Allocate) -> Crops:
-    """Read the crops as 16-bit samples, or as floats if some clip has more bits."""
-    start_reading(split, requests)
+def _read_crops(split: AnySplit, requests: Sequence[CropRequest], allocate: Allocate) -> _Crops:
+    """Read the crops into one buffer: as 16-bit samples, or as floats if some clip has more bits."""
+    _start_reading(split, requests)
     read = _read_flat if _semitones(split, requests[0]) else _read_rows
     with suppress(NeedsFloats):
         return read(split, requests, allocate, np.int16)
     return read(split, requests, allocate, np.float32)
-
-
-# From the requests of a batch to its crops, labels and draws. The audio is only read: the trainer renders it.
-
-
-def load_batches(
-    split: AnySplit, requests: Sequence[CropRequest], corruption: Corruption | None, allocate: Allocate = np.empty
-) -> list[Batch]:
-    """One for each use of the crops, all with the same buffer. As in HuBERT, the crops are cut to the shortest, unless
-    `task.pad_audio` pads them to the longest.
-    """
-    pairs = corruption is not None and corruption.pairs
-    requests = _crops_to_read(split, requests, corruption)
-    crops = read_crops(split, requests, allocate)
-    batches = [_batch(crops, requests, use, split.options, corruption) for use in range(len(crops.each[0].steps))]
-    if pairs:
-        tracks = torch.tensor([split.track_rows(crop.row).start for crop in crops.each])
-        batches = [batch.replace(clips=batch.clips._replace(tracks=tracks)) for batch in batches]
-    return batches
-
-
-def announcer(mixture: Mixture, corruption: Corruption | None) -> Callable[[BatchOrder], None] | None:
-    """What a `Loader` calls to start fetching the crops of a later batch. None if all corpora are local."""
-
-    def announce(order: BatchOrder) -> None:
-        split = mixture.split(order.split)
-        start_reading(split, _crops_to_read(split, order.crops, corruption))
-
-    return announce if mixture.is_remote else None
-
-
-def _crops_to_read(
-    split: AnySplit, requests: Sequence[CropRequest], corruption: Corruption | None
-) -> Sequence[CropRequest]:
-    if corruption is not None and corruption.pairs:
-        requests = [_partner(split, requests[n - 1]) if n % 2 else request for n, request in enumerate(requests)]
-    if not split.options.pad_audio:
-        shortest = min(request.samples for request in requests)
-        requests = [request._replace(samples=shortest) for request in requests]
-    return requests
-
-
-def _partner(split: AnySplit, request: CropRequest) -> CropRequest:
-    """A second crop of the same length, from anywhere in the same track."""
-    rng, rows = request.generator(PAIR_STREAM), np.array(split.track_rows(request.row))
-    long_enough = rows[split.usable_samples(rows) >= request.samples]
-    return request._replace(row=int(rng.choice(long_enough)), seed=int(rng.integers(2**62)))
 
 
 def _with_playback(raw: RawAudio, rng: np.random.Generator, clips: int, options: TaskOptions) -> RawAudio:
@@ -198,7 +196,7 @@ def _with_playback(raw: RawAudio, rng: np.random.Generator, clips: int, options:
 
 
 def _batch(
-    crops: Crops, requests: Sequence[CropRequest], use: int, options: TaskOptions, corruption: Corruption | None
+    crops: _Crops, requests: Sequence[CropRequest], use: int, options: TaskOptions, corruption: Corruption | None
 ) -> Batch:
     first, steps = requests[0], [crop.steps[use] for crop in crops.each]
     lengths = np.array([request.samples for request in requests])

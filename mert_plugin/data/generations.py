@@ -1,4 +1,9 @@
-"""The published states of a corpus, so that a run keeps reading the one that it started on. This imports no NumPy."""
+"""The published states of a corpus, so that a run keeps reading the one that it started on. This imports no NumPy.
+
+Every file of a packed corpus is immutable. A change writes new files, and then creates `generations/N.json` with the
+next number, which succeeds for only one writer. Readers take the highest number. That needs neither rename nor locks.
+An unpacked corpus has fixed names, so `mert prepare` keeps the files that it replaces, and a `Snapshot` finds them.
+"""
 
 import hashlib
 import json
@@ -21,13 +26,13 @@ from mert_plugin.core.urls import Location
 
 logger = logging.getLogger(__name__)
 
-
-# A generation: one published state of a packed corpus. It needs no NumPy, so the launcher can read it.
-# Every file of a packed corpus is immutable. A change writes new files, and then creates `generations/N.json` with the
-# next number, which succeeds for only one writer. Readers take the highest number. That needs neither rename nor locks.
-
 PACKED_FORMAT = 1
 GENERATIONS, PACKS, LABELS, INDEXES, FILES = "generations", "packs", "labels", "indexes", "files"
+RECORD = "corpus.json"  # marks a corpus that `mert prepare` made
+VERSIONS = ".versions"  # holds the files that a newer corpus has replaced
+LOCKS = ".locks"
+LEASE_SECONDS = 3600
+_PARTING_SECONDS = 2  # that a run waits to give up its lease, which would end anyway
 _GENERATION = re.compile(rf"{GENERATIONS}/(\d{{8}})\.json")
 _PLAIN_NAME = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 
@@ -76,6 +81,8 @@ class PackedLabels:
 
 @dataclass(frozen=True)
 class Generation:
+    """One published state of a packed corpus."""
+
     number: int = 0  # 0 is the state before the first
     sample_rate: int = 24_000
     packs: list[Pack] = field(default_factory=list)
@@ -156,15 +163,6 @@ def read_stored_file(store: Store, name: str) -> bytes:
     return content
 
 
-# How a run keeps reading the corpus that it started on, while `mert prepare` publishes a newer one.
-
-RECORD = "corpus.json"  # marks a corpus that `mert prepare` made
-VERSIONS = ".versions"  # holds the files that a newer corpus has replaced
-LOCKS = ".locks"
-LEASE_SECONDS = 3600
-_PARTING_SECONDS = 2  # that a run waits to give up its lease, which would end anyway
-
-
 def _stamp(path: Path) -> tuple[int, int] | None:
     try:
         stat = path.stat()
@@ -174,7 +172,7 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 
 class Snapshot:
-    """The manifests, labels and dictionaries of a corpus at one moment."""
+    """The manifests, labels and dictionaries of an unpacked corpus at one moment."""
 
     def __init__(self, data: Path) -> None:
         self._data = data

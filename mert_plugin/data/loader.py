@@ -32,13 +32,14 @@ from mert_plugin.data.schedule import BatchOrder
 
 logger = logging.getLogger(__name__)
 
-
-# The memory in which batches travel from a loader worker to the trainer.
-# A worker decodes audio straight into a slot, and a GPU copies it straight out. A slot is anonymous shared memory,
-# since /dev/shm is small in containers.
-
 _ALIGNMENT = 64
 _PINNED_SPARE = 1.25  # so that a slightly larger batch need not be pinned anew
+MOST_DEATHS = 3  # over one batch
+_SPARE_BYTES = 32 << 20  # in each slot, for masks and labels
+Make = Callable[[BatchOrder, Allocate], list[Batch]]
+Announce = Callable[[BatchOrder], None]  # starts the slow reads of an order that will be made later
+_ANNOUNCED_CROPS = 64  # how far each worker reads ahead of the batch that it is making
+_ANNOUNCED_ORDERS = 32  # the same, for small batches
 
 
 class _Pickler(pickle.Pickler):
@@ -57,6 +58,11 @@ class Parcel(NamedTuple):
 
 
 class Slot:
+    """The memory in which a batch travels: a worker decodes audio straight into it, and a GPU copies it straight out.
+
+    It is anonymous shared memory, since /dev/shm is small in containers.
+    """
+
     def __init__(self, size: int) -> None:
         """Only the pages that are used take memory. What does not fit goes through the pipe."""
         self._memory = mmap.mmap(-1, size)
@@ -122,14 +128,6 @@ class Slot:
         if self._pinned_bytes:
             torch.cuda.cudart().cudaHostUnregister(self._address)
             self._pinned_bytes = 0
-
-
-MOST_DEATHS = 3  # over one batch
-_SPARE_BYTES = 32 << 20  # in each slot, for masks and labels
-Make = Callable[[BatchOrder, Allocate], list[Batch]]
-Announce = Callable[[BatchOrder], None]  # starts the slow reads of an order that will be made later
-_ANNOUNCED_CROPS = 64  # how far each worker reads ahead of the batch that it is making
-_ANNOUNCED_ORDERS = 32  # the same, for small batches
 
 
 def _announce(announce: Announce | None, order: BatchOrder) -> None:

@@ -1,4 +1,9 @@
-"""The format of a pack, and writing and reading one."""
+"""The format of a pack, and writing and reading one.
+
+A pack is an uncompressed zip file of segments, which fairseq addresses as `archive.zip:offset:length`. Where the bytes
+of a segment lie is in the pack's own table: one `SEGMENT` row for each segment, followed by the seek points of all.
+A split's index has only one `TRACK` row for each track, so it stays small and is cheap to write again.
+"""
 
 import io
 import os
@@ -17,10 +22,7 @@ from mert_plugin.core.urls import Location
 from mert_plugin.data.generations import INDEXES, PACKS, Pack, PackedLabels, PackedSplit, read_stored_file, store_file
 from mert_plugin.dsp.clips import ClipError, decode_into
 
-# The binary tables of a packed corpus.
-# A split's index has one `TRACK` row for each track, so it stays small and is cheap to write again. Where the bytes of
-# a segment lie is in its pack's own table: one `SEGMENT` row for each segment, followed by the seek points of all.
-
+PACK_BYTES = 1 << 30
 TABLE_MEMBER, MANIFEST_MEMBER = "segments.bin", "manifest.tsv"
 LABELS_HEADER_BYTES = 128  # of an .npy file with two dimensions
 SEEK_POINT = np.dtype("<u2")  # the bytes from the point before it
@@ -62,62 +64,6 @@ def write_index(store: Store, tracks: np.ndarray) -> PackedSplit:
 
 def read_index(store: Store, split: PackedSplit) -> np.ndarray:
     return np.asarray(np.load(io.BytesIO(read_stored_file(store, split.index))))
-
-
-# Just enough of FLAC's framing (RFC 9639) to decode the middle of a mono 16-bit file without fetching the rest.
-
-_MOST_POINT_SAMPLES = 8192  # a third of a second at 24 kHz: on average, what is fetched beyond a crop
-_SAMPLE_RATE_BYTES = {12: 1, 13: 2, 14: 2}  # that follow the frame number, by the header's sample rate code
-
-
-def point_samples(block_samples: int) -> int:
-    """The distance between seek points: a whole number of frames."""
-    return _MOST_POINT_SAMPLES // block_samples * block_samples
-
-
-def seek_points(content: bytes, samples: int) -> tuple[int, list[int]]:
-    """The samples in a frame, and the byte offset of the frame at each multiple of `point_samples`.
-
-    The last point may be missing. A file whose frames vary in length, or are very long, gives (0, []).
-    """
-    shortest, block = struct.unpack_from(">HH", content, 8)
-    position, is_last = 4, False
-    while not is_last:
-        (word,) = struct.unpack_from(">I", content, position)
-        position, is_last = position + 4 + (word & 0xFFFFFF), bool(word >> 31)
-    start = content[position : position + 4]
-    if shortest != block or not 192 <= block <= _MOST_POINT_SAMPLES or start[:2] != b"\xff\xf8":
-        return 0, []
-    extra = {6: 1, 7: 2}.get(start[2] >> 4, 0) + _SAMPLE_RATE_BYTES.get(start[2] & 15, 0)
-    end, points = content[position + 5 : position + 5 + extra], [position]
-    # Full frames have the same header but for their number, which is coded like a character in UTF-8.
-    for number in range(0, min(samples // block, 0x110000), point_samples(block) // block)[1:]:
-        header = start + chr(number).encode("utf-8", "surrogatepass") + end
-        found = content.find(header + bytes([_crc8(header)]), points[-1] + 1, points[-1] + 2**16 - 1)
-        if found < 0:
-            break
-        points.append(found)
-    return block, points
-
-
-def stream_header(block_samples: int, rate_hz: int, samples: int) -> bytes:
-    """What a decoder needs before any run of a file's frames. `samples` is the length of the whole file."""
-    shape = rate_hz << 44 | 15 << 36 | samples  # one channel of 16 bits
-    return b"fLaC\x80\x00\x00\x22" + struct.pack(">HH6xQ16x", block_samples, block_samples, shape)
-
-
-def _crc8(content: bytes) -> int:
-    crc = 0
-    for byte in content:
-        crc ^= byte
-        for _ in range(8):
-            crc = (crc << 1 ^ (7 if crc & 0x80 else 0)) & 0xFF
-    return crc
-
-
-# Writing a pack: an uncompressed zip file of segments, which fairseq addresses as `archive.zip:offset:length`.
-
-PACK_BYTES = 1 << 30
 
 
 class PackedSegment(NamedTuple):
@@ -168,7 +114,7 @@ class PackWriter:
         block, is_pcm = 0, False
         try:
             if content[:4] == b"fLaC":
-                block, points = seek_points(content, samples)
+                block, points = _seek_points(content, samples)
             elif (start := len(content) - 2 * samples) >= 8:  # the samples end a WAV file, after `data` and their size
                 is_pcm = content[start - 8 : start] == b"data" + struct.pack("<I", 2 * samples)
                 points = [start] * is_pcm
@@ -239,9 +185,6 @@ def write_labels(
     store.write(teacher.file(pack), content.getvalue())
 
 
-# Reading a crop of a packed segment, or its labels, with one ranged read each.
-
-
 class RangeReader(Protocol):
     """A store, or a cache in front of one."""
 
@@ -267,7 +210,10 @@ class SegmentRow(NamedTuple):
 
 
 class PackReader:
-    """A pack that is missing or cut short raises `StorageError`. Only audio that cannot be decoded is a `ClipError`."""
+    """Reads a crop of a segment, or its labels, with one ranged read each.
+
+    A pack that is missing or cut short raises `StorageError`. Only audio that cannot be decoded is a `ClipError`.
+    """
 
     def __init__(self, source: RangeReader, pack: Pack, rate_hz: int, tables: RangeReader | None = None) -> None:
         """`tables` serves the segment table, where that is cached apart from the audio."""
@@ -315,12 +261,12 @@ class PackReader:
     def _read_frames(self, out: np.ndarray, row: SegmentRow, start: int) -> None:
         where = self.pack.segments * SEGMENT.itemsize + row.first_point * SEEK_POINT.itemsize
         gaps = np.frombuffer(self._table(where, row.points * SEEK_POINT.itemsize), SEEK_POINT).tolist()
-        step = point_samples(row.block_samples)
+        step = _point_samples(row.block_samples)
         first, last = min(start // step, row.points), -(-(start + len(out)) // step)
         begin = row.audio_start + sum(gaps[:first])
         end = row.length if last > row.points else begin + sum(gaps[first:last])
         frames = self._read(self._source, self.pack.file, row.offset + begin, end - begin)
-        stream = io.BytesIO(stream_header(row.block_samples, self._rate_hz, row.samples) + frames)
+        stream = io.BytesIO(_stream_header(row.block_samples, self._rate_hz, row.samples) + frames)
         decode_into(out, stream, start - first * step, self._rate_hz, can_seek=False)
 
     def read_codes(self, teacher: PackedLabels, row: SegmentRow, first: int, count: int) -> np.ndarray:
@@ -329,3 +275,54 @@ class PackReader:
         start = LABELS_HEADER_BYTES + (teacher.first_row(row.number, row.samples_before) + first) * width
         content = self._read(self._source, teacher.file(self.pack), start, count * width)
         return np.frombuffer(content, teacher.dtype).reshape(count, len(teacher.sets)).T
+
+
+# Just enough of FLAC's framing (RFC 9639) to decode the middle of a mono 16-bit file without fetching the rest.
+
+_MOST_POINT_SAMPLES = 8192  # a third of a second at 24 kHz: on average, what is fetched beyond a crop
+_SAMPLE_RATE_BYTES = {12: 1, 13: 2, 14: 2}  # that follow the frame number, by the header's sample rate code
+
+
+def _point_samples(block_samples: int) -> int:
+    """The distance between seek points: a whole number of frames."""
+    return _MOST_POINT_SAMPLES // block_samples * block_samples
+
+
+def _seek_points(content: bytes, samples: int) -> tuple[int, list[int]]:
+    """The samples in a frame, and the byte offset of the frame at each multiple of `_point_samples`.
+
+    The last point may be missing. A file whose frames vary in length, or are very long, gives (0, []).
+    """
+    shortest, block = struct.unpack_from(">HH", content, 8)
+    position, is_last = 4, False
+    while not is_last:
+        (word,) = struct.unpack_from(">I", content, position)
+        position, is_last = position + 4 + (word & 0xFFFFFF), bool(word >> 31)
+    start = content[position : position + 4]
+    if shortest != block or not 192 <= block <= _MOST_POINT_SAMPLES or start[:2] != b"\xff\xf8":
+        return 0, []
+    extra = {6: 1, 7: 2}.get(start[2] >> 4, 0) + _SAMPLE_RATE_BYTES.get(start[2] & 15, 0)
+    end, points = content[position + 5 : position + 5 + extra], [position]
+    # Full frames have the same header but for their number, which is coded like a character in UTF-8.
+    for number in range(0, min(samples // block, 0x110000), _point_samples(block) // block)[1:]:
+        header = start + chr(number).encode("utf-8", "surrogatepass") + end
+        found = content.find(header + bytes([_crc8(header)]), points[-1] + 1, points[-1] + 2**16 - 1)
+        if found < 0:
+            break
+        points.append(found)
+    return block, points
+
+
+def _stream_header(block_samples: int, rate_hz: int, samples: int) -> bytes:
+    """What a decoder needs before any run of a file's frames. `samples` is the length of the whole file."""
+    shape = rate_hz << 44 | 15 << 36 | samples  # one channel of 16 bits
+    return b"fLaC\x80\x00\x00\x22" + struct.pack(">HH6xQ16x", block_samples, block_samples, shape)
+
+
+def _crc8(content: bytes) -> int:
+    crc = 0
+    for byte in content:
+        crc ^= byte
+        for _ in range(8):
+            crc = (crc << 1 ^ (7 if crc & 0x80 else 0)) & 0xFF
+    return crc

@@ -1,4 +1,4 @@
-"""What a fine-tuning learns, and the files that hold it beside the manifests."""
+"""What a fine-tuning learns, the files that hold it, and the labels that a crop gets from beats or segments."""
 
 import math
 from dataclasses import dataclass
@@ -10,6 +10,12 @@ import numpy as np
 from mert_plugin.dsp.framing import Framing
 
 TARGET_FILE = "target.json"
+TIMED_KINDS = ("beats", "segments")
+UNLABELLED, NO_BEAT, BEAT = range(3)  # a segment's label is 1 more than the index of its output
+LEAST_BEAT_RATE_HZ = 50
+_QUIET_ENDS_SECONDS = 5  # further than this from all annotated beats, the annotator may just have stopped
+
+TimedLabels = dict[str, Any]  # `beats` and `downbeats`, which may be None; or `spans` and `labels`, with -1 for none
 
 
 @dataclass(frozen=True)
@@ -32,16 +38,6 @@ def values_file(data: Path, split: str) -> Path:
 def timed_labels_file(data: Path, split: str) -> Path:
     """The file with the beats or the segments of each row of a split, in the order of its manifest."""
     return data / f"{split}.labels.json"
-
-
-# The beats or segments of a fine-tuning's clips, and the labels that a crop gets from them at each step.
-
-TIMED_KINDS = ("beats", "segments")
-UNLABELLED, NO_BEAT, BEAT = range(3)  # a segment's label is 1 more than the index of its output
-LEAST_BEAT_RATE_HZ = 50
-_QUIET_ENDS_SECONDS = 5  # further than this from all annotated beats, the annotator may just have stopped
-
-TimedLabels = dict[str, Any]  # `beats` and `downbeats`, which may be None; or `spans` and `labels`, with -1 for none
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Time a real training run on synthetic music."""
+"""Time a real training run through the launcher, by default on synthetic music with random labels."""
 
 import json
 import math
@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,10 +25,18 @@ from mert_plugin.data.unpacked import write_manifest
 from mert_plugin.dsp.synthesis import synthesise
 from mert_plugin.launch.plan import Placement, Plan, Request, make_plan
 
-# A corpus of synthetic music with random labels.
-
 FILES, SHORT_FILES, CODES = 8, 128, 1024
 _TRACK_SECONDS, _TRACK_SPREAD = 210, 0.5  # the median length of a track, and the deviation of its logarithm
+_LEAST_GPU_RATE = 2e12  # in FLOP/s; below this, larger matrices would take minutes and gain nothing
+WARM_UP_LINES, LEAST_LINES = 2, 3  # of the log
+_AUDIO_SECONDS_A_LINE = 2400  # audio per log line on a GPU, where each line synchronises with the device
+# Enough clips that batches of new shapes keep coming while a GPU is timed. Label files take time to index.
+_ROWS, _LABELLED_ROWS, _CPU_ROWS = 65_536, 16_384, 1024
+_QUIET = (
+    *("common.log_format=json", "common.tensorboard_logdir=null", "common.wandb_project=null"),
+    *("dataset.disable_validation=true", "checkpoint.no_save=true", "optimization.max_update=100000000"),
+    "model.tokenizer_updates=10",  # an update takes as long with a rough teacher
+)
 
 
 def _segment_seconds(rng: np.random.Generator, rows: int) -> np.ndarray:
@@ -73,19 +82,6 @@ def write_corpus(
         write_dictionary(folder / f"dict.{label}.txt", [1] * CODES)
         with open(folder / f"train.{label}", "w") as file:
             file.writelines(lines[number] for number in files)
-
-
-# Time a real training run through the launcher, and stop it once its log has enough measurements.
-
-WARM_UP_LINES, LEAST_LINES = 2, 3  # of the log
-_AUDIO_SECONDS_A_LINE = 2400  # audio per log line on a GPU, where each line synchronises with the device
-# Enough clips that batches of new shapes keep coming while a GPU is timed. Label files take time to index.
-_ROWS, _LABELLED_ROWS, _CPU_ROWS = 65_536, 16_384, 1024
-_QUIET = (
-    *("common.log_format=json", "common.tensorboard_logdir=null", "common.wandb_project=null"),
-    *("dataset.disable_validation=true", "checkpoint.no_save=true", "optimization.max_update=100000000"),
-    "model.tokenizer_updates=10",  # an update takes as long with a rough teacher
-)
 
 
 @dataclass(frozen=True)
@@ -151,6 +147,7 @@ def time_run(
 
 
 def _lines(command: list[str], seconds: float, environ: Mapping[str, str]) -> list[dict[str, float]]:
+    """Run `command`, and stop it once its log has enough measurements."""
     lines, output, measured = [], [], 0.0
     with subprocess.Popen(command, env=environ, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
         try:
@@ -169,3 +166,51 @@ def _lines(command: list[str], seconds: float, environ: Mapping[str, str]) -> li
             run.kill()  # its workers die with it
             run.communicate()  # until they have, they hold the pipe and write to the run folder
     raise UserError("The run ended before it could be timed:\n" + "".join(output[-15:]).rstrip())
+
+
+def figures(timing: Timing) -> dict[str, object]:
+    """What `mert bench` reports."""
+    import torch  # only now, so that it takes no memory while the run is timed
+
+    plan = timing.plan
+    precision = plan.run.precision_on(plan.gpus[0].capability if plan.gpus else None)
+    torch.set_num_threads(int({**plan.environ, **plan.env_defaults}["OMP_NUM_THREADS"]))
+    rate = _matmul_rate("cuda" if plan.gpus else "cpu", precision)
+    return {
+        "preset": plan.preset.name,
+        "device": plan.gpus[0].name if plan.gpus else f"CPU, {torch.get_num_threads()} threads",
+        "processes": plan.topology.world_size,
+        "precision": precision,
+        "clips_per_update": round(statistics.median(line["bsz"] for line in timing.lines)),
+        "seconds_per_update": timing.seconds_per_update,
+        "slowest_update": timing.slowest_update,
+        "audio_seconds_per_second": timing.mean("audio_seconds_per_second"),
+        "matmul_flops_per_second": rate,
+        "share_of_matmul_rate": 1e12 * timing.mean("tflops") / rate,
+        "peak_memory_bytes": round(1e9 * timing.lines[-1]["speed/peak_memory_gb"]),
+        "data_wait_share": timing.mean("data_wait_share"),
+    }
+
+
+def _matmul_rate(device: str, precision: str, seconds: float = 3.0) -> float:
+    """The FLOP/s that the device sustains over `seconds` of matrix products."""
+    rate = _rate(device, precision, 2048, 0.1 if device == "cuda" else seconds)
+    return rate if device != "cuda" or rate < _LEAST_GPU_RATE else _rate(device, precision, 8192, seconds)
+
+
+def _rate(device: str, precision: str, size: int, seconds: float) -> float:
+    import torch
+
+    from mert_plugin.training.trainer import DTYPES
+
+    burst = 20 if device == "cuda" else 1
+    matrix = torch.randn(size, size, device=device).to(DTYPES[precision])
+    product, count = matrix @ matrix, 0
+    float(product[0, 0])  # waits for the device
+    start = time.perf_counter()
+    while (taken := time.perf_counter() - start) < seconds:
+        for _ in range(burst):
+            torch.mm(matrix, matrix, out=product)
+        float(product[0, 0])
+        count += burst
+    return 2 * size**3 * count / taken

@@ -15,9 +15,9 @@ from mert_plugin.config.presets import override_key
 from mert_plugin.core.errors import EXIT_MISTAKE, EXIT_STOPPED, UserError, listed
 from mert_plugin.core.processes import stop_requested
 from mert_plugin.core.urls import is_url, parse_url
-from mert_plugin.launch import launcher
-from mert_plugin.launch.launcher import DEFAULT_WAIT_SECONDS, launch
-from mert_plugin.launch.plan import PATH_OPTIONS, Placement, Plan, Request, jobs, make_plan
+from mert_plugin.launch.launcher import DEFAULT_WAIT_SECONDS, check_start, launch
+from mert_plugin.launch.nodes import Placement
+from mert_plugin.launch.plan import PATH_OPTIONS, Plan, Request, make_plan, sweep_jobs
 from mert_plugin.launch.summary import describe, summary
 
 
@@ -129,14 +129,14 @@ def request_of(arguments: argparse.Namespace) -> Request:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.json and not arguments.dry_run:
         raise UserError("--json prints the plan of a dry run. Add --dry-run.")
-    requests = jobs(request_of(arguments))
+    requests = sweep_jobs(request_of(arguments))
     if arguments.job is not None:
         requests = [requests[checked("--job", arguments.job, int, 0, len(requests) - 1)]]
     plans = [make_plan(request, os.environ, for_this_machine=not arguments.dry_run) for request in requests]
     if any(plan.has_remote_corpus for plan in plans):  # the launcher reads it too, and --env-file may hold the keys
         os.environ.update({name: value for name, value in plans[0].environ.items() if name not in os.environ})
     for plan in plans if arguments.dry_run else ():
-        launcher.check_start(plan.run, reads_weights=True)
+        check_start(plan.run, reads_weights=True)
     if arguments.json:
         print(json.dumps(list(map(summary, plans)) if arguments.multirun else summary(plans[0]), indent=1))
     elif arguments.dry_run:

@@ -1,4 +1,7 @@
-"""What a run will take: updates, repeats of its music, memory, time and disk. None stands for unknown."""
+"""What a run will take: updates, repeats of its music, memory, time, disk, and cores for its loader.
+
+The speed is the one that `mert bench` has measured on this account, or else an estimate. None stands for unknown.
+"""
 
 import hashlib
 import math
@@ -20,8 +23,6 @@ from mert_plugin.core.processes import usable_cores
 from mert_plugin.data.catalog_header import Cutting
 from mert_plugin.launch.plan import Plan
 
-# How fast a run will train: as `mert bench` has measured on this account, or else by an estimate.
-
 USUAL_GPU, USUAL_SHARE_OF_PEAK = "H100", 0.4
 _MOST_UPDATES_A_SECOND = 50  # a small batch waits for kernel launches and for the exchange of gradients
 # Dense half-precision TFLOP/s. A name counts before a shorter one that it contains.
@@ -29,22 +30,28 @@ _PEAK_TFLOPS = {
     **{"B200": 2250, "H200": 989, "H100": 989, "H800": 989, "A100": 312, "A800": 312, "L40S": 362, "L40": 181},
     **{"A6000": 155, "A40": 150, "A10": 125, "L4": 121, "V100": 125, "T4": 65, "4090": 165, "3090": 71},
 }
+# Seconds of audio that one core loads in a second: about 60% of what `benchmarks.worker` measures.
+AUDIO_PER_CORE = {"flac": 1500, "pcm": 15000}
+_BYTES_PER_SAMPLE = {"flac": 1.2, "pcm": 2.0}  # of a corpus that is not here
+USUAL_CORES = 8  # that a node has for each GPU
+_S3_REQUESTS_PER_SECOND = 5500
+_PROBE_THREADS, _PROBE_SECONDS = 16, 0.25
 
 
 @dataclass(frozen=True)
-class Speed:
+class _Speed:
     audio_seconds_per_second: float  # of one process
     basis: str  # the device, and how its speed is known
     timing: dict[str, Any] | None = None  # the figures of `mert bench`; None for an estimate
 
 
-def speed_of(plan: Plan, gpu: str | None) -> Speed | None:
+def _speed_of(plan: Plan, gpu: str | None) -> _Speed | None:
     """`gpu` is the name of the GPUs: empty if it is unknown, and None for a CPU, whose speed is never estimated."""
     run, timing = plan.run, _recall(plan)
     device = timing["device"].upper() if timing else ""
     if timing and (gpu is None) == device.startswith("CPU") and (gpu or "").upper() in device:
         each = timing["audio_seconds_per_second"] / timing["processes"]
-        return Speed(each, f"{timing['device']}, as measured", timing)
+        return _Speed(each, f"{timing['device']}, as measured", timing)
     if gpu is None or (size := plan.model_size) is None:
         return None
     name = next((name for name in _PEAK_TFLOPS if name in gpu.upper()), USUAL_GPU)
@@ -52,7 +59,7 @@ def speed_of(plan: Plan, gpu: str | None) -> Speed | None:
     if crop := run.task.max_sample_size:
         update_seconds = plan.update_freq * run.dataset.limits.clips(crop) * crop / run.task.sample_rate
         each = min(each, update_seconds * _MOST_UPDATES_A_SECOND)
-    return Speed(each, f"{name} at up to {USUAL_SHARE_OF_PEAK:.0%} of its peak")
+    return _Speed(each, f"{name} at up to {USUAL_SHARE_OF_PEAK:.0%} of its peak")
 
 
 def _folder(plan: Plan) -> Path:
@@ -142,9 +149,9 @@ def _checkpoint_files(plan: Plan, updates: int | None) -> int | None:
 
 
 def costs(plan: Plan, gpu: str | None) -> Costs:
-    """`gpu` is as for `speed_of`."""
+    """`gpu` is as for `_speed_of`."""
     run, crop, world_size = plan.run, plan.run.task.max_sample_size, plan.topology.world_size
-    speed, music = speed_of(plan, gpu), _music(plan)
+    speed, music = _speed_of(plan, gpu), _music(plan)
     timing, audio_hours = speed.timing if speed else None, _hours_per_update(plan, music)
     update_hours = sum(audio_hours) / speed.audio_seconds_per_second / world_size if speed else None
     updates, hours = run.optimization.max_update or None, run.task.train_hours or None
@@ -177,19 +184,9 @@ def costs(plan: Plan, gpu: str | None) -> Costs:
     )
 
 
-# The cores and the disk speed that a run's loader needs on each node, beside those that this machine has.
-
-# Seconds of audio that one core loads in a second: about 60% of what `benchmarks.worker` measures.
-AUDIO_PER_CORE = {"flac": 1500, "pcm": 15000}
-_BYTES_PER_SAMPLE = {"flac": 1.2, "pcm": 2.0}  # of a corpus that is not here
-USUAL_CORES = 8  # that a node has for each GPU
-_S3_REQUESTS_PER_SECOND = 5500
-_PROBE_THREADS, _PROBE_SECONDS = 16, 0.25
-
-
 @dataclass(frozen=True)
 class Loading:
-    """What the loader needs on one node. None stands for unknown."""
+    """What the loader needs on one node, beside what this machine has."""
 
     loader_workers: int  # for each process
     codec: str
@@ -233,7 +230,7 @@ def loading(plan: Plan, gpu: str | None, processes: int) -> Loading:
     are_wav = 2 * sum(path.suffix.lower() == ".wav" for path, _ in clips) > len(clips)
     codec = "pcm" if are_wav or (stated or 0) >= _BYTES_PER_SAMPLE["pcm"] else "flac"
     workers = run.dataset.workers(cores // processes, on_gpu=gpu is not None)
-    if (speed := speed_of(plan, gpu)) is None:
+    if (speed := _speed_of(plan, gpu)) is None:
         return Loading(workers, codec, None, None, None, cores, None, None)
     busy = max(0.05, 1 - speed.timing["data_wait_share"]) if speed.timing else 1
     loaded = speed.audio_seconds_per_second / busy / run.task.reuse_crops  # if it never waited

@@ -14,7 +14,7 @@ from mert_plugin.config.presets import PRESET_DIR
 from mert_plugin.core.errors import EXIT_STOPPED, UserError
 from mert_plugin.core.urls import is_url, location
 from mert_plugin.launch.costs import USUAL_CORES, loading
-from mert_plugin.launch.plan import Plan, Request, jobs
+from mert_plugin.launch.plan import Plan, Request, sweep_jobs
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def slurm_job(request: Request, plan: Plan, resources: Resources, python: str, f
         raise UserError(f"--time {resources.time!r} is no Slurm time. Write it as 24:00:00, or 2-00:00:00 with days.")
     directives = {
         "job-name": _name(plan, resources),
-        "array": f"0-{len(jobs(request)) - 1}" if request.is_sweep else None,
+        "array": f"0-{len(sweep_jobs(request)) - 1}" if request.is_sweep else None,
         "nodes": plan.topology.nnodes,
         "ntasks-per-node": 1,
         "gres": ":".join(filter(None, ("gpu", kind, str(gpus)))) if gpus else None,

@@ -1,9 +1,8 @@
-"""A launch from start to end."""
+"""A launch from start to end: the checks before any worker starts, then torchrun under watch."""
 
 import dataclasses
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,15 +17,47 @@ from mert_plugin.config.run import RunConfig
 from mert_plugin.core import processes
 from mert_plugin.core.errors import EXIT_FAILED, EXIT_MISTAKE, EXIT_STOPPED, UserError
 from mert_plugin.core.processes import FAILED, FINISHED, RUNNING, STOP_SIGNALS, STOPPED, Report, die_with_parent
-from mert_plugin.launch.nodes import NodeConnection, gather_nodes, join_node_zero
-from mert_plugin.launch.plan import LOOPBACK, Plan, Topology
+from mert_plugin.launch.nodes import NodeConnection, gather_nodes, join_node_zero, listen
+from mert_plugin.launch.plan import Plan
 from mert_plugin.launch.sizes import check_warm_start
 from mert_plugin.launch.summary import describe
 
-# The checks that come before any worker starts.
+DEFAULT_WAIT_SECONDS = 600.0
+_POLL_SECONDS = 0.05
+_LAST_WORDS_SECONDS = 1.5  # after a failure, for its true cause to come in from other workers and nodes
+_CONSEQUENCE_SECONDS = 10  # the same, while only a consequence is known
 
 
-def check(plan: Plan) -> None:
+def launch(plan: Plan, wait_seconds: float = DEFAULT_WAIT_SECONDS) -> int:
+    """The exit status: 0 if finished, 75 if stopped and resumable, 1 or 2 if failed."""
+    processes.catch_stop_signals()
+    topology, folders = plan.topology, plan.run.folders()
+    _check(plan)
+    facts = _shared_facts(plan) if topology.nnodes > 1 else {}
+    with ExitStack() as stack:
+        try:
+            if topology.node_rank == 0:
+                server = stack.enter_context(listen(topology))
+                stack.enter_context(hold_run(folders))
+                print(describe(plan) + "\n", flush=True)
+                links = gather_nodes(server, topology, facts, wait_seconds)
+            else:
+                make_folders(folders)
+                print(describe(plan) + "\n", flush=True)
+                links = join_node_zero(topology, facts, wait_seconds)
+        except processes.Stopped:
+            return EXIT_STOPPED
+        for link in links:
+            stack.callback(link.close)
+        report = _supervise(plan, links)
+    if report.outcome != FAILED:
+        return EXIT_STOPPED if report.outcome == STOPPED else 0
+    who = "" if report.mistake or report.rank < 0 else f"rank {report.rank} failed. "
+    print(f"error: {who}{report.message}", file=sys.stderr)
+    return EXIT_MISTAKE if report.mistake else EXIT_FAILED
+
+
+def _check(plan: Plan) -> None:
     from mert_plugin.data.corpus import require_corpus  # which needs NumPy
 
     run, topology = plan.run, plan.topology
@@ -54,21 +85,6 @@ def check_start(run: RunConfig, reads_weights: bool) -> None:
             check_warm_start(run)
 
 
-def listen(topology: Topology) -> socket.socket:
-    """Node 0's socket on the master port."""
-    try:
-        if topology.master_addr in (LOOPBACK, "localhost"):
-            return socket.create_server((LOOPBACK, topology.master_port))
-        if socket.has_dualstack_ipv6():
-            return socket.create_server(("", topology.master_port), family=socket.AF_INET6, dualstack_ipv6=True)
-        return socket.create_server(("", topology.master_port))
-    except OSError as error:
-        raise UserError(
-            f"Port {topology.master_port} is in use, or not allowed (errno {error.errno}). "
-            "Stop what holds it, or give every node another --master-port."
-        ) from None
-
-
 def _shared_facts(plan: Plan) -> dict[str, Any]:
     """What all nodes must agree on. Paths may differ between them. The ranks compare their corpora themselves."""
     return {
@@ -80,15 +96,11 @@ def _shared_facts(plan: Plan) -> dict[str, Any]:
     }
 
 
-# Runs torchrun, passes on the wish to stop, and works out how the job ended.
+def _supervise(plan: Plan, links: list[NodeConnection]) -> Report:
+    """Run torchrun, and pass on the wish to stop.
 
-_POLL_SECONDS = 0.05
-_LAST_WORDS_SECONDS = 1.5  # after a failure, for its true cause to come in from other workers and nodes
-_CONSEQUENCE_SECONDS = 10  # the same, while only a consequence is known
-
-
-def supervise(plan: Plan, links: list[NodeConnection]) -> Report:
-    """Returns once no worker is left: with the failure that caused the others, or with how the workers ended."""
+    Returns once no worker is left: with the failure that caused the others, or with how the workers ended.
+    """
     with tempfile.TemporaryDirectory(prefix="mert-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         environ = {**plan.environ, **plan.env_defaults, processes.STATUS_DIR_VARIABLE: name, "PYTHONUNBUFFERED": "1"}
@@ -199,39 +211,3 @@ class _Watch:
 
     def _log(self) -> str:
         return "\n".join((self._folder / "torchrun.log").read_text(errors="replace").splitlines()[-40:])
-
-
-DEFAULT_WAIT_SECONDS = 600.0
-
-
-def _say(text: str) -> None:
-    print(text, flush=True)
-
-
-def launch(plan: Plan, wait_seconds: float = DEFAULT_WAIT_SECONDS) -> int:
-    """The exit status: 0 if finished, 75 if stopped and resumable, 1 or 2 if failed."""
-    processes.catch_stop_signals()
-    topology, folders = plan.topology, plan.run.folders()
-    check(plan)
-    facts = _shared_facts(plan) if topology.nnodes > 1 else {}
-    with ExitStack() as stack:
-        try:
-            if topology.node_rank == 0:
-                server = stack.enter_context(listen(topology))
-                stack.enter_context(hold_run(folders))
-                _say(describe(plan) + "\n")
-                links = gather_nodes(server, topology, facts, wait_seconds, _say)
-            else:
-                make_folders(folders)
-                _say(describe(plan) + "\n")
-                links = join_node_zero(topology, facts, wait_seconds, _say)
-        except processes.Stopped:
-            return EXIT_STOPPED
-        for link in links:
-            stack.callback(link.close)
-        report = supervise(plan, links)
-    if report.outcome != processes.FAILED:
-        return EXIT_STOPPED if report.outcome == processes.STOPPED else 0
-    who = "" if report.mistake or report.rank < 0 else f"rank {report.rank} failed. "
-    print(f"error: {who}{report.message}", file=sys.stderr)
-    return EXIT_MISTAKE if report.mistake else EXIT_FAILED

@@ -5,9 +5,7 @@ import functools
 import io
 import itertools
 import math
-import re
 import shlex
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -39,191 +37,19 @@ from mert_plugin.core.processes import free_port, usable_cores
 from mert_plugin.core.remote_stores import BACKENDS
 from mert_plugin.core.urls import Url, location
 from mert_plugin.launch import sizes
+from mert_plugin.launch.nodes import Placement, Topology, resolve, with_environment
 
 if TYPE_CHECKING:
     from mert_plugin.data.corpus import Corpus, CorpusSize
 
-# How many nodes and processes there are, and which of them this node is.
-
-DEFAULT_PORT = 29500
-LOOPBACK = "127.0.0.1"
-
-
-@dataclass(frozen=True)
-class Placement:
-    """What the user or a scheduler has said about the topology. None stands for not given."""
-
-    nnodes: int | None = None
-    nproc_per_node: int | None = None
-    node_rank: int | None = None
-    master_addr: str | None = None
-    master_port: int | None = None
-
-
-@dataclass(frozen=True)
-class Topology:
-    nnodes: int
-    nproc_per_node: int
-    node_rank: int
-    master_addr: str | None
-    master_port: int
-
-    @property
-    def world_size(self) -> int:
-        return self.nnodes * self.nproc_per_node
-
-    @property
-    def first_rank(self) -> int:
-        return self.node_rank * self.nproc_per_node
-
-
-# In order of precedence.
-_NUMBER_VARIABLES = {
-    "nnodes": ("NNODES", "SKYPILOT_NUM_NODES", "SLURM_JOB_NUM_NODES"),
-    "nproc_per_node": ("NPROC", "SKYPILOT_NUM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"),
-    "node_rank": ("NODE_RANK", "SKYPILOT_NODE_RANK", "SLURM_NODEID"),
-    "master_port": ("MASTER_PORT",),
-}
-
-
-def with_environment(given: Placement, environ: Mapping[str, str]) -> Placement:
-    """`given`, completed from the plain variables, then from SkyPilot's and Slurm's."""
-    numbers = {}
-    for name, variables in _NUMBER_VARIABLES.items():
-        numbers[name] = getattr(given, name)
-        for variable in variables:
-            text = environ.get(variable, "").strip()
-            if numbers[name] is None and text and not ("GPUS" in variable and text == "0"):
-                if not re.fullmatch(r"[0-9]{1,9}", text):
-                    raise UserError(f"The variable {variable}={text} must be a whole number. Correct it, or unset it.")
-                numbers[name] = int(text)
-    address = given.master_addr or environ.get("MASTER_ADDR", "").strip()
-    address = address or next(iter(environ.get("SKYPILOT_NODE_IPS", "").split()), "")
-    if not address and environ.get("SLURM_JOB_NODELIST") and numbers["nnodes"] != 1:
-        address = _slurm_address(first_host(environ["SLURM_JOB_NODELIST"]))
-    return Placement(master_addr=address or None, **numbers)
-
-
-def first_host(node_list: str) -> str:
-    """The first host of a Slurm node list: `gpu[07-09,12],login1` gives `gpu07`."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0].strip()
-
-
-def _slurm_address(node: str) -> str:
-    """Ask Slurm for a node's address, which need not be its name."""
-    try:
-        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True, timeout=20).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return node
-    match = re.search(r"NodeAddr=(\S+)", shown)
-    return match[1] if match else node
-
-
-def resolve(placement: Placement, preset_world: int, preset_nproc: int, gpus: int | None) -> tuple[Topology, list[str]]:
-    """The topology, and remarks on it. `gpus` is None when the plan is not for this machine."""
-    preset_nproc = min(preset_nproc, preset_world)
-    preset_nodes = -(-preset_world // preset_nproc)
-    nnodes = preset_nodes if placement.nnodes is None else placement.nnodes
-    nproc, notes = placement.nproc_per_node, []
-    if nproc is None:
-        nproc = preset_nproc
-        if gpus == 0 or (gpus is not None and gpus < nproc and 1 in (preset_nodes, nnodes)):
-            nproc = max(1, gpus)
-            notes.append(
-                f"The preset names {preset_nproc} for each node, and {gpus} GPUs are visible: using those."
-                if gpus
-                else "No GPU is visible: using one process on the CPU."
-            )
-    rank = placement.node_rank or 0
-    port = DEFAULT_PORT if placement.master_port is None else placement.master_port
-    if nnodes < 1 or nproc < 1:
-        raise UserError(f"{nnodes} nodes of {nproc} processes: --nnodes and --nproc-per-node must be at least 1.")
-    if not 0 <= rank < nnodes:
-        raise UserError(
-            f"Node rank {rank} is out of range: it counts nodes, not GPUs, and runs from 0 to {nnodes - 1} here. "
-            "For more nodes, give --nnodes."
-        )
-    if gpus and nproc > gpus:
-        raise UserError(f"{nproc} processes need as many GPUs, but {gpus} are visible. Give --nproc-per-node {gpus}.")
-    if not 0 < port < 2**16:
-        raise UserError(f"The master port {port} must be between 1 and 65535.")
-    return Topology(nnodes, nproc, rank, placement.master_addr or (LOOPBACK if nnodes == 1 else None), port), notes
-
-
-# The workers' environment: the user's own variables, over those of `--env-file`, over our defaults.
+ADDRESS_PLACEHOLDER = "ADDRESS_OF_NODE_0"
 
 SAVE_GRACE_SECONDS = 600
-
 _OTHER_NAMES = {
     "PYTORCH_ALLOC_CONF": "PYTORCH_CUDA_ALLOC_CONF",
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "NCCL_ASYNC_ERROR_HANDLING",
 }
-
-
-def read_env_file(path: Path) -> dict[str, str]:
-    """`NAME=value` lines. Nothing is expanded or run, and no error shows a line: it may hold a key."""
-    variables = {}
-    with open_text(path) as file:
-        content = file.read()
-    if "\0" in content:
-        raise UserError(f"{path} is not text. Write one NAME=value on each line.")
-    for entry in parse_stream(io.StringIO(content.replace("\\", "\0"))):  # a backslash in a key is no escape
-        if entry.error or (entry.key is not None and entry.value is None):
-            text = entry.original.string
-            line = entry.original.line + text[: len(text) - len(text.lstrip())].count("\n")
-            raise UserError(f"{path}, line {line}: expected NAME=value, with any quotes closed.")
-        if entry.key is not None and entry.value is not None:
-            variables[entry.key.replace("\0", "\\")] = entry.value.replace("\0", "\\")
-    return variables
-
-
-def defaults(environ: Mapping[str, str], processes: int, on_gpus: bool) -> dict[str, str]:
-    """Default values for the variables that `environ` does not set."""
-    threads = max(1, usable_cores() // processes)
-    wanted = {
-        "OMP_NUM_THREADS": str(min(threads, 4) if on_gpus else threads),
-        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVE_GRACE_SECONDS),  # torchrun's 30 s may not cover a step and a save
-    }
-    if on_gpus:
-        wanted |= {"PYTORCH_ALLOC_CONF": "expandable_segments:True", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
-    return {name: value for name, value in wanted.items() if not {name, _OTHER_NAMES.get(name, name)} & environ.keys()}
-
-
-class Corpora(NamedTuple):
-    """The corpora of a plan. A dry run needs none of them to be there."""
-
-    each: "list[Corpus | None]"  # None for one that was not read
-    notes: list[str]  # which say why
-
-
-def look_at(options: TaskOptions, is_dry_run: bool) -> Corpora:
-    from mert_plugin.data.corpus import open_corpora  # which needs NumPy
-
-    found = [(corpus, _why_unread(corpus, is_dry_run)) for corpus in open_corpora(options)]
-    return Corpora([None if reason else corpus for corpus, reason in found], [reason for _, reason in found if reason])
-
-
-def _why_unread(corpus: "Corpus", is_dry_run: bool) -> str | None:
-    """A dry run contacts a server only where variables hold keys for it, so it never waits for a search for keys."""
-    url = corpus.data
-    if is_dry_run and isinstance(url, Url) and not (url.scheme in BACKENDS and BACKENDS[url.scheme].is_configured()):
-        return f"{url} was not read, so the plan has no figures for it. The run checks it when it starts."
-    try:
-        corpus.splits_found()
-    except UserError as error:
-        if not is_dry_run:
-            raise
-        return str(error)
-    return None
-
-
-def _size(corpus: "Corpus | None", splits: list[str]) -> "CorpusSize | None":
-    with suppress(UserError):
-        return corpus.size(splits) if corpus else None
-    return None
-
-
-ADDRESS_PLACEHOLDER = "ADDRESS_OF_NODE_0"
+_FOLDER_OPTIONS = ("task.run_dir", "checkpoint.save_dir", "common.tensorboard_logdir")
 
 # The options that hold paths, which may differ between nodes, by the name of their flag.
 PATH_OPTIONS = {
@@ -260,6 +86,13 @@ class Request:
             name: path if name in hub else str(location(path) if name == "data" else absolute(path))
             for name, path in self.paths.items()
         }
+
+
+class Corpora(NamedTuple):
+    """The corpora of a plan. A dry run needs none of them to be there."""
+
+    each: "list[Corpus | None]"  # None for one that was not read
+    notes: list[str]  # which say why
 
 
 @dataclass(frozen=True)
@@ -360,7 +193,7 @@ def make_plan(request: Request, environ: Mapping[str, str], for_this_machine: bo
         notes += adapting
     run, batch_notes = with_batch_for(run, topology.world_size, stored)  # as the workers will
     notes += batch_notes
-    env_defaults = defaults(environ, topology.nproc_per_node, on_gpus=gpus != [])
+    env_defaults = _default_variables(environ, topology.nproc_per_node, on_gpus=gpus != [])
     return Plan(preset, run, topology, gpus, run.optimization.update_freq[-1], overrides, env_defaults, environ, notes)
 
 
@@ -380,9 +213,60 @@ def _strategy(name: str) -> str:
     return name
 
 
-# `-m`: one job for each combination of values.
+def read_env_file(path: Path) -> dict[str, str]:
+    """`NAME=value` lines. Nothing is expanded or run, and no error shows a line: it may hold a key."""
+    variables = {}
+    with open_text(path) as file:
+        content = file.read()
+    if "\0" in content:
+        raise UserError(f"{path} is not text. Write one NAME=value on each line.")
+    for entry in parse_stream(io.StringIO(content.replace("\\", "\0"))):  # a backslash in a key is no escape
+        if entry.error or (entry.key is not None and entry.value is None):
+            text = entry.original.string
+            line = entry.original.line + text[: len(text) - len(text.lstrip())].count("\n")
+            raise UserError(f"{path}, line {line}: expected NAME=value, with any quotes closed.")
+        if entry.key is not None and entry.value is not None:
+            variables[entry.key.replace("\0", "\\")] = entry.value.replace("\0", "\\")
+    return variables
 
-_FOLDER_OPTIONS = ("task.run_dir", "checkpoint.save_dir", "common.tensorboard_logdir")
+
+def _default_variables(environ: Mapping[str, str], processes: int, on_gpus: bool) -> dict[str, str]:
+    """Values for the workers' variables that neither the user nor `--env-file` sets."""
+    threads = max(1, usable_cores() // processes)
+    wanted = {
+        "OMP_NUM_THREADS": str(min(threads, 4) if on_gpus else threads),
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVE_GRACE_SECONDS),  # torchrun's 30 s may not cover a step and a save
+    }
+    if on_gpus:
+        wanted |= {"PYTORCH_ALLOC_CONF": "expandable_segments:True", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    return {name: value for name, value in wanted.items() if not {name, _OTHER_NAMES.get(name, name)} & environ.keys()}
+
+
+def look_at(options: TaskOptions, is_dry_run: bool) -> Corpora:
+    from mert_plugin.data.corpus import open_corpora  # which needs NumPy
+
+    found = [(corpus, _why_unread(corpus, is_dry_run)) for corpus in open_corpora(options)]
+    return Corpora([None if reason else corpus for corpus, reason in found], [reason for _, reason in found if reason])
+
+
+def _why_unread(corpus: "Corpus", is_dry_run: bool) -> str | None:
+    """A dry run contacts a server only where variables hold keys for it, so it never waits for a search for keys."""
+    url = corpus.data
+    if is_dry_run and isinstance(url, Url) and not (url.scheme in BACKENDS and BACKENDS[url.scheme].is_configured()):
+        return f"{url} was not read, so the plan has no figures for it. The run checks it when it starts."
+    try:
+        corpus.splits_found()
+    except UserError as error:
+        if not is_dry_run:
+            raise
+        return str(error)
+    return None
+
+
+def _size(corpus: "Corpus | None", splits: list[str]) -> "CorpusSize | None":
+    with suppress(UserError):
+        return corpus.size(splits) if corpus else None
+    return None
 
 
 def shared_part(request: Request) -> Request:
@@ -391,8 +275,8 @@ def shared_part(request: Request) -> Request:
     return dataclasses.replace(request, overrides=fixed, is_sweep=False)
 
 
-def jobs(request: Request) -> list[Request]:
-    """One request for each job. Each gets a folder below the run folder, named after its values."""
+def sweep_jobs(request: Request) -> list[Request]:
+    """One request for each combination of swept values. Each gets a folder below the run folder, named after them."""
     if not request.is_sweep:
         return [request]
     shared = shared_part(request)

@@ -23,13 +23,12 @@ from mert_plugin.data.mixture import AnySplit, Mixture
 from mert_plugin.data.schedule import AUGMENT_STREAM, BatchOrder, CropRequest, Epoch, Position, seed_globals
 from mert_plugin.dsp.augmentation import Corruption
 
-# A split as a fairseq dataset.
-
 
 class MertDataset(FairseqDataset):
-    """An index is the number of a clip that is long enough, or a `CropRequest` from the task's batch iterator.
+    """A split as a fairseq dataset.
 
-    An item is such a request: the audio is read by the collater, straight into the batch.
+    An index is the number of a clip that is long enough, or a `CropRequest` from the task's batch iterator. An item is
+    such a request: the audio is read by the collater, straight into the batch.
     """
 
     def __init__(self, task: Any, name: str) -> None:

@@ -50,165 +50,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-
-# Fit the input statistics and online teachers to the corpus, before a run's first update.
-
 EXAMPLE_SECONDS, USUAL_EXAMPLES = 4, 600
-_JUDGED_EXAMPLES = 8
+_SCORED_EXAMPLES = 8
 _READING_THREADS = 8
-
-
-def _examples(split: AnySplit, seconds: float = 0) -> tuple[int, Iterator[Tensor]]:
-    """Sample clips from the tracks in turn, independently of the seed, so that all runs of a sweep share a teacher."""
-    rate_hz, most = split.options.sample_rate, max(USUAL_EXAMPLES, math.ceil(seconds / EXAMPLE_SECONDS))
-    samples = EXAMPLE_SECONDS * rate_hz
-
-    def pieces(row: int) -> Iterator[tuple[int, int]]:
-        starts = np.arange(0, max(1, split.usable_samples(np.array([row]))[0] - samples // 2), samples)
-        return ((row, int(start)) for start in np.random.default_rng(row).permutation(starts))
-
-    def read(piece: tuple[int, int]) -> Tensor | None:
-        (part, row), start = split.locate(piece[0]), piece[1]
-        with suppress(ClipError):  # training reports it
-            length = min(samples, int(part.manifest.samples[row]) - start)
-            clip = torch.from_numpy(part.read_crop(row, start, length))
-            if split.options.normalize:
-                return normalised(clip)
-            return clip if split.options.crop_level_db is None else at_level(clip, split.options.crop_level_db)
-        return None
-
-    def clips() -> Iterator[Tensor]:
-        readable = (clip for clip in in_threads(read, chosen, _READING_THREADS, ahead=2) if clip is not None)
-        if (first := next(readable, None)) is None:
-            raise UserError("No training clip can be read. Run `mert check DATA`.")
-        yield from itertools.chain([first], readable)
-
-    rows = np.random.default_rng(0).permutation(split.drawn_rows(np.random.default_rng(0)))[:most]
-    in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*map(pieces, rows.tolist()))))
-    chosen = list(itertools.islice(in_turn, most))
-    return len(chosen), clips()
-
-
-@torch.no_grad()
-def fit_to_corpus(model: nn.Module, split: AnySplit, loaded: Collection[str], world: World) -> None:
-    """Fit each module to the corpus on rank 0 and broadcast it, unless all its tensors were `loaded`."""
-    modules = {module: names for module, names in fitted_tensors(model).items() if not set(names) <= set(loaded)}
-
-    def fit() -> dict[str, Tensor]:
-        for module in modules:
-            module.fit_to(functools.partial(_examples, split))
-        tensors = model.state_dict()
-        return {name: tensors[name] for names in modules.values() for name in names}
-
-    if modules:
-        model.load_state_dict(world.on_first(fit), strict=False)
-
-
-def label_weights(model: Any) -> dict[str, Tensor]:
-    """Copy a linear label head that comes with its teachers. Only such a head can be stored with the wrong ones."""
-    is_own = model.options.linear_head and model.label_sets and all(each.online_teacher for each in model.label_sets)
-    return {EMBEDDINGS: model.get_parameter(EMBEDDINGS).detach().clone()} if is_own else {}
-
-
-@torch.no_grad()
-def reset_mismatched_head(model: Any, split: AnySplit, initial: dict[str, Tensor], world: World) -> set[str]:
-    """Give the label head its `initial` weights again if it predicts its teachers' codes no better than chance.
-
-    MuQ is published with the head of its second stage, and the tokenizer of its first. Returns the names reset.
-    """
-
-    def beats_chance() -> bool:
-        rng, loss, frames = np.random.default_rng(0), 0.0, 0
-        for clip in itertools.islice(_examples(split)[1], _JUDGED_EXAMPLES):
-            mask = Mask.of(model.corruption.mask(rng, 1, model.framing.frames(len(clip)), None))
-            scores = model.eval().terms(Batch.of(clip[None], mask=mask)).heads["labels"].masked
-            loss, frames = loss + float(scores.loss.mean()), frames + len(mask.masked.places)
-        return loss < frames * math.log(model.options.rq_codebook_size)
-
-    if not initial or model.options.skip_masked or world.on_first(beats_chance):
-        return set()
-    model.load_state_dict(initial, strict=False)
-    logger.info("The stored head does not predict the codes of the stored teacher, so it starts from fresh weights.")
-    return set(initial)
-
-
-# Know a run's data by its content, so that a restart notices other music at the same path or URL.
-
 _SAMPLED_CLIPS = 256  # other audio of exactly the same lengths goes unnoticed only in about 1% of the clips or fewer
-
-
-class Contents(TypedDict):
-    """The music of a split. It depends neither on paths and file names, nor on whether the corpus is packed."""
-
-    name: str
-    clips: int
-    hours: float
-    lengths: str  # a digest of the lengths of all clips
-    audio: list[str | None]  # a digest of each sampled clip; None for one that could not be read
-
-
-def _music_contents(mixture: Mixture, name: str, shards: list[str]) -> Contents:
-    lengths, clips, hours, audio = hashlib.sha256(), 0, 0.0, []
-    for corpus, own_name in map(mixture.owner, shards):
-        split = corpus.split(own_name)
-        for part in in_chunks(len(split.rows)):
-            lengths.update(split.manifest.samples[split.rows[part]].astype(np.int64).tobytes())
-        clips, hours = clips + len(split.rows), hours + split.hours
-        audio += split.sampled_digests(math.ceil(_SAMPLED_CLIPS / len(shards)))
-    return {"name": name, "clips": clips, "hours": hours, "lengths": lengths.hexdigest()[:16], "audio": audio}
-
-
-def music_of(run: RunConfig, mixture: Mixture) -> dict[str, list[Contents]]:
-    """The training music of each corpus, and the music of each validation split."""
-    contents, first = functools.partial(_music_contents, mixture), run.dataset.train_subset
-    training = [contents(first, shard_names(first, run.task.sharding_data))]
-    return {
-        "training": [*training, *(contents(name, [name]) for name in run.task.other_splits("train"))],
-        "validation": [contents(name, [name]) for name in run.valid_splits],
-    }
-
-
-def _change(then: Contents, now: Contents) -> str | None:
-    if then["lengths"] != now["lengths"]:
-        sizes = (f"{each['clips']:,} clips ({each['hours']:,.2f} hours)" for each in (then, now))
-        return "it had {}, and now has {}".format(*sizes)
-    pairs = [pair for pair in zip(then["audio"], now["audio"]) if all(pair)]
-    changed = sum(old != new for old, new in pairs)
-    return (
-        f"its clips are as long as before, but {changed} of {len(pairs)} that were compared sound different"
-        if changed
-        else None
-    )
-
-
-class Music:
-    """The part of a run's state that records its music. Loading an earlier state logs what has changed since."""
-
-    def __init__(self, run: RunConfig, splits: dict[str, list[Contents]], suite: str | None, logs: bool) -> None:
-        """`splits` comes from `music_of`, and `suite` is a digest of the tasks of `task.evaluate`."""
-        self._state: dict[str, Any] = {**splits, "suite": suite}
-        self._ranks_by_suite = run.checkpoint.best_checkpoint_metric.startswith(SCORE_PREFIX)
-        self._warn: Any = logger.warning if logs else logger.debug
-        self.outdates_scores = False  # whether the checkpoints were ranked on other music
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._state
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._state = {key: value or state[key] for key, value in self._state.items()}  # validation may be off for now
-        for use in ("training", "validation"):
-            then, now = state[use], self._state[use]
-            if then and len(then) != len(now):
-                self._warn("The run had %d %s splits, and now has %d.", len(then), use, len(now))
-            for index, (old, new) in enumerate(zip(then, now)):
-                if change := _change(old, new):
-                    self._warn("The %s music in the split %s has changed: %s.", use, new["name"], change)
-                    self.outdates_scores |= (use, index) == ("validation", 0) and not self._ranks_by_suite
-        if state["suite"] not in (None, self._state["suite"]):
-            self._warn("The audio or the labels of task.evaluate have changed.")
-            self.outdates_scores |= self._ranks_by_suite
-
-
 _HEADERS_AT_START = 64
 MOST_HEAD_UPDATES = 500
 
@@ -246,10 +91,10 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
         if (stored := stored_run(store, run, world, fresh, heads)) is not None:
             _load(stored, parts.task, model, criterion)
         else:
-            split, initial = mixture.split(run.splits[0]), label_weights(model) if run.init_from else {}
+            split, initial = mixture.split(run.splits[0]), _label_weights(model) if run.init_from else {}
             loaded = warm_start(run.init_from, fresh, world, heads) if run.init_from else set()
             fit_to_corpus(model, split, loaded, world)
-            loaded -= reset_mismatched_head(model, split, {n: t for n, t in initial.items() if n in loaded}, world)
+            loaded -= _reset_mismatched_head(model, split, {n: t for n, t in initial.items() if n in loaded}, world)
         lineage = lineage_of(stored or fresh)
         fresh.attachments = {
             TEACHER_FILES: world.on_first(lambda: small_teacher_files(fresh)),
@@ -262,7 +107,7 @@ def train(run: RunConfig, world: World, notes: list[str]) -> None:
             "progress", Progress((stored or fresh).updates, Position().under(run.dataset.limits))
         )
         clock, ranking = run_state.track("clock", Clock()), run_state.track("ranking", Ranking(run))
-        splits = world.on_first(lambda: music_of(run, mixture))
+        splits = world.on_first(lambda: _music_of(run, mixture))
         music = run_state.track("music", Music(run, splits, scores.identity if scores else None, world.rank == 0))
         if music.outdates_scores:
             ranking.forget()
@@ -396,3 +241,152 @@ def _start_log(run: RunConfig, world: World) -> None:
         force=True,
     )
     logging.getLogger("matplotlib").setLevel(logging.WARNING)
+
+
+def _examples(split: AnySplit, seconds: float = 0) -> tuple[int, Iterator[Tensor]]:
+    """Sample clips from the tracks in turn, independently of the seed, so that all runs of a sweep share a teacher."""
+    rate_hz, most = split.options.sample_rate, max(USUAL_EXAMPLES, math.ceil(seconds / EXAMPLE_SECONDS))
+    samples = EXAMPLE_SECONDS * rate_hz
+
+    def pieces(row: int) -> Iterator[tuple[int, int]]:
+        starts = np.arange(0, max(1, split.usable_samples(np.array([row]))[0] - samples // 2), samples)
+        return ((row, int(start)) for start in np.random.default_rng(row).permutation(starts))
+
+    def read(piece: tuple[int, int]) -> Tensor | None:
+        (part, row), start = split.locate(piece[0]), piece[1]
+        with suppress(ClipError):  # training reports it
+            length = min(samples, int(part.manifest.samples[row]) - start)
+            clip = torch.from_numpy(part.read_crop(row, start, length))
+            if split.options.normalize:
+                return normalised(clip)
+            return clip if split.options.crop_level_db is None else at_level(clip, split.options.crop_level_db)
+        return None
+
+    def clips() -> Iterator[Tensor]:
+        readable = (clip for clip in in_threads(read, chosen, _READING_THREADS, ahead=2) if clip is not None)
+        if (first := next(readable, None)) is None:
+            raise UserError("No training clip can be read. Run `mert check DATA`.")
+        yield from itertools.chain([first], readable)
+
+    rows = np.random.default_rng(0).permutation(split.drawn_rows(np.random.default_rng(0)))[:most]
+    in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*map(pieces, rows.tolist()))))
+    chosen = list(itertools.islice(in_turn, most))
+    return len(chosen), clips()
+
+
+@torch.no_grad()
+def fit_to_corpus(model: nn.Module, split: AnySplit, loaded: Collection[str], world: World) -> None:
+    """Fit each input statistic and online teacher on rank 0 and broadcast it, unless all its tensors were `loaded`."""
+    modules = {module: names for module, names in fitted_tensors(model).items() if not set(names) <= set(loaded)}
+
+    def fit() -> dict[str, Tensor]:
+        for module in modules:
+            module.fit_to(functools.partial(_examples, split))
+        tensors = model.state_dict()
+        return {name: tensors[name] for names in modules.values() for name in names}
+
+    if modules:
+        model.load_state_dict(world.on_first(fit), strict=False)
+
+
+def _label_weights(model: Any) -> dict[str, Tensor]:
+    """Copy a linear label head that comes with its teachers. Only such a head can be stored with the wrong ones."""
+    is_own = model.options.linear_head and model.label_sets and all(each.online_teacher for each in model.label_sets)
+    return {EMBEDDINGS: model.get_parameter(EMBEDDINGS).detach().clone()} if is_own else {}
+
+
+@torch.no_grad()
+def _reset_mismatched_head(model: Any, split: AnySplit, initial: dict[str, Tensor], world: World) -> set[str]:
+    """Give the label head its `initial` weights again if it predicts its teachers' codes no better than chance.
+
+    MuQ is published with the head of its second stage, and the tokenizer of its first. Returns the names reset.
+    """
+
+    def beats_chance() -> bool:
+        rng, loss, frames = np.random.default_rng(0), 0.0, 0
+        for clip in itertools.islice(_examples(split)[1], _SCORED_EXAMPLES):
+            mask = Mask.of(model.corruption.mask(rng, 1, model.framing.frames(len(clip)), None))
+            scores = model.eval().terms(Batch.of(clip[None], mask=mask)).heads["labels"].masked
+            loss, frames = loss + float(scores.loss.mean()), frames + len(mask.masked.places)
+        return loss < frames * math.log(model.options.rq_codebook_size)
+
+    if not initial or model.options.skip_masked or world.on_first(beats_chance):
+        return set()
+    model.load_state_dict(initial, strict=False)
+    logger.info("The stored head does not predict the codes of the stored teacher, so it starts from fresh weights.")
+    return set(initial)
+
+
+class Contents(TypedDict):
+    """The music of a split. It depends neither on paths and file names, nor on whether the corpus is packed."""
+
+    name: str
+    clips: int
+    hours: float
+    lengths: str  # a digest of the lengths of all clips
+    audio: list[str | None]  # a digest of each sampled clip; None for one that could not be read
+
+
+def _music_contents(mixture: Mixture, name: str, shards: list[str]) -> Contents:
+    lengths, clips, hours, audio = hashlib.sha256(), 0, 0.0, []
+    for corpus, own_name in map(mixture.owner, shards):
+        split = corpus.split(own_name)
+        for part in in_chunks(len(split.rows)):
+            lengths.update(split.manifest.samples[split.rows[part]].astype(np.int64).tobytes())
+        clips, hours = clips + len(split.rows), hours + split.hours
+        audio += split.sampled_digests(math.ceil(_SAMPLED_CLIPS / len(shards)))
+    return {"name": name, "clips": clips, "hours": hours, "lengths": lengths.hexdigest()[:16], "audio": audio}
+
+
+def _music_of(run: RunConfig, mixture: Mixture) -> dict[str, list[Contents]]:
+    """The training music of each corpus, and the music of each validation split."""
+    contents, first = functools.partial(_music_contents, mixture), run.dataset.train_subset
+    training = [contents(first, shard_names(first, run.task.sharding_data))]
+    return {
+        "training": [*training, *(contents(name, [name]) for name in run.task.other_splits("train"))],
+        "validation": [contents(name, [name]) for name in run.valid_splits],
+    }
+
+
+def _change(then: Contents, now: Contents) -> str | None:
+    if then["lengths"] != now["lengths"]:
+        sizes = (f"{each['clips']:,} clips ({each['hours']:,.2f} hours)" for each in (then, now))
+        return "it had {}, and now has {}".format(*sizes)
+    pairs = [pair for pair in zip(then["audio"], now["audio"]) if all(pair)]
+    changed = sum(old != new for old, new in pairs)
+    return (
+        f"its clips are as long as before, but {changed} of {len(pairs)} that were compared sound different"
+        if changed
+        else None
+    )
+
+
+class Music:
+    """The part of a run's state that knows its music by content, to notice other music at the same path or URL.
+
+    Loading an earlier state logs what has changed since.
+    """
+
+    def __init__(self, run: RunConfig, splits: dict[str, list[Contents]], suite: str | None, logs: bool) -> None:
+        """`splits` comes from `_music_of`, and `suite` is a digest of the tasks of `task.evaluate`."""
+        self._state: dict[str, Any] = {**splits, "suite": suite}
+        self._ranks_by_suite = run.checkpoint.best_checkpoint_metric.startswith(SCORE_PREFIX)
+        self._warn: Any = logger.warning if logs else logger.debug
+        self.outdates_scores = False  # whether the checkpoints were ranked on other music
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state = {key: value or state[key] for key, value in self._state.items()}  # validation may be off for now
+        for use in ("training", "validation"):
+            then, now = state[use], self._state[use]
+            if then and len(then) != len(now):
+                self._warn("The run had %d %s splits, and now has %d.", len(then), use, len(now))
+            for index, (old, new) in enumerate(zip(then, now)):
+                if change := _change(old, new):
+                    self._warn("The %s music in the split %s has changed: %s.", use, new["name"], change)
+                    self.outdates_scores |= (use, index) == ("validation", 0) and not self._ranks_by_suite
+        if state["suite"] not in (None, self._state["suite"]):
+            self._warn("The audio or the labels of task.evaluate have changed.")
+            self.outdates_scores |= self._ranks_by_suite

@@ -12,8 +12,7 @@ from mert_plugin.config.run import hours_per_update
 from mert_plugin.core.devices import Gpu
 from mert_plugin.core.errors import UserError
 from mert_plugin.launch import plan
-from mert_plugin.launch import plan as environment
-from mert_plugin.launch.plan import Placement, first_host, with_environment
+from mert_plugin.launch.nodes import Placement, first_host, with_environment
 from mert_plugin.launch.summary import describe
 from tests.helpers import MICRO, ROOT, mert
 
@@ -259,4 +258,4 @@ def test_env_files_as_people_write_them(tmp_path):
         value += " #x " if quote else ""
         line = f"{rng.choice(['', 'export ', ' '])}KEY={quote}{value}{quote}{rng.choice(['', ' ', ' # why'])}"
         (tmp_path / "env").write_text(f"\ufeff# site\r\n\r\n{line}\r\n")
-        assert environment.read_env_file(tmp_path / "env") == {"KEY": value}
+        assert plan.read_env_file(tmp_path / "env") == {"KEY": value}
