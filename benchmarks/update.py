@@ -6,8 +6,7 @@ from contextlib import closing
 from benchmarks import contenders
 from benchmarks.contenders import SAMPLES, Contender, configure
 from benchmarks.timing import ON_GPU, machine
-from mert_plugin.cli.bench import figures
-from mert_plugin.launch.bench import time_run
+from mert_plugin.launch.bench import figures, time_run
 
 PEERS = ("baseline", "transformers", "compiled_transformers", "bare")
 

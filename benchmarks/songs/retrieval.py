@@ -21,12 +21,12 @@ import torch
 from mert_plugin.core.commands import table
 from mert_plugin.core.errors import UserError
 from mert_plugin.core.processes import keep_freed_memory
-from mert_plugin.data.labels import centred_cosines, mean_average_precision
 from mert_plugin.encoders.loading import best_device, open_model
 from mert_plugin.evaluation.features import FeatureSource, ModelSource
 from mert_plugin.evaluation.run import Evaluation, models_and_baselines
 from mert_plugin.evaluation.suites import Task
 from mert_plugin.evaluation.table import read_tables
+from mert_plugin.training.validation import centred_cosines, mean_average_precision
 
 SAME_PIECE, PIECE_PRECISION = "same_piece", "piece_map"
 ORIGINAL = "original"

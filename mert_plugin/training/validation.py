@@ -20,7 +20,7 @@ from mert_plugin.core.errors import UserError, listed, suggestion
 from mert_plugin.core.processes import stop_requested
 from mert_plugin.data.batches import Batch
 from mert_plugin.data.crops import announcer
-from mert_plugin.data.labels import mean_average_precision, perplexity
+from mert_plugin.data.labels import perplexity
 from mert_plugin.data.loader import Loader
 from mert_plugin.data.mixture import AnySplit
 from mert_plugin.data.schedule import Epoch, Position
@@ -77,6 +77,25 @@ def effective_rank(moments: Tensor) -> float:
     if not covariance.isfinite().all():
         return float("nan")
     return perplexity(torch.linalg.eigvalsh(covariance.cpu()).clamp(min=0).sqrt().numpy())
+
+
+def centred_cosines(queries: np.ndarray, searched: np.ndarray) -> np.ndarray:
+    """Compare vectors [count, width], less the mean of those that are searched. The result is [queries, searched]."""
+    centre = searched.mean(axis=0, dtype=np.float64)
+    queries, searched = (
+        centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-30)
+        for centred in (queries - centre, searched - centre)
+    )
+    return np.asarray(queries @ searched.T)
+
+
+def mean_average_precision(vectors: np.ndarray, groups: np.ndarray) -> float:
+    """How well each of `vectors` [count, width] ranks the others of its group first. One with no other is left out."""
+    cosines = centred_cosines(vectors, vectors)
+    np.fill_diagonal(cosines, -np.inf)
+    hits = groups[np.argsort(-cosines, axis=1, kind="stable")[:, :-1]] == groups[:, None]
+    hits = hits[hits.any(axis=1)]
+    return float(np.mean((hits * hits.cumsum(axis=1) / np.arange(1, len(groups))).sum(axis=1) / hits.sum(axis=1)))
 
 
 class _OutputStatistics:

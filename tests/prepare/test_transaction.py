@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 import soundfile
 
+from mert_plugin.cli.check import check_corpus
 from mert_plugin.config.task import TaskOptions
 from mert_plugin.core.stores import store_at
 from mert_plugin.data.corpus import open_corpus
 from mert_plugin.data.generations import reading
-from mert_plugin.prepare.check import check_corpus
 from tests.helpers import files_of, mert, prepare
 from tests.prepare.corpora import OPTIONS, clips_of, downgrade_to_format_2, is_packed, killed_prepare, write_piece
 

@@ -9,8 +9,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.plugins.hparams import metadata
 
 from mert_plugin.cli.main import main
-from mert_plugin.data.labels import centred_cosines, mean_average_precision
 from mert_plugin.dsp.synthesis import write_music
+from mert_plugin.training.validation import centred_cosines, mean_average_precision
 from tests.helpers import CNN, FAST
 from tests.runs import train
 
