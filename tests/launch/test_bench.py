@@ -31,7 +31,9 @@ def test_its_clips_have_the_lengths_of_real_segments(tmp_path):
     assert (seconds < 10).mean() == pytest.approx(7 / 30 / 8.4, rel=0.25)  # a track has 8.4 segments on average
     assert len(set(seconds)) > 100
     for suffix in ("tsv", "a"):
-        (tmp_path / f"valid.{suffix}").symlink_to(f"train.{suffix}")
+        lines = (tmp_path / f"train.{suffix}").read_text().splitlines(keepends=True)
+        for split in ("train", "valid"):  # enough to have clips of many lengths
+            (tmp_path / f"{split}.{suffix}").write_text("".join(lines[: 300 + (suffix == "tsv")]))
     assert main(["check", str(tmp_path), "--quick"]) == 0
 
 

@@ -1,13 +1,16 @@
+import io
 import json
 import random
 import shlex
 import socket
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 
+from mert_plugin.cli.main import main
 from mert_plugin.config.run import hours_per_update
 from mert_plugin.core.devices import Gpu
 from mert_plugin.core.errors import UserError
@@ -16,6 +19,7 @@ from mert_plugin.launch.nodes import Placement, first_host, with_environment
 from mert_plugin.launch.summary import describe
 from tests.helpers import MICRO, ROOT, mert
 
+EXPORT = ROOT / "tests/format_1/export"
 ENCODEC = [f"encodec_{index}" for index in range(8)]
 
 
@@ -25,7 +29,13 @@ def dry_run(capsys, *arguments):
     return json.loads(printed)
 
 
-@pytest.mark.parametrize("prefix", ["MERT_", "MERT_RVQ-VAE_CQT_"])
+@pytest.fixture(scope="module")
+def listed_presets():
+    with redirect_stdout(io.StringIO()) as printed:
+        assert main(["presets"]) == 0
+    return printed.getvalue()
+
+
 @pytest.mark.parametrize(
     ("name", "nodes", "processes", "max_tokens", "labels"),
     [
@@ -38,13 +48,20 @@ def dry_run(capsys, *arguments):
         ("tiny", 1, 1, 384_000, ["rq_0", "rq_1", "rq_2", "rq_3"]),
     ],
 )
-def test_every_preset(capsys, prefix, name, nodes, processes, max_tokens, labels):
-    facts = dry_run(capsys, prefix + name, nodes - 1)
+def test_every_preset(capsys, listed_presets, name, nodes, processes, max_tokens, labels):
+    facts = dry_run(capsys, f"MERT_{name}", nodes - 1)
     keys = ("nnodes", "nproc_per_node", "world_size", "node_rank", "first_rank", "max_tokens", "labels")
     expected = (nodes, processes, nodes * processes, nodes - 1, (nodes - 1) * processes, max_tokens, labels)
     assert tuple(facts[key] for key in keys) == expected
     assert shlex.split(facts["command"])[-len(facts["argv"]) :] == facts["argv"]
-    assert f"MERT_{name} " in mert(capsys, "presets")[1]
+    assert f"MERT_{name} " in listed_presets
+    original = plan.make_plan(plan.Request(f"MERT_RVQ-VAE_CQT_{name}", Placement(node_rank=nodes - 1)), {}, False)
+    assert original.argv == facts["argv"]
+
+
+def test_a_node_says_which_ranks_it_has(capsys):
+    printed = mert(capsys, "launch", MICRO, 1, "--nnodes=2", "--nproc-per-node=2", "--dry-run")[1]
+    assert "ranks 2 to 3 of a world of 4" in printed
 
 
 def test_a_flag_that_is_repeated_keeps_the_last_and_says_so(capsys, caplog):
@@ -122,12 +139,8 @@ def test_a_dry_run_refuses_a_start_that_cannot_work(capsys, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(("preset", "status"), [(MICRO, 0), ("MERT_95M", 0), ("MERT_fast_95M", 2)])
-def test_so_does_a_launcher_that_has_not_imported_torch(preset, status):
-    command = [sys.executable, "-m", "mert_plugin.launch", preset, "--dry-run"]
-    assert (
-        subprocess.run([*command, f"--init-from={ROOT}/tests/format_1/export"], capture_output=True).returncode
-        == status
-    )
+def test_a_dry_run_reads_the_model_that_it_starts_from(capsys, preset, status):
+    assert mert(capsys, "launch", preset, "--dry-run", f"--init-from={EXPORT}")[0] == status
 
 
 def test_a_run_that_has_begun_needs_its_warm_start_no_more(capsys, finished_run):
@@ -142,7 +155,8 @@ def test_overrides_win_and_the_seed_is_offset(capsys):
 
 
 def test_a_dry_run_writes_nothing_and_does_not_import_fairseq(tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "mert_plugin.launch", "MERT_330M", "--dry-run", "--data=x y"]
+    command = [sys.executable, "-X", "importtime", "-m", "mert_plugin.launch", "MERT_95M", "--dry-run", "--data=x y"]
+    command.append(f"--init-from={EXPORT}")
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "omegaconf" in imported and "fairseq" not in imported
