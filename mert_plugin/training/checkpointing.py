@@ -21,8 +21,7 @@ from mert_plugin.config.run import RunConfig
 from mert_plugin.config.sections import LAST_CHECKPOINT
 from mert_plugin.core.errors import UserError, listed
 from mert_plugin.core.files import file_digest, partial_name, remove_partials, unused_name, whole_file, write_json
-from mert_plugin.data.layout import AnyLayout, Layout, is_remote, layout_of
-from mert_plugin.data.provenance import identities_in
+from mert_plugin.data.corpus import open_corpus
 from mert_plugin.encoders.checkpoints.format import (
     CRITERION_PREFIX,
     LABEL_KEYS,
@@ -44,9 +43,6 @@ from mert_plugin.training.transfer import fit_for_resume, fit_for_warm_start
 logger = logging.getLogger(__name__)
 
 
-# Saving to, and resuming from, a run's checkpoint folder. Only rank 0 does this.
-
-
 def _copy(source: Path, target: Path) -> None:
     """Copy a file rather than link it, so that damage to one name cannot affect the other."""
     with open(source, "rb") as original, whole_file(target) as file:
@@ -54,6 +50,8 @@ def _copy(source: Path, target: Path) -> None:
 
 
 class CheckpointStore:
+    """Saving to, and resuming from, a run's checkpoint folder. Only rank 0 does this."""
+
     def __init__(self, folder: Path, keep_recent: int, keep_milestones: int = -1) -> None:
         self.folder, self.keep_recent, self.keep_milestones = folder, keep_recent, keep_milestones
         self.last = folder / LAST_CHECKPOINT
@@ -231,12 +229,12 @@ class RunState:
         )
 
 
-# Save checkpoints. Training waits only for the copy to the CPU; a large checkpoint is written in the background.
-
 BACKGROUND_BYTES = 16 << 20  # of weights; a smaller checkpoint is quick to write, so training waits for it
 
 
 class Saver:
+    """Saves checkpoints. Training waits only for the copy to the CPU; a large one is written in the background."""
+
     def __init__(
         self, store: CheckpointStore, world: World, snapshot: Callable[[], Checkpoint], weight_bytes: int
     ) -> None:
@@ -333,9 +331,9 @@ def _with_teachers(stored: Checkpoint, fresh: Checkpoint, world: World) -> Check
     unknown = [name for name in unknown if fresh.label_sets[name].has_teacher_of(stored.label_sets[name]) is None]
     if not unknown:
         return stored
-    then, now = (layout_of(each.task) for each in (stored, fresh))
-    is_other = not is_remote(then) and _label_source(then) != _label_source(now)
-    found = world.on_first(lambda: identities_in(then, unknown) if is_other else {})
+    then, now = (open_corpus(each.task) for each in (stored, fresh))
+    is_other = not then.is_remote and then.labels.location.resolve() != now.labels.location.resolve()
+    found = world.on_first(lambda: then.labels.identities(unknown) if is_other else {})
     if (unsure := [name for name in unknown if name not in found]) and world.rank == 0:
         logger.warning(
             "%s does not record which teacher produced %s. Assuming that it was this corpus's teacher.",
@@ -344,10 +342,6 @@ def _with_teachers(stored: Checkpoint, fresh: Checkpoint, world: World) -> Check
         )
     known = {name: dataclasses.replace(stored.label_sets[name], identity=found[name]) for name in found}
     return dataclasses.replace(stored, label_sets=stored.label_sets | known)
-
-
-def _label_source(layout: AnyLayout) -> object:
-    return (layout.label_dir if isinstance(layout, Layout) else layout.data).resolve()
 
 
 def _roll_back(store: CheckpointStore, run: RunConfig, fresh: Checkpoint, heads: Sequence[Head]) -> None:
