@@ -15,8 +15,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import mert_plugin
-from mert_plugin.evaluation import builders, clips, features, scoring
+from mert_plugin.evaluation import builders, clips, features, kinds, scoring
 from mert_plugin.evaluation.features import Extraction, FeatureCache, Job, ModelSource, hand_made
+from mert_plugin.evaluation.run import Evaluation
+from mert_plugin.evaluation.suites import read_suite
+from mert_plugin.evaluation.table import read_tables
 from tests.evaluation.conftest import ROWS, pitch_hz
 from tests.helpers import assert_close, mert, tone
 
@@ -66,7 +69,8 @@ def test_each_layers_score_is_that_of_a_probe_made_by_hand(finished_run, notes, 
     assert result["layers"] == pytest.approx(expected) and result["accuracy"] == result["layers"][result["best_layer"]]
 
 
-def test_a_column_of_real_numbers_is_a_regression(finished_run, notes, tmp_path, capsys):
+def test_a_column_of_real_numbers_is_a_regression(finished_run, notes, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(kinds.Kind, "resamples", 10)
     lines = [f"{notes / path};{np.log2(pitch_hz(number)):.4f}" for number, (path, *_) in enumerate(ROWS)]
     (tmp_path / "table.csv").write_text("\n".join(["Audio;;", "path;height", *lines]), encoding="utf-8")
     result = as_json(capsys, "probe", finished_run.folder, tmp_path / "table.csv", "--target", "height")
@@ -118,6 +122,20 @@ def test_two_models_share_one_pass_and_a_second_run_needs_none(finished_run, not
     assert as_json(capsys, "evaluate", moved / "suite.yaml", *models) != result and len(decoded) == 31
 
 
+def test_a_damaged_fingerprint_in_the_cache_is_made_again(notes, tmp_path):
+    def scores():
+        (outcome,) = Evaluation(read_tables(read_suite(notes / "suite.yaml")[:1])).run(
+            hand_made(CPU)[:1], [], CPU, tmp_path
+        )
+        return outcome.models
+
+    before, file = scores(), next(tmp_path.glob("*/sounds-*/*/*"))
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-3])
+    assert scores() == before
+    assert file.read_bytes() == whole
+
+
 def extracted(sources, files, folder, rates):
     store, jobs = FeatureCache(24000, folder), [Job(None, file, file.stem * 2, set(rates)) for file in files]
     Extraction(sources, store, {}, CPU, lambda: None).run(jobs, threads=1)
@@ -150,11 +168,13 @@ def test_a_long_track_keeps_its_times_and_needs_no_more_memory(tmp_path, monkeyp
     assert peaks[1] < 1.3 * peaks[0]
 
 
-def test_key_beats_and_chords_of_synthetic_music_can_be_heard(finished_run, tmp_path, capsys, monkeypatch):
+def test_key_beats_and_chords_of_synthetic_music_can_be_heard(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(builders, "SYNTHETIC_PIECES", 60)
     monkeypatch.setattr(builders, "SYNTHETIC_SECONDS", 5)
     assert "synthetic" in mert(capsys, "suite", "synthetic", "music")[1]
-    tasks = as_json(capsys, "evaluate", "synthetic.yaml", finished_run.folder)["tasks"]
-    scores = [tasks[f"synthetic_{name}"]["baselines"]["cqt"]["score"] for name in ("key", "beats", "chords")]
+    monkeypatch.setattr(kinds, "TRANSPOSED_CLIPS", 240)
+    outcomes = Evaluation(read_tables(read_suite(tmp_path / "synthetic.yaml"))).run(hand_made(CPU)[1:], [], CPU)
+    found = {outcome.table.task.name: outcome.models["cqt"].score for outcome in outcomes}
+    scores = [found[f"synthetic_{name}"] for name in ("key", "beats", "chords")]
     assert np.greater(scores, [0.25, 0.55, 0.5]).all(), scores  # chance is about 0.1, 0.25 and 0.05

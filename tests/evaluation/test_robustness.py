@@ -42,7 +42,8 @@ def test_a_probe_that_uses_the_level_fails_on_quieter_audio(folder, text):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_the_score_is_that_of_a_table_whose_test_files_were_changed(folder, change):
+def test_the_score_is_that_of_a_table_whose_test_files_were_changed(folder, change, monkeypatch):
+    monkeypatch.setattr("mert_plugin.evaluation.kinds.Kind.resamples", 10)
     text = TABLE.replace("loud", "0.5").replace("soft", "-1.5")
     changed = result_of(table_from(folder, text, "regression"), [change]).robustness[change]["score"]
     for name, _, _ in ROWS[8:]:

@@ -14,6 +14,17 @@ from tests.encoders.external.models import save_onnx
 from tests.helpers import files_of, mert
 
 
+@pytest.fixture(autouse=True)
+def less_work(monkeypatch):
+    """No test here reads a baseline or an interval, or needs the best probe."""
+    monkeypatch.setattr("mert_plugin.evaluation.run.hand_made", lambda device: [])
+    monkeypatch.setattr("mert_plugin.evaluation.run.untrained_encoder", lambda model: None)
+    monkeypatch.setattr("mert_plugin.evaluation.kinds.Kind.resamples", 10)
+    monkeypatch.setattr("mert_plugin.evaluation.kinds.TRANSPOSED_CLIPS", 24)
+    monkeypatch.setattr("mert_plugin.evaluation.scoring.MLP_WIDTH", 64)
+    monkeypatch.setattr("mert_plugin.evaluation.scoring.EPOCHS", (2, 8))
+
+
 @pytest.fixture(scope="module")
 def table(songs):
     """The songs, with a column of each other kind."""
@@ -73,8 +84,8 @@ def test_segments_cover_the_track_with_the_tables_labels(fast_run, table, tmp_pa
 
 
 @pytest.mark.parametrize(("column", "kind"), [("class", "class"), ("beats", "beats")])
-def test_predict_and_export_take_it_and_its_card_has_the_score(fast_run, table, tmp_path, capsys, column, kind):
-    _, scored = saved_and_scored(capsys, fast_run.folder, table, column, kind, "linear", tmp_path / "probe")
+def test_predict_and_export_take_it_and_its_card_has_the_score(finished_run, table, tmp_path, capsys, column, kind):
+    _, scored = saved_and_scored(capsys, finished_run.folder, table, column, kind, "linear", tmp_path / "probe")
     assert mert(capsys, "export", tmp_path / "probe", tmp_path / "export", "--onnx")[0] == 0
     assert f"test split, is {scored.score:.1%}" in (tmp_path / "export/README.md").read_text()
     for name in ("probe", "export"):

@@ -41,6 +41,11 @@ def test_only_a_changed_file_is_decoded_again(suite, monkeypatch):
     assert decoded == ["note.flac"]
 
 
+def test_a_cache_that_cannot_be_written_does_no_harm(suite, tmp_path):
+    (tmp_path / "cache").write_text("no folder")
+    assert compare(suite_clips(suite)[0].fingerprint, fingerprint_of([TRACK], 24000))
+
+
 def test_an_unreadable_file_is_named_with_its_line(suite):
     suite.with_name("note.flac").write_text("no audio")
     with pytest.raises(UserError, match=r"line 3: .*note.flac is unreadable"):
