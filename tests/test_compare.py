@@ -50,7 +50,12 @@ def test_only_scores_that_mean_the_same_are_shown(finished_run, tmp_path, capsys
     folders = finished_run.folder, variant(finished_run, tmp_path, **{key: value})
     assert [list(group["scores"]) for group in groups(capsys, *folders)] == [shown, shown]
     assert (key.replace("__", ".") in caplog.text) == ("valid/loss" not in shown)
-    table = mert(capsys, "compare", *folders)[1]
+
+
+def test_a_carriage_return_in_an_option_does_not_reach_the_table(finished_run, tmp_path, capsys):
+    other = variant(finished_run, tmp_path, task__data="/another\rcorpus")
+    table = mert(capsys, "compare", finished_run.folder, other)[1]
+    assert r"/another\rcorpus" in table
     assert "\r" not in table
 
 

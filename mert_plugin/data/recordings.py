@@ -54,26 +54,29 @@ class _Recordings(ABC):
         """For each of these recordings of another corpus, the tracks here that share its audio."""
 
 
+def _manifests(corpus: Corpus, split: str) -> Iterator[ClipIndex]:
+    """The manifests whose names begin with `split`. If there is a `train`, the others of that name are its shards."""
+    names = [name for name in corpus.splits_found() if name.startswith(split)]
+    return map(corpus.manifest, ["train"] if "train" in names else names)
+
+
 class _ByDigest(_Recordings):
     """For a corpus without fingerprints. It finds tracks with the same samples, and clips that are the same file."""
 
     def __init__(self, corpus: Corpus) -> None:
-        names = corpus.splits_found()
-        training = ["train"] if "train" in names else [name for name in names if name.startswith("train")]
-        splits = {"train": training, "valid": [name for name in names if name.startswith("valid")]}
         self._recordings = {
-            split: [each for name in parts for each in self._read(corpus.manifest(name))]
-            for split, parts in splits.items()
+            split: [
+                Recording(key, manifest.track_digests(key, rows))
+                for manifest in _manifests(corpus, split)
+                for key, rows in manifest.tracks()
+            ]
+            for split in ("train", "valid")
         }
         self._by_digest: dict[str, list[Found]] = defaultdict(list)
         for split, recordings in self._recordings.items():
             for recording in recordings:
                 for each in recording.digests:
                     self._by_digest[each].append(Found(recording.key, split, True))
-
-    @staticmethod
-    def _read(manifest: ClipIndex) -> Iterator[Recording]:
-        return (Recording(key, manifest.track_digests(key, rows)) for key, rows in manifest.tracks())
 
     def recordings(self, split: str) -> Iterator[Recording]:
         return iter(self._recordings[split])
@@ -137,7 +140,8 @@ class SharedMusic:
 
     def _compare(self) -> list[dict[str, list[str]]]:
         logger.info("Looking for music that the corpora share; later starts reuse the result.")
-        count, sizes = len(self._corpora), [_training_samples(corpus) for corpus in self._corpora]
+        count = len(self._corpora)
+        sizes = [sum(int(each.samples.sum()) for each in _manifests(corpus, "train")) for corpus in self._corpora]
         validation: list[set[str]] = [set() for _ in range(count)]
         copies: list[set[str]] = [set() for _ in range(count)]
         with ExitStack() as stack:
@@ -156,11 +160,6 @@ def _trained_on(source: _Recordings, split: str, target: _Recordings) -> set[str
         found = itertools.chain.from_iterable(target.find(some))
         keys |= {each.key for each in found if each.split == "train" and (each.is_copy or split == "valid")}
     return keys
-
-
-def _training_samples(corpus: Corpus) -> int:
-    names = [name for name in corpus.splits_found() if name.startswith("train")]
-    return sum(int(corpus.manifest(name).samples.sum()) for name in (["train"] if "train" in names else names))
 
 
 def _cache() -> Path:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 
 import numpy as np
 import pytest
@@ -17,9 +18,14 @@ from tests.helpers import prepare, write_corpus
 SECONDS = 12
 
 
+@cache
+def song(number):
+    return synthesise(np.random.default_rng(number), SECONDS)
+
+
 def write_song(folder, number, suffix="flac", volume=1.0, skipped_seconds=0.0):
     folder.mkdir(exist_ok=True)
-    audio = synthesise(np.random.default_rng(number), SECONDS)[round(24000 * skipped_seconds) :]
+    audio = song(number)[round(24000 * skipped_seconds) :]
     soundfile.write(folder / f"{number}.{suffix}", audio * volume, 24000)
 
 

@@ -6,6 +6,7 @@ from statistics import fmean
 import pytest
 import torch
 
+from mert_plugin.core.errors import UserError
 from mert_plugin.training.validation import check_best_metric
 from tests.config.test_presets import configure
 from tests.helpers import MICRO, mert, micro_options, pretrainer
@@ -37,10 +38,15 @@ def test_scores_reach_the_log_and_choose_the_best_but_leave_the_weights(corpus, 
     assert f"- `odd`: {scores[8]:.1%}" in card
 
 
-@pytest.mark.parametrize(("name", "hint"), [("eval/regster", "eval/register"), ("accuracy/rq0", "accuracy/rq_0")])
-def test_a_name_that_does_not_exist_is_refused_at_the_start(corpus, notes, tmp_path, name, hint):
-    result = train(corpus, tmp_path, f"task.evaluate={notes}/suite.yaml", f"checkpoint.best_checkpoint_metric={name}")
-    assert not result.refused(f"Did you mean {hint}?").logged()
+def test_a_task_that_does_not_exist_is_refused_at_the_start(corpus, notes, tmp_path):
+    overrides = (f"task.evaluate={notes}/suite.yaml", "checkpoint.best_checkpoint_metric=eval/regster")
+    assert not train(corpus, tmp_path, *overrides).refused("Did you mean eval/register?").logged()
+
+
+def test_a_name_that_validation_does_not_give_is_refused():
+    heads = pretrainer(micro_options(), {"rq_0": 20}).loss_heads.values()
+    with pytest.raises(UserError, match="Did you mean accuracy/rq_0"):
+        check_best_metric(configure(MICRO, "checkpoint.best_checkpoint_metric=accuracy/rq0"), heads, [])
 
 
 def test_every_name_that_validation_gives_is_accepted(finished_run):

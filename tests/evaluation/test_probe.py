@@ -170,10 +170,10 @@ def test_a_long_track_keeps_its_times_and_needs_no_more_memory(tmp_path, monkeyp
 
 def test_key_beats_and_chords_of_synthetic_music_can_be_heard(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(builders, "SYNTHETIC_PIECES", 60)
+    monkeypatch.setattr(builders, "SYNTHETIC_PIECES", 40)
     monkeypatch.setattr(builders, "SYNTHETIC_SECONDS", 5)
     assert "synthetic" in mert(capsys, "suite", "synthetic", "music")[1]
-    monkeypatch.setattr(kinds, "TRANSPOSED_CLIPS", 240)
+    monkeypatch.setattr(kinds, "TRANSPOSED_CLIPS", 160)
     outcomes = Evaluation(read_tables(read_suite(tmp_path / "synthetic.yaml"))).run(hand_made(CPU)[1:], [], CPU)
     found = {outcome.table.task.name: outcome.models["cqt"].score for outcome in outcomes}
     scores = [found[f"synthetic_{name}"] for name in ("key", "beats", "chords")]

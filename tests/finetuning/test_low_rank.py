@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import mert_plugin
+from mert_plugin.core.errors import UserError
 from mert_plugin.encoders.checkpoints.format import merged_low_rank, read_checkpoint
 from mert_plugin.encoders.family import Backbone, train_low_rank
 from tests.finetuning.conftest import finetune
-from tests.helpers import CNN, FAST, assert_close, mert, micro_options, tone
+from tests.helpers import CNN, FAST, assert_close, mert, micro_options, pretrainer, tone
 from tests.inference.test_handover import MUQ
-from tests.runs import train
 
 FAMILIES = pytest.mark.parametrize(
     "family", [{}, {"preset": FAST}, MUQ, {"preset": CNN}], ids=["hubert", "conformer", "muq", "mel_cnn"]
@@ -89,5 +89,6 @@ def test_a_rank_that_trains_nothing_is_refused(fast_run, songs, tmp_path, capsys
     assert message in mert(capsys, "finetune", fast_run.folder, songs, "--target=key", "--out", tmp_path, *options)[1]
 
 
-def test_pretraining_refuses_it(corpus, tmp_path):
-    train(corpus, tmp_path, "model.lora_rank=2").refused("only for `mert finetune`")
+def test_pretraining_refuses_it():
+    with pytest.raises(UserError, match="only for `mert finetune`"):
+        pretrainer(micro_options(lora_rank=2), {"a": 16})

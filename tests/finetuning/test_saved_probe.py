@@ -83,10 +83,12 @@ def test_segments_cover_the_track_with_the_tables_labels(fast_run, table, tmp_pa
     assert np.mean(np.equal(found, first)) >= min(0.9, scored.score)
 
 
-@pytest.mark.parametrize(("column", "kind"), [("class", "class"), ("beats", "beats")])
-def test_predict_and_export_take_it_and_its_card_has_the_score(finished_run, table, tmp_path, capsys, column, kind):
-    _, scored = saved_and_scored(capsys, finished_run.folder, table, column, kind, "linear", tmp_path / "probe")
-    assert mert(capsys, "export", tmp_path / "probe", tmp_path / "export", "--onnx")[0] == 0
+@pytest.mark.parametrize(
+    ("kind", "flags"), [("class", []), ("beats", ["--onnx"]), pytest.param("class", ["--onnx"], marks=pytest.mark.long)]
+)
+def test_predict_and_export_take_it_and_its_card_has_the_score(fast_run, table, tmp_path, capsys, kind, flags):
+    _, scored = saved_and_scored(capsys, fast_run.folder, table, kind, kind, "linear", tmp_path / "probe")
+    assert mert(capsys, "export", tmp_path / "probe", tmp_path / "export", *flags)[0] == 0
     assert f"test split, is {scored.score:.1%}" in (tmp_path / "export/README.md").read_text()
     for name in ("probe", "export"):
         (tmp_path / f"of_{name}").mkdir()
