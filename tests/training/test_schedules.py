@@ -73,7 +73,9 @@ def minute_an_update(trainer, kill_at=0):
     """Moves the training clock on by a minute."""
     if not hasattr(trainer, "now"):
         trainer.now = progress.time.monotonic()
-        progress.time = type("Clock", (), {"monotonic": lambda: trainer.now})
+        progress.time = type(
+            "Clock", (), {"monotonic": lambda: trainer.now, "perf_counter": progress.time.perf_counter}
+        )
     trainer.now += 60
     signal_at(trainer, kill_at, signal.SIGKILL)
 
