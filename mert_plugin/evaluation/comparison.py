@@ -17,10 +17,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from mert_plugin.config.paths import BASELINE_FOLDERS, UNTRAINED_FOLDER, absolute, decode_path
 from mert_plugin.config.support import OPTION_CLASSES
+from mert_plugin.config.task import TaskOptions
 from mert_plugin.core.errors import UserError, listed
-from mert_plugin.core.files import file_digest, open_text
-from mert_plugin.core.stores import store_at
-from mert_plugin.data.generations import read_generation
+from mert_plugin.core.files import open_text
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +41,9 @@ _VALIDATION_OR_TRAINING = {
 }
 # These are prefixes, so that new weights and heads are covered.
 _LOSS_PREFIXES = ("criterion.", "model.audio_", "model.skip_", "model.heads")
-_MOST_READ_BYTES = 16 << 20
 
 
-def label_differences(configs: Sequence[Config]) -> list[str]:
+def _label_differences(configs: Sequence[Config]) -> list[str]:
     """List the options that make the runs validate on different clips, masks or labels."""
     names = [name for name in _CLIPS_AND_LABELS if _differ([_value(config, name) for config in configs])]
     for own, fallback in _VALIDATION_OR_TRAINING.items():
@@ -60,7 +58,7 @@ def label_differences(configs: Sequence[Config]) -> list[str]:
     return names
 
 
-def loss_differences(configs: Sequence[Config]) -> list[str]:
+def _loss_differences(configs: Sequence[Config]) -> list[str]:
     """List the options that give the runs' losses different terms or weights. A head's layer does not count."""
     names = {name for config in configs for name in config if name.startswith(_LOSS_PREFIXES)} - {*_CLIPS_AND_LABELS}
     names = {name for name in names if not (name.startswith("model.") and name.endswith("_layer"))}
@@ -81,16 +79,15 @@ def _value(config: Config, name: str) -> Any:
 
 def _contents(path: str) -> object:
     """Identify a corpus by its files, so that a copy of it compares equal. A missing one is known by its path."""
+    from mert_plugin.data.corpus import open_corpus  # runs on one corpus are compared without an audio library
+
     folder = Path(decode_path(path))
     with suppress(OSError, UserError):
-        if generation := read_generation(store_at(folder)):  # an index is named after its content
-            labels = {name: teacher.identity for name, teacher in generation.teachers.items()}
-            return {name: split.index for name, split in generation.splits.items()}, labels
-        sizes = {file: file.stat().st_size for file in folder.glob("[!.]*") if file.is_file()}
-        if sizes:
-            return {file.name: file_digest(file) if size <= _MOST_READ_BYTES else size for file, size in sizes.items()}
+        return open_corpus(TaskOptions(data=path)).identity() or folder
     return folder
 
+
+# Reading runs and sweeps, and grouping them.
 
 _SEED = "common.seed"
 _NO_SPLITS = ("train", *BASELINE_FOLDERS)  # among the folders of TensorBoard
@@ -191,11 +188,11 @@ def _comparable_scores(runs: list[Run]) -> list[str]:
     """List the scores that mean the same in all runs. Log which are left out, and why."""
     names = list(dict.fromkeys(name for run in runs for name in run.scores))
     configs = [run.options for run in runs if run.scores]
-    if differences := label_differences(configs):
+    if differences := _label_differences(configs):
         kept = [name for name in names if name.startswith("eval/")]
         reason = "validate on different data, masks or targets"
     else:
-        differences = loss_differences(configs)
+        differences = _loss_differences(configs)
         kept = [name for name in names if name.startswith("eval/") or not (differences and name.endswith("/loss"))]
         reason = "have different terms or weights in their loss"
     if left_out := [name for name in names if name not in kept]:

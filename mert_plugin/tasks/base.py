@@ -17,20 +17,18 @@ from mert_plugin.config.support import schema
 from mert_plugin.config.task import TaskOptions
 from mert_plugin.core.errors import UserError
 from mert_plugin.data.batches import Allocate, Batch
+from mert_plugin.data.corpus import open_corpus
 from mert_plugin.data.crops import load_batches
-from mert_plugin.data.layout import layout_of
 from mert_plugin.data.mixture import AnySplit, Mixture
-from mert_plugin.data.packed import open_corpus
 from mert_plugin.data.schedule import AUGMENT_STREAM, BatchOrder, CropRequest, Epoch, Position, seed_globals
 from mert_plugin.dsp.augmentation import Corruption
 
-# A split as a fairseq dataset.
-
 
 class MertDataset(FairseqDataset):
-    """An index is the number of a clip that is long enough, or a `CropRequest` from the task's batch iterator.
+    """A split as a fairseq dataset.
 
-    An item is such a request: the audio is read by the collater, straight into the batch.
+    An index is the number of a clip that is long enough, or a `CropRequest` from the task's batch iterator. An item is
+    such a request: the audio is read by the collater, straight into the batch.
     """
 
     def __init__(self, task: Any, name: str) -> None:
@@ -100,7 +98,7 @@ class MertTask(FairseqTask):
     def __init__(self, cfg: Any) -> None:
         super().__init__(cfg)
         self.options = TaskOptions.of(cfg)
-        self.corpus = open_corpus(layout_of(self.options), self.options)
+        self.corpus = open_corpus(self.options)
         self.mixture = Mixture(self.corpus, self.options)
         self.corruption: Corruption | None = None  # the model's, once it is built
 
@@ -121,7 +119,7 @@ class MertTask(FairseqTask):
 
     def load_dataset(self, split: str, combine: bool = False, task_cfg: Any = None, **unused: Any) -> None:
         corpus, name = self.mixture.owner(split)
-        corpus.layout.require(name, -1, [], self.options.file_labels)
+        corpus.require(name, -1, [], self.options.file_labels)
         corpus.split(name)  # which checks it
         self.datasets[split] = MertDataset(self, split)
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 
 import numpy as np
 import pytest
@@ -9,18 +10,22 @@ import soundfile
 
 from mert_plugin.config.task import TaskOptions
 from mert_plugin.data.catalog import open_record
-from mert_plugin.data.layout import layout_of
+from mert_plugin.data.corpus import open_corpus
 from mert_plugin.data.mixture import Mixture
-from mert_plugin.data.packed import open_corpus
 from mert_plugin.dsp.synthesis import synthesise
 from tests.helpers import prepare, write_corpus
 
 SECONDS = 12
 
 
+@cache
+def song(number):
+    return synthesise(np.random.default_rng(number), SECONDS)
+
+
 def write_song(folder, number, suffix="flac", volume=1.0, skipped_seconds=0.0):
     folder.mkdir(exist_ok=True)
-    audio = synthesise(np.random.default_rng(number), SECONDS)[round(24000 * skipped_seconds) :]
+    audio = song(number)[round(24000 * skipped_seconds) :]
     soundfile.write(folder / f"{number}.{suffix}", audio * volume, 24000)
 
 
@@ -31,7 +36,7 @@ def songs_in(data, split):
 
 def mixed(corpora, weights=(), split="train"):
     options = TaskOptions(str(corpora[0]), list(map(str, corpora[1:])), list(weights), labels=[], sample_rate=24000)
-    return Mixture(open_corpus(layout_of(options), options), options).split(split)
+    return Mixture(open_corpus(options), options).split(split)
 
 
 def tracks_drawn(split):
