@@ -6,7 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from mert_plugin.cli.prepare import describe, fitting_overrides
+from mert_plugin.cli.prepare import fitting_overrides
 from mert_plugin.config.paths import absolute
 from mert_plugin.core.commands import table
 from mert_plugin.core.files import digest
@@ -38,8 +38,7 @@ def _show_learning(run_dir: Path) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from mert_plugin.dsp.synthesis import write_music
-    from mert_plugin.prepare.pipeline import build_corpus
-    from mert_plugin.prepare.settings import Settings
+    from mert_plugin.prepare.pipeline import Settings, build_corpus
 
     if arguments.music is None:
         name, music = "demo", absolute("data/demo_music")
@@ -51,9 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
     data, run_dir = absolute(f"data/{name}"), Path("runs", name)
     prepared = build_corpus(music, data, Settings(segment_seconds=5), {}, RankInfo.of({}))
     assert prepared is not None and prepared.summary is not None
-    print(describe(prepared.summary, data) + "\n", flush=True)
+    print(prepared.summary.describe(data) + "\n", flush=True)
     overrides = [
-        *fitting_overrides(prepared.shape),
+        *fitting_overrides(prepared),
         f"optimization.max_update={arguments.updates}",
         f"dataset.validate_interval_updates={max(1, arguments.updates // 6)}",
         f"lr_scheduler.warmup_updates={arguments.updates // 10}",

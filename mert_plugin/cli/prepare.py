@@ -12,17 +12,16 @@ import numpy as np
 from mert_plugin.config.paths import absolute
 from mert_plugin.config.task import SAMPLE_RATE_HZ, teacher_name
 from mert_plugin.core.commands import table
-from mert_plugin.core.errors import UserError, listed
+from mert_plugin.core.errors import UserError
 from mert_plugin.core.parallel import RankInfo
-from mert_plugin.core.urls import Location, location
-from mert_plugin.data.catalog import CODEC_SUFFIXES
+from mert_plugin.core.urls import location
+from mert_plugin.data.tracks import CODEC_SUFFIXES
 from mert_plugin.data.catalog_header import Cutting
 from mert_plugin.data.layout import labels_override
 from mert_plugin.teachers import CORPUS_TEACHERS, TeacherModel, is_known, teacher_class
 
 if TYPE_CHECKING:
-    from mert_plugin.prepare.pipeline import Adopt
-    from mert_plugin.prepare.summary import Shape, Summary
+    from mert_plugin.prepare.pipeline import Adopt, Prepared
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,8 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from mert_plugin.prepare.pipeline import build_corpus
-    from mert_plugin.prepare.settings import Settings
+    from mert_plugin.prepare.pipeline import Settings, build_corpus
 
     *sources, data = map(location, arguments.folders)
     cutting = arguments.segment, arguments.min_seconds
@@ -96,10 +94,10 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"Rank {share.rank} of {share.ranks} has cut its tracks. The last rank to finish completes the corpus.")
         return
     if prepared.summary is not None:
-        print(describe(prepared.summary, data))
+        print(prepared.summary.describe(data))
     for counts in prepared.usage:
         print(_describe_usage(counts))
-    print(_next_steps(arguments.folders[-1], prepared.shape, list(prepared.usage[0]) if prepared.usage else []))
+    print(_next_steps(arguments.folders[-1], prepared))
 
 
 def _teachers(arguments: argparse.Namespace) -> dict[str, TeacherModel | None]:
@@ -135,42 +133,6 @@ def _suite_clips(suites: list[str]) -> list[Any]:
     return [clip for suite in suites for clip in suite_clips(absolute(suite))]
 
 
-def describe(summary: Summary, data: Location) -> str:
-    from mert_plugin.prepare.reconcile import Names
-    from mert_plugin.prepare.summary import REPORT
-
-    changes, others = summary.changes, summary.others
-    lines = [
-        f"{summary.tracks} tracks gave {summary.segments} segments, "
-        f"{summary.samples / SAMPLE_RATE_HZ / 3600:.2f} hours, in {data}.",
-        f"{changes.added.count} added, {changes.moved.count} moved, {changes.changed.count} changed, "
-        f"{changes.missing.count} missing, {summary.left_out.count + others.total()} skipped.",
-    ]
-    for title, names in (
-        ("Added", Names() if summary.is_new else changes.added),
-        ("Moved", changes.moved),
-        ("Changed", changes.changed),
-        ("Back again", changes.back),
-        ("Missing from the source. Their segments stay in the corpus until --prune", changes.missing),
-        ("Pruned", changes.pruned),
-        ("No longer in validation, since new training music is tied to them", changes.withdrawn),
-        (f"Left out; {data / REPORT} lists them all", summary.left_out),
-        ("Used in part", summary.used_in_part),
-        ("Copies that stay in the manifests, so that runs on this corpus can continue", summary.older_copies),
-    ):
-        lines += [f"{title}:", *(f"  {name}" for name in names.first)] if names.count else []
-        lines += [f"  and {names.count - len(names.first)} more"] if names.count > len(names.first) else []
-    if others:
-        lines.append(f"Not audio: {listed((f'{n} {suffix}' for suffix, n in others.most_common()), 20)}.")
-    if summary.without_artist:
-        lines.append(
-            f"{summary.without_artist} of {summary.tracks} tracks have no artist, so each is a group of its own."
-        )
-    if summary.replaced:
-        lines.append(f"The earlier segments of {summary.replaced} tracks are no longer used. --prune deletes them.")
-    return "\n".join(lines)
-
-
 def _describe_usage(counts: dict[str, list[int]]) -> str:
     from mert_plugin.data.labels import perplexity
 
@@ -186,24 +148,25 @@ def _describe_usage(counts: dict[str, list[int]]) -> str:
     return table([("Label set", "Codes used", "Perplexity", "Most common code"), *rows])
 
 
-def fitting_overrides(shape: Shape) -> list[str]:
+def fitting_overrides(corpus: Prepared) -> list[str]:
     """The overrides that a launch needs for a corpus, apart from the labels."""
-    overrides = [f"task.sharding_data={shape.shards}"] if shape.shards else []
-    if "valid" not in shape.longest_samples:
+    overrides = [f"task.sharding_data={corpus.shards}"] if corpus.shards else []
+    if "valid" not in corpus.longest_samples:
         overrides.append("dataset.disable_validation=true")
-    if (longest := min(shape.longest_samples.values())) < Cutting.min_seconds * SAMPLE_RATE_HZ:
+    if (longest := min(corpus.longest_samples.values())) < Cutting.min_seconds * SAMPLE_RATE_HZ:
         overrides.append(f"task.min_sample_size={longest // 2}")
     return overrides
 
 
-def _next_steps(data: str, shape: Shape, labels: list[str]) -> str:
+def _next_steps(data: str, corpus: Prepared) -> str:
     """Recommend the published recipe for GPUs, with the corpus's labels or else with the paper's."""
+    labels = list(corpus.usage[0]) if corpus.usage else []
 
     def launch(preset: str) -> str:
-        overrides = fitting_overrides(shape) + ([labels_override(labels)] if labels else [])
+        overrides = fitting_overrides(corpus) + ([labels_override(labels)] if labels else [])
         return shlex.join(["python", "-m", "mert_plugin.launch", preset, "--data", data, *overrides])
 
-    note = "" if "valid" in shape.longest_samples else "There is no validation split: that takes a second track.\n"
+    note = "" if "valid" in corpus.longest_samples else "There is no validation split: that takes a second track.\n"
     labelling = "" if labels else f"  {shlex.join(['mert', 'prepare', data, '--teacher', 'encodec'])}\n"
     is_original = bool(labels) and teacher_name(labels[0]) != "model"  # labels that MERT_tiny is made for
     return (

@@ -1,4 +1,4 @@
-"""The small part of a record: the corpus's settings, and the names of the record's other files."""
+"""The header of a catalog: the corpus's settings, and the names of the catalog's files. This imports no NumPy."""
 
 import json
 import re
@@ -29,7 +29,7 @@ class Header:
     group_by: str = ""  # empty for the default, which groups by small folders
     older_ogg_seconds: list[int] = field(default_factory=list)  # lengths of Ogg tracks that libsndfile may have cut
     parts: list[str] = field(default_factory=list)  # the validation tracks, then the others by the slot of their file
-    digests: str = ""  # the file that tells which part has a digest; a small record has none
+    digests: str = ""  # the file that tells which part has a digest; a small catalog has none
     fingerprint_data: list[str] = field(default_factory=list)
     fingerprint_keys: list[Any] = field(default_factory=list)  # the name and the number of keys of each file
 
@@ -46,15 +46,15 @@ class Header:
 class Published:
     """The state of a corpus at one moment. Both fields are None for a new corpus, or for one from another tool."""
 
-    stored: dict[str, Any] | None = None  # the header as it is stored; in formats 1 and 2, the whole record
+    stored: dict[str, Any] | None = None  # the header as it is stored; in formats 1 and 2, the whole catalog
     generation: Generation | None = None  # of a packed corpus
 
     def is_before(self, version: int) -> bool:
-        """Whether there is a record in an earlier format. Format 3 brought fingerprints, and the record's parts."""
+        """Whether there is a catalog in an earlier format. Format 3 brought fingerprints, and the catalog's parts."""
         return self.stored is not None and self.stored["format"] < version
 
 
-def damaged_record(store: Store) -> UserError:
+def damaged_header(store: Store) -> UserError:
     return UserError(f"{store.location / RECORD} is not as `mert prepare` wrote it. Restore it from a copy.")
 
 
@@ -67,9 +67,9 @@ def read_published(store: Store) -> Published:
         try:
             stored = json.loads(store.read(RECORD))
         except ValueError:
-            raise damaged_record(store) from None
+            raise damaged_header(store) from None
     if stored is not None and not (isinstance(stored, dict) and isinstance(stored.get("format"), int)):
-        raise damaged_record(store)
+        raise damaged_header(store)
     if stored and stored["format"] > CORPUS_FORMAT:
         raise UserError(f"{store.location / RECORD} has a format newer than this release's. Upgrade mert_plugin.")
     if stored and stored.get("packed"):
@@ -84,5 +84,5 @@ def parse_header(stored: dict[str, Any], store: Store) -> Header:
         if not header.parts or not all(re.fullmatch(r"\w+/\w[\w.-]*", name) for name in header.files()):
             raise ValueError
     except (KeyError, TypeError, ValueError):
-        raise damaged_record(store) from None
+        raise damaged_header(store) from None
     return header

@@ -1,4 +1,4 @@
-"""Reading the audio in tar, zip and Parquet files."""
+"""Reading the audio in tar, zip and Parquet files, member by member, in memory that no stated size can raise."""
 
 import bz2
 import copy
@@ -24,8 +24,6 @@ import soundfile
 
 from mert_plugin.core.errors import UserError
 from mert_plugin.prepare.library import ARTIST_KEYS, AUDIO_SUFFIXES
-
-# What the readers of all kinds of archives have in common.
 
 MOST_MEMBER_BYTES = 1 << 30  # 100 minutes of uncompressed CD audio
 TOO_LARGE = f"too large: the limit for a file in an archive is {MOST_MEMBER_BYTES >> 30} GiB, so extract this one"
@@ -53,7 +51,7 @@ class Member:
     artist: str = ""
 
 
-def refusal(reason: str) -> Callable[[], Iterable[bytes]]:
+def _refusal(reason: str) -> Callable[[], Iterable[bytes]]:
     """The `blocks` of a member that cannot be read."""
 
     def refuse() -> Iterable[bytes]:
@@ -62,7 +60,7 @@ def refusal(reason: str) -> Callable[[], Iterable[bytes]]:
     return refuse
 
 
-# Reading the members of tar and zip files, one after the other, in memory that no stated size can raise.
+# Tar and zip.
 
 _BLOCK_BYTES = 1 << 20
 _LZMA_BLOCK_BYTES = 1 << 12  # zipfile expands a block whole, and LZMA can expand it 7,000-fold
@@ -136,7 +134,7 @@ def _tar_entries(file: IO[bytes], is_compressed: bool) -> Iterator[Member]:
                 blocks = functools.partial(_blocks, functools.partial(archive.extractfile, entry))
                 yield Member(entry.name, entry.size, blocks)
             elif not entry.isdir():
-                yield Member(entry.name, 0, refusal("a link or a device inside an archive"))
+                yield Member(entry.name, 0, _refusal("a link or a device inside an archive"))
             if is_compressed and entry.size > MOST_MEMBER_BYTES:  # to skip it, we would have to decompress it
                 raise ArchiveError(f"not read past {entry.name}, which is {TOO_LARGE}")
             stream.allowance, stream.last = _MOST_HEADER_BYTES, b""
@@ -176,7 +174,7 @@ def tar_members(file: IO[bytes], verifies: bool = True) -> Iterator[Member]:
     sound, problem = _sound_members(decompress(file)) if decompress and verifies else (0, "")
     file.seek(0)
     for number, member in enumerate(_tar_entries(decompress(file) if decompress else file, decompress is not None)):
-        yield replace(member, blocks=refusal(problem)) if problem and number >= sound else member
+        yield replace(member, blocks=_refusal(problem)) if problem and number >= sound else member
     if problem:
         raise ArchiveError(problem)
     with _reporting_damage():
@@ -231,7 +229,7 @@ def zip_members(file: IO[bytes]) -> Iterator[Member]:
             raise ArchiveError("unreadable in part: it is several zips in one file, and only the last was read")
 
 
-# Reading the audio in a Parquet file, as Hugging Face's `datasets` writes it.
+# Parquet, as Hugging Face's `datasets` writes it.
 
 _IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8\xff")
 _NO_AUDIO = "unreadable: its row holds no audio, or only the path of a file"
@@ -312,7 +310,7 @@ def _row_group(table: Any, number: int, first_row: int, columns: list[str], arti
     # pyarrow expands a page whole, and a page may hold the whole group. These sizes are known without expanding it.
     if size > max(_SMALL_BYTES, _MOST_EXPANSION * stored) or size > MOST_MEMBER_BYTES * len(columns) * group.num_rows:
         reason = f"too large: these rows expand from {stored:,} to {size:,} bytes; extract their audio"
-        yield Member(f"{first_row:06d} to {first_row + group.num_rows - 1:06d}", 0, refusal(reason), is_audio=True)
+        yield Member(f"{first_row:06d} to {first_row + group.num_rows - 1:06d}", 0, _refusal(reason), is_audio=True)
         return
     batches = table.iter_batches(batch_size=1, row_groups=[number], columns=columns + artists, use_threads=False)
     for row, batch in enumerate(batches, start=first_row):
@@ -324,7 +322,7 @@ def _row_group(table: Any, number: int, first_row: int, columns: list[str], arti
                 if len(columns) > 1 or len(files) > 1:  # the files of a row have one stem, and so one split
                     name = f"{row:06d}.{column}" + f"-{place}" * (len(files) > 1)
                 is_audio = not (content or b"").startswith(_IMAGE_STARTS)
-                blocks = refusal(_NO_AUDIO) if content is None else functools.partial(list, [content])
+                blocks = _refusal(_NO_AUDIO) if content is None else functools.partial(list, [content])
                 yield Member(name, len(content or b""), blocks, is_audio, str(artist or ""))
 
 

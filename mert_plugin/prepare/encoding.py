@@ -1,4 +1,4 @@
-"""Fitting a teacher, and running it over clips."""
+"""Getting a teacher, by fitting it or from elsewhere, and running it over clips. This imports torch."""
 
 import dataclasses
 import functools
@@ -6,7 +6,6 @@ import itertools
 import json
 import logging
 import shutil
-from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -20,12 +19,12 @@ from mert_plugin.config.paths import absolute
 from mert_plugin.config.task import SAMPLE_RATE_HZ, teacher_name
 from mert_plugin.core import parallel
 from mert_plugin.core.errors import UserError, listed
-from mert_plugin.core.files import locked, partial_name, whole_file
+from mert_plugin.core.files import locked, partial_name
 from mert_plugin.core.parallel import RankInfo, in_threads
 from mert_plugin.core.stores import store_at
 from mert_plugin.data.generations import read_generation, read_stored_file
 from mert_plugin.data.layout import Layout
-from mert_plugin.data.provenance import TEACHERS_FOLDER, codes_folder, identities
+from mert_plugin.data.provenance import TEACHERS_FOLDER, identities
 from mert_plugin.encoders.checkpoints.format import (
     EXTERNAL_MODEL,
     Files,
@@ -36,12 +35,11 @@ from mert_plugin.encoders.checkpoints.format import (
 )
 from mert_plugin.encoders.checkpoints.sources import read_source
 from mert_plugin.prepare.destination import lock_file
-from mert_plugin.prepare.labelling import ClipAudio, ClipTable, Training
+from mert_plugin.prepare.storage import ClipAudio, TrainingClips
 from mert_plugin.teachers import TeacherModel
 from mert_plugin.teachers.base import Setup, Teacher, build_teacher
 
 logger = logging.getLogger(__name__)
-
 
 A = TypeVar("A", bound=ClipAudio)
 _SORTED_CLIPS = 20_000  # sorted by their lengths at one time
@@ -49,7 +47,7 @@ FIT_CLIPS = 2000
 PIECE_SAMPLES = 60 * SAMPLE_RATE_HZ  # a longer clip is labelled piece by piece
 
 
-def load_teacher(home: Path, name: str, model: TeacherModel | None, training: Training, share: RankInfo) -> Teacher:
+def load_teacher(home: Path, name: str, model: TeacherModel | None, training: TrainingClips, share: RankInfo) -> Teacher:
     """Fits the teacher, unless `home` has it under `teachers/` already."""
     if not training.count:
         raise UserError(f"{home} has no train.tsv with clips. Run `mert prepare SOURCE DATA` first.")
@@ -67,23 +65,7 @@ def load_teacher(home: Path, name: str, model: TeacherModel | None, training: Tr
                 folder.rmdir()
 
 
-def encode_to_files(data: Path, name: str, model: TeacherModel | None, clips: ClipTable, share: RankInfo) -> Teacher:
-    """Gives every clip a file of codes. Those are kept, so a killed run continues and new audio adds to them."""
-    training = Training(len(clips.training), lambda row: clips[int(clips.training[row])])
-    teacher = load_teacher(data, name, model, training, share)
-    codes = codes_folder(data, name, teacher.identity)
-    for rank in share.turns():  # our own share first; then we wait for the others', or do those of absent ranks
-        with locked(lock_file(data, f"{name}-{rank}")):
-            own = range(1 + rank, 1 + clips.count, share.ranks)
-            wanted = array("q", (number for number in own if not clips[number].codes_file(codes).is_file()))
-            for clip, result in encoded(teacher, map(clips.__getitem__, wanted), len(wanted), share):
-                clip.codes_file(codes).parent.mkdir(parents=True, exist_ok=True)
-                with whole_file(clip.codes_file(codes), sync=False) as file:
-                    np.save(file, result)
-    return teacher
-
-
-def _examples(training: Training, share: RankInfo, seconds: float = 0) -> tuple[int, Iterator[Tensor]]:
+def _examples(training: TrainingClips, share: RankInfo, seconds: float = 0) -> tuple[int, Iterator[Tensor]]:
     chosen: list[ClipAudio] = []
     samples = 0
     for row in np.random.default_rng(0).permutation(training.count):
@@ -137,10 +119,8 @@ def _encode(teacher: Teacher, clips: list[A], share: RankInfo) -> Iterator[tuple
         yield from ((clip, own[:, : setup.label_count(clip.samples)].astype(dtype)) for clip, own in zip(batch, codes))
 
 
-# `--teacher-from`: gives a corpus the teachers of another corpus, of a run or of an export.
-
-
 def teachers_of(source: str) -> Files:
+    """For --teacher-from: the teachers of another corpus, of a run or of an export."""
     if generation := read_generation(store := store_at(source)):
         if not generation.teachers:
             raise UserError(f"{source} has no labels from `mert prepare --teacher`. Leave out --teacher-from.")

@@ -1,4 +1,4 @@
-"""Walking through a folder of music."""
+"""Walking through a folder of music, and what the name of a file or a folder says about it."""
 
 import os
 import re
@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mert_plugin.data.generations import GENERATIONS, PACKS, RECORD
-
-# What the name of a file or a folder says about it.
 
 AUDIO_SUFFIXES = (
     *(".wav", ".wave", ".w64", ".rf64", ".bwf", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".aifc"),
@@ -26,6 +24,8 @@ _SYSTEM_FOLDERS = (
 )
 ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip", ".parquet")
 ARTIST_KEYS = ("artist", "artist_name", "artist_id")  # as a column of a table, or a key in a JSON file
+AUDIO_FOLDER = "audio"  # of an unpacked corpus
+SEGMENTS_OF_A_CORPUS = "the segments of a corpus"
 
 
 def is_audio(name: str) -> bool:
@@ -50,10 +50,6 @@ def folder_to_skip(name: str) -> str | None:
     if name.casefold() in _SYSTEM_FOLDERS:
         return "a system's folder of deleted files or copies"
     return "a hidden folder" if is_hidden(name) else None
-
-
-AUDIO_FOLDER = "audio"  # of an unpacked corpus
-SEGMENTS_OF_A_CORPUS = "the segments of a corpus"
 
 
 class File(NamedTuple):

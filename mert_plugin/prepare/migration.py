@@ -1,4 +1,4 @@
-"""Reading the record of a corpus of format 1 or 2, which was all in `corpus.json`. Every track keeps its split."""
+"""Reading the catalog of a corpus of format 1 or 2, which was all in `corpus.json`. Every track keeps its split."""
 
 import struct
 from collections.abc import Iterator
@@ -10,41 +10,32 @@ from typing import Any
 from mert_plugin.config.task import SAMPLE_RATE_HZ
 from mert_plugin.core.errors import UserError
 from mert_plugin.core.files import read_json
-from mert_plugin.data.catalog import (
-    CODEC_SUFFIXES,
-    DUPLICATE,
-    FORMER,
-    MISSING,
-    PRESENT,
-    REPLACED,
-    UNUSABLE,
-    Catalog,
-    Track,
-)
-from mert_plugin.data.catalog_header import Cutting, Header, Published, damaged_record, parse_header
+from mert_plugin.data.catalog import Catalog
+from mert_plugin.data.tracks import CODEC_SUFFIXES, DUPLICATE, FORMER, MISSING, PRESENT, REPLACED, UNUSABLE, Track
+from mert_plugin.data.catalog_header import Cutting, Header, Published, damaged_header, parse_header
 from mert_plugin.data.unpacked import Manifest
 from mert_plugin.prepare.destination import Destination
 from mert_plugin.prepare.library import AUDIO_FOLDER
 from mert_plugin.prepare.scan import OGG_SUFFIXES
-from mert_plugin.prepare.segments import track_folder
+from mert_plugin.prepare.unpacked import track_folder
 
 _STATES = {"replaced": REPLACED, "unused": DUPLICATE, "missing": MISSING, "tracks": PRESENT}  # the latest come last
 
 
-def open_any_record(destination: Destination, published: Published) -> Catalog:
-    """The record in today's format; an empty one for a new corpus. Nothing is written to the corpus."""
+def catalog_of(destination: Destination, published: Published) -> Catalog:
+    """The catalog in today's format; an empty one for a new corpus. Nothing is written to the corpus."""
     store, stored = destination.store, published.stored
     if stored is None or not published.is_before(3):
         return Catalog(store, parse_header(stored, store) if stored else Header(), destination.new_scratch())
     try:
         if stored["format"] == 1:
             stored = _from_format_1(stored, Path(str(destination.location)))
-        record = Catalog(store, _header(stored), destination.new_scratch())
+        catalog = Catalog(store, _header(stored), destination.new_scratch())
         for track in _tracks(stored):
-            record.tracks.insert(track)
+            catalog.insert(track)
     except (AttributeError, LookupError, TypeError, ValueError, struct.error):
-        raise damaged_record(store) from None
-    return record
+        raise damaged_header(store) from None
+    return catalog
 
 
 def _codec(segments: list[Any]) -> str:
@@ -79,7 +70,7 @@ def _tracks(stored: dict[str, Any]) -> Iterator[Track]:
 
 
 def _from_format_1(stored: dict[str, Any], data: Path) -> dict[str, Any]:
-    """Format 1 kept each track's record beside its segments, and a split for each name that a source ever had."""
+    """Format 1 kept each track's entry beside its segments, and a split for each name that a source ever had."""
     tracks = []
     for source in stored["splits"]:
         with suppress(UserError, KeyError, TypeError):

@@ -10,9 +10,8 @@ import json
 import re
 import shutil
 import uuid
-from array import array
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,37 +24,20 @@ from tqdm import tqdm
 from mert_plugin.config.task import SAMPLE_RATE_HZ
 from mert_plugin.core.files import digest, file_digest
 from mert_plugin.core.parallel import RankInfo, batches, in_threads
-from mert_plugin.data.catalog import (
-    ARCHIVE,
-    CODEC_SUFFIXES,
-    FORMER,
-    IN_SOURCE,
-    MISSING,
-    PRESENT,
-    SUITE,
-    UNUSABLE,
-    Catalog,
-    Track,
-    TrackTable,
-    segment_name,
-    segment_rows,
-    slot_of,
-    to_blob,
-    to_text,
-)
+from mert_plugin.data.catalog import Catalog
 from mert_plugin.data.catalog_header import CORPUS_FORMAT, Cutting, Header
-from mert_plugin.data.generations import PACKS, Pack
+from mert_plugin.data.tracks import ARCHIVE, CODEC_SUFFIXES, KNOWN, PRESENT, UNUSABLE, IdSet, Track, segment_name
 from mert_plugin.dsp.decoding import Damage, DecodeError, decode, quality_of, resampled, soundfile_blocks, windows
 from mert_plugin.dsp.fingerprints import Fingerprinter
 from mert_plugin.prepare.archives import ArchiveError
 from mert_plugin.prepare.destination import CUTS_FOLDER, Destination
-from mert_plugin.prepare.library import AUDIO_FOLDER
-from mert_plugin.prepare.segments import FolderSegmentWriter, PackSegmentWriter, SegmentStore, SegmentWriter
-from mert_plugin.prepare.sources import Item, Listing, Reader
+from mert_plugin.prepare.sources import Item, Listing, SourceReader
+from mert_plugin.prepare.storage import Storage
 
-# Cutting one audio file into segments, in a scratch folder.
-
-SILENCE_RMS = 1e-4  # -80 dBFS, about three steps of 16-bit audio
+OGG_SUFFIXES = (".ogg", ".oga", ".opus")
+_NOTES_FOLDER = f"{CUTS_FOLDER}/notes"
+_MOST_NOTED = 50_000
+_SILENCE_RMS = 1e-4  # -80 dBFS, about three steps of 16-bit audio
 _FULL_SCALE = 32767
 _HOLE_MARGIN_SECONDS = 0.5
 
@@ -67,6 +49,8 @@ class Cut(NamedTuple):
 
 
 class Cutter:
+    """Cuts one audio file into segments, in a scratch folder."""
+
     def __init__(self, cutting: Cutting, codec: str, scratch: Path) -> None:
         self._cutting, self._codec, self._scratch = cutting, codec, scratch
 
@@ -122,7 +106,7 @@ class Cutter:
                 continue
             # Resampling can overshoot full scale: turn such a segment down rather than clip it.
             segment = segment / max(1.0, float(np.abs(segment).max()) * 32768 / (_FULL_SCALE - 1))
-            if segment.std() < SILENCE_RMS:
+            if segment.std() < _SILENCE_RMS:
                 silent += 1
                 continue
             pcm = np.rint(segment * 32768).astype(np.int16)
@@ -134,38 +118,33 @@ class Cutter:
         return content.hexdigest()[:16], silent, total
 
 
-# Recognising a source file by its bytes or its samples. Only new samples need to be stored.
-
-OGG_SUFFIXES = (".ogg", ".oga", ".opus")
-
-
 class TrackIdentifier:
-    """Several threads may use it at once."""
+    """Recognises a source file by its bytes or its samples, so that only new samples are stored. It is thread-safe."""
 
     def __init__(
-        self, record: Catalog, settings: Header, reader: Reader, is_whole: Callable[[Track], bool], scratch: Path
+        self, catalog: Catalog, settings: Header, reader: SourceReader, is_whole: Callable[[Track], bool], scratch: Path
     ) -> None:
-        self._record, self._settings, self._reader, self._is_whole = record, settings, reader, is_whole
+        self._catalog, self._settings, self._reader, self._is_whole = catalog, settings, reader, is_whole
         self._cutter = Cutter(settings.cutting, settings.codec, scratch)
         self._cutting = list(astuple(settings.cutting))
         self._older_oggs = set(settings.older_ogg_seconds)
 
-    def examine(self, item: Item) -> Cut:
-        bare = Track(item.source, item.unit.stamp, cutting=self._cutting, unit=item.unit.name)
+    def identify(self, item: Item) -> Cut:
+        bare = Track(item.source, item.file.stamp, cutting=self._cutting, unit=item.file.name)
         if item.problem or item.is_archive:
             state = ARCHIVE if item.is_archive else UNUSABLE
             problem = item.problem or None
             return Cut(replace(bare, state=state, left_out=problem, is_in_doubt=item.is_transient, others=item.others))
         try:
             with self._reader.opened(item) as path:
-                cut = self._examine_file(path, bare)
+                cut = self._identify_file(path, bare)
                 if self._settings.group_by == "artist" and cut.track.segments:
-                    cut = cut._replace(track=replace(cut.track, artist=item.artist or artist_tag(path)))
+                    cut = cut._replace(track=replace(cut.track, artist=item.artist or _artist_tag(path)))
                 return cut
         except ArchiveError as error:
             return Cut(replace(bare, state=UNUSABLE, left_out=str(error), is_in_doubt=True))
 
-    def _examine_file(self, path: Path, bare: Track) -> Cut:
+    def _identify_file(self, path: Path, bare: Track) -> Cut:
         try:
             path.stat()
             bare = replace(bare, file=file_digest(path) if path.is_file() else "")
@@ -182,34 +161,31 @@ class TrackIdentifier:
         return cut
 
     def _is_usable(self, track: Track) -> bool:
-        return (
-            track.state not in (FORMER, SUITE) and track.codec in ("", self._settings.codec) and self._is_whole(track)
-        )
+        return track.state in KNOWN and track.codec in ("", self._settings.codec) and self._is_whole(track)
 
     def _with_bytes_of(self, bare: Track) -> Track | None:
-        unhashed = self._record.tracks.all("source = ? AND +file = ''", to_blob(bare.source))  # from format 1
+        unhashed = [track for track in self._catalog.named(bare.source) if not track.file]  # from format 1
         known = [track for track in unhashed if track.segments and track.stamp == bare.stamp[:2]]
-        known += [track for track in self._record.having("file", bare.file) if not track.is_in_doubt]
+        known += [track for track in self._catalog.with_file_digest(bare.file) if not track.is_in_doubt]
         return next((track for track in known if track.cutting == self._cutting and self._is_usable(track)), None)
 
     def with_samples_of(self, track: Track, known: list[Track] | None = None) -> Track | None:
-        """A track whose stored segments have the same samples, from `known` or from the record."""
+        """A track whose stored segments have the same samples, from `known` or from the catalog."""
         lengths = [samples for _, samples in track.segments]
-        known = self._record.having("content", track.content) if known is None else known
+        known = self._catalog.with_content(track.content) if known is None else known
         known = [other for other in known if [samples for _, samples in other.segments] == lengths]
         return next(filter(self._is_usable, known), None)
 
     def _cut_by_libsndfile(self, path: Path, track: Track) -> Track | None:
         seconds = track.samples // SAMPLE_RATE_HZ
-        if not track.source.lower().endswith(OGG_SUFFIXES) or self._older_oggs.isdisjoint(
-            range(seconds - 1, seconds + 2)
-        ):
+        is_ogg = track.source.lower().endswith(OGG_SUFFIXES)
+        if not is_ogg or self._older_oggs.isdisjoint(range(seconds - 1, seconds + 2)):
             return None
         other = self._cutter.as_libsndfile_cuts(path, track)
         return other and self.with_samples_of(other)
 
 
-def artist_tag(path: Path) -> str:
+def _artist_tag(path: Path) -> str:
     """Empty if the file has no such tag."""
     options = {"protocol_whitelist": "file"}
     with suppress(av.FFmpegError, OSError), av.open(f"file:{path}", metadata_errors="ignore", options=options) as file:
@@ -219,160 +195,105 @@ def artist_tag(path: Path) -> str:
     return ""
 
 
-_SAME_UNIT = "tracks.slot = units.slot AND tracks.unit = units.unit"
-_MINE = "position >= ? AND position < ?"
-_MOST_NOTED = 50_000
-
-
 class Scan:
-    """Works on the files of one `share`. It puts their tracks into `found`, and changes nothing in the record."""
+    """Works on the files of one `share`. It adds their tracks to `catalog.found`, and changes no other tracks."""
 
     def __init__(
         self,
         destination: Destination,
-        record: Catalog,
+        catalog: Catalog,
         listing: Listing,
-        storeroom: SegmentStore,
+        storage: Storage,
         settings: Header,
         share: RankInfo,
         rereads_archives: bool,
     ) -> None:
         """`rereads_archives` is for a corpus of an earlier release, which could overlook members."""
-        self._destination, self._record, self._listing, self._storeroom = destination, record, listing, storeroom
-        self._settings, self._share, self._database = settings, share, record.database
-        self._positions = listing.share(share.rank, share.ranks)
+        self._destination, self._catalog, self._storage = destination, catalog, storage
+        self.listing, self._found, self._settings, self._share = listing, catalog.found, settings, share
         self._key = digest(CORPUS_FORMAT, settings.cutting, settings.codec, settings.group_by == "artist")
-        self.found = TrackTable(record.database, "found")
-        self.notes: list[str] = []  # those that are of no more use once the corpus is published
-        self._database.run("CREATE TABLE prints (content PRIMARY KEY, stored)")
-        self._database.run("CREATE TABLE pending (position INTEGER PRIMARY KEY)")
-        self._find_pending(rereads_archives)
-        self.has_work = bool(self._database.value("SELECT 1 FROM pending LIMIT 1"))
-        self._read_notes()
+        self.pending = self._find_pending(rereads_archives)  # the positions of the files that have to be read
+        self.notes = [entry.name for entry in destination.store.list(_NOTES_FOLDER)]  # of no use once it is published
+        for note in self.notes:
+            self._read_note(note)
 
-    def _find_pending(self, rereads_archives: bool) -> None:
-        """The files that the record does not have as they are now, or whose segments are gone."""
-        database, settings, mine = self._database, self._settings, (self._positions.start, self._positions.stop)
-        self._listing.add_stamps(self._positions, self._share.threads)
-        database.run("CREATE TABLE packs (place PRIMARY KEY)")
-        database.connection.executemany("INSERT INTO packs VALUES (?)", zip(self._storeroom.packs))
-        is_stale = (
-            "tracks.stamp != units.stamp OR cutting != ? OR is_in_doubt OR codec NOT IN ('', ?) "
-            f"OR (? AND artist IS NULL AND samples) OR (place LIKE '{PACKS}/%' AND place NOT IN packs)"
-        ) + f" OR state = '{ARCHIVE}'" * rereads_archives
-        worst = f"SELECT max({is_stale}) FROM tracks WHERE {_SAME_UNIT} AND {IN_SOURCE}"
-        wanted = to_text(list(astuple(settings.cutting))), settings.codec, settings.group_by == "artist"
-        database.run(
-            f"INSERT INTO pending SELECT position FROM units WHERE {_MINE} AND ({worst}) IS NOT 0", *mine, *wanted
-        )
+    def _find_pending(self, rereads_archives: bool) -> IdSet:
+        """The files that the catalog does not have as they are now, or whose segments are gone."""
+        files, storage, share = self.listing.files, self._storage, self._share
+        self.listing.add_stamps(positions := self.listing.share(share.rank, share.ranks), share.threads)
+        pending = IdSet(files.new_or_changed(positions, self._settings, rereads_archives))
 
-        def broken(rows: list[Any]) -> list[int]:
-            tracks = ((position, segment_rows(*columns)) for position, *columns in rows)
-            return [position for position, segments in tracks if self._storeroom.existing(segments) != segments]
+        def broken(tracks: list[tuple[int, list[Any]]]) -> list[int]:
+            return [position for position, segments in tracks if storage.existing(segments) != segments]
 
-        in_folders = database.run(
-            f"SELECT position, place, codec, segments FROM units CROSS JOIN tracks ON {_SAME_UNIT} "
-            f"WHERE {_MINE} AND {IN_SOURCE} AND samples AND place NOT LIKE '{PACKS}/%'",
-            *mine,
-        )
-        for positions in in_threads(broken, batches(in_folders, 256), self._share.threads, ahead=2):
-            database.connection.executemany("INSERT OR IGNORE INTO pending VALUES (?)", zip(positions))
+        unchecked = batches(files.segments_outside(storage.whole_places, positions), 256)
+        for some in in_threads(broken, unchecked, share.threads, ahead=2):
+            pending.update(some)
+        return pending
 
-    def _read_notes(self) -> None:
-        store, share = self._destination.store, self._share
-        for entry in store.list(f"{CUTS_FOLDER}/notes"):
-            self.notes.append(entry.name)
-            match = re.fullmatch(rf".*/{self._key}-(\d+)-of-(\d+)-\w+\.jsonl", entry.name)
-            if not match or (int(match[2]) == share.ranks and int(match[1]) != share.rank):
-                continue
-            try:
-                pack, *lines = map(json.loads, store.read(entry.name).splitlines())
-            except (FileNotFoundError, ValueError):  # its tracks are cut again
-                continue
-            if pack is None or self._storeroom.adopt(Pack(*pack)):
-                for fields, fingerprint in lines:
-                    if self._is_wanted(track := Track(**fields)):
-                        self._keep(track, base64.b64decode(fingerprint))
+    def _read_note(self, name: str) -> None:
+        match = re.fullmatch(rf".*/{self._key}-(\d+)-of-(\d+)-\w+\.jsonl", name)
+        if not match or (int(match[2]) == self._share.ranks and int(match[1]) != self._share.rank):
+            return
+        try:
+            receipt, *lines = map(json.loads, self._destination.store.read(name).splitlines())
+        except (FileNotFoundError, ValueError):  # its tracks are cut again
+            return
+        for fields, fingerprint in lines if self._storage.accept(receipt) else ():
+            track = Track(**fields)
+            is_pending = self.listing.files.position_of(track.unit, track.stamp) in self.pending
+            if is_pending and not self._is_done(track.source) and self._storage.is_whole(track):
+                self._found.add(track, base64.b64decode(fingerprint))
 
-    def _is_wanted(self, track: Track) -> bool:
-        sql = "SELECT stamp FROM units CROSS JOIN pending USING (position) WHERE slot = ? AND unit = ?"
-        stamp = self._database.value(sql, slot_of(track.unit), to_blob(track.unit))
-        return stamp == to_text(track.stamp) and not self._is_done(track.source) and self._storeroom.is_whole(track)
-
-    def _is_done(self, source: str) -> bool:
-        return self._database.value("SELECT 1 FROM found WHERE source = ?", to_blob(source)) is not None
-
-    def _keep(self, track: Track, fingerprint: bytes) -> None:
-        self.found.insert(track)
-        if fingerprint:
-            self._database.run("INSERT OR IGNORE INTO prints VALUES (?, ?)", track.content, fingerprint)
-
-    def _items(self, reader: Reader) -> Iterator[Item]:
-        for position in array("q", (position for (position,) in self._database.run("SELECT position FROM pending"))):
-            unit = self._listing.unit(position)
-            if not self._is_complete(unit.name):
-                yield from reader.items(unit, self._is_done)
-
-    def _is_complete(self, unit: str) -> bool:
-        """An archive is complete only if no note on one of its members has been lost."""
-        if (own := self.found.first("source = ?", to_blob(unit))) is None:
-            return False
-        if self.found.count("slot = ? AND unit = ?", slot_of(unit), to_blob(unit)) == own.members + 1:
-            return True
-        self.found.delete(own)
-        return False
-
-    def cut(self, is_packed: bool, work: Path) -> None:
-        destination, lines = self._destination, list[bytes]()
-        reader = Reader(self._listing.store, destination.new_scratch(), self._settings.group_by == "artist")
-        examiner = TrackIdentifier(self._record, self._settings, reader, self._storeroom.is_whole, work)
-        with ExitStack() as stack:
-            shelf: SegmentWriter
-            if is_packed or destination.folder is None:
-                shelf = packs = PackSegmentWriter(destination.store, self._storeroom, work)
-                stack.callback(packs.discard)
-            else:
-                shelf = FolderSegmentWriter(destination.folder / AUDIO_FOLDER, self._record, self._storeroom)
-            total = self._database.value("SELECT count(*) FROM pending")
-            bar = stack.enter_context(tqdm(desc="Cutting", total=total, unit="file", mininterval=1, delay=1))
-            cuts = in_threads(examiner.examine, self._items(reader), self._share.threads, ahead=4)
-            for cut in stack.enter_context(closing(cuts)):
-                self._keep(track := self._placed(cut, examiner, shelf), cut.fingerprint)
-                bar.update(track.source == track.unit)
-                if not track.is_in_doubt:
-                    lines.append(json.dumps([vars(track), base64.b64encode(cut.fingerprint).decode()]).encode())
-                if shelf.is_full() or len(lines) >= _MOST_NOTED:
-                    self._write_note(shelf, lines)
-            self._write_note(shelf, lines)
-
-    def _placed(self, cut: Cut, examiner: TrackIdentifier, shelf: SegmentWriter) -> Track:
-        track = cut.track
-        if track.state == ARCHIVE:
-            members = "slot = ? AND unit = ?", slot_of(track.unit), to_blob(track.unit)
-            return replace(track, members=self.found.count(*members))
-        if cut.folder is None:
-            return track
-        if same := examiner.with_samples_of(track, self.found.all("content = ? AND samples LIMIT 1", track.content)):
-            shutil.rmtree(cut.folder)
-            return replace(track, segments=same.segments)
-        return shelf.put(track, cut.folder)
-
-    def _write_note(self, shelf: SegmentWriter, lines: list[bytes]) -> None:
-        pack = shelf.finish()
+    def _write_note(self, lines: list[bytes]) -> None:
+        receipt = self._storage.flush()
         if lines:
             name = f"{self._key}-{self._share.rank}-of-{self._share.ranks}-{uuid.uuid4().hex}.jsonl"
-            self.notes.append(f"{CUTS_FOLDER}/notes/{name}")
-            self._destination.store.write(self.notes[-1], b"\n".join([json.dumps(pack).encode(), *lines]))
+            self.notes.append(f"{_NOTES_FOLDER}/{name}")
+            self._destination.store.write(self.notes[-1], b"\n".join([json.dumps(receipt).encode(), *lines]))
             lines.clear()
 
-    def mark_unsettled(self) -> None:
-        """Fills the table `unsettled` with the recorded tracks that were not seen again as they were."""
-        is_settled = f"SELECT 1 FROM units WHERE {_SAME_UNIT} AND position NOT IN pending"
-        self._database.run(
-            f"INSERT INTO unsettled SELECT id FROM tracks WHERE state = '{MISSING}' "
-            f"OR ({IN_SOURCE} AND NOT EXISTS ({is_settled}))"
-        )
+    def _is_done(self, source: str) -> bool:
+        return bool(self._found.named(source))
 
-    def fingerprint(self, track: Track) -> bytes | None:
-        stored: bytes | None = self._database.value("SELECT stored FROM prints WHERE content = ?", track.content)
-        return stored
+    def _is_complete(self, file: str) -> bool:
+        """An archive is complete only if no note on one of its members has been lost."""
+        for own in self._found.named(file)[:1]:
+            if self._found.count_from(file) == own.members + 1:
+                return True
+            self._found.delete(own)
+        return False
+
+    def cut(self, work: Path) -> None:
+        """`work` is an empty folder, from which files can be renamed into a local corpus."""
+        settings, storage, lines = self._settings, self._storage, list[bytes]()
+        reader = SourceReader(self.listing.store, self._destination.new_scratch(), settings.group_by == "artist")
+        identifier = TrackIdentifier(self._catalog, settings, reader, storage.is_whole, work)
+        files = (self.listing[position] for position in self.pending)
+        items = (item for file in files if not self._is_complete(file.name) for item in reader.items(file, self._is_done))
+        try:
+            with (
+                tqdm(desc="Cutting", total=len(self.pending), unit="file", mininterval=1, delay=1) as bar,
+                closing(in_threads(identifier.identify, items, self._share.threads, ahead=4)) as cuts,
+            ):
+                for cut in cuts:
+                    self._found.add(track := self._stored(cut, identifier), cut.fingerprint)
+                    bar.update(track.source == track.unit)
+                    if not track.is_in_doubt:
+                        lines.append(json.dumps([vars(track), base64.b64encode(cut.fingerprint).decode()]).encode())
+                    if storage.should_flush() or len(lines) >= _MOST_NOTED:
+                        self._write_note(lines)
+                self._write_note(lines)
+        finally:
+            storage.discard()
+
+    def _stored(self, cut: Cut, identifier: TrackIdentifier) -> Track:
+        track = cut.track
+        if track.state == ARCHIVE:
+            return replace(track, members=self._found.count_from(track.unit))
+        if cut.folder is None:
+            return track
+        if same := identifier.with_samples_of(track, self._found.first_with_segments(track.content)):
+            shutil.rmtree(cut.folder)
+            return replace(track, segments=same.segments)
+        return self._storage.put(track, cut.folder)

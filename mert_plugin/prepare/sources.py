@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from mert_plugin.core.files import writing_to
-from mert_plugin.core.parallel import batches, in_threads
+from mert_plugin.core.parallel import in_threads
 from mert_plugin.core.stores import Store, store_at
 from mert_plugin.core.urls import Location
-from mert_plugin.data.catalog import Database, from_blob, names_under, slot_of, to_blob, to_text
+from mert_plugin.data.catalog import SourceFiles
 from mert_plugin.data.generations import PACKS, RECORD
 from mert_plugin.prepare.archives import (
     MOST_MEMBER_BYTES,
@@ -41,9 +41,9 @@ from mert_plugin.prepare.library import (
     walk,
 )
 
-# The audio files and archives of a source, kept in a table so that a million of them cost no memory.
-
 _BATCH = 512
+_MOST_SIDECAR_BYTES = 1 << 20
+_REMOTE_READ_BYTES = 1 << 23  # files are read in order, and each request has its latency
 
 
 class SourceFile(NamedTuple):
@@ -59,27 +59,19 @@ def folder_of(source: Location) -> Location:
 
 
 class Listing:
-    """Fills the table `units`. Its positions count from 1, in the order of the slots of the record."""
+    """Finds the audio files and archives of a source, and keeps them in `files`."""
 
-    def __init__(self, source: Location, database: Database) -> None:
-        self.source, self.store, self._database = source, store_at(folder_of(source)), database
+    def __init__(self, source: Location, files: SourceFiles) -> None:
+        self.source, self.store, self.files = source, store_at(folder_of(source)), files
         self.others: Counter[str] = Counter()  # files that are not music, by suffix
-        database.run("CREATE TABLE skipped (name PRIMARY KEY, reason)")
-        database.run("CREATE TABLE files (unit, slot, stamp, real, is_link)")
-        self._corpora: list[str] = []
-        is_local_folder = isinstance(source, Path) and self.store.location == source
-        rows = self._local_files(Path(str(source))) if is_local_folder else self._listed_files()
-        database.connection.executemany("INSERT INTO files VALUES (?, ?, ?, ?, ?)", rows)
-        self._drop_links() if is_local_folder else self._drop_corpora()
-        database.run("CREATE TABLE units (position INTEGER PRIMARY KEY, unit, slot, stamp)")
-        database.run("INSERT INTO units (unit, slot, stamp) SELECT unit, slot, stamp FROM files ORDER BY slot, unit")
-        database.run("CREATE INDEX units_by_name ON units (slot, unit)")
-        database.run("DROP TABLE files")
-        self.count: int = database.value("SELECT count(*) FROM units")
-        self.has_corpus = bool(database.value("SELECT 1 FROM skipped WHERE reason = ?", SEGMENTS_OF_A_CORPUS))
-
-    def _skip(self, name: str, reason: str) -> None:
-        self._database.run("INSERT OR IGNORE INTO skipped VALUES (?, ?)", to_blob(name), reason)
+        if isinstance(source, Path) and self.store.location == source:
+            files.add(self._local_files(source))
+            files.drop_links()
+        else:
+            files.add(self._listed_files(corpora := []))
+            for folder in (corpus + name for corpus in corpora for name in (AUDIO_FOLDER, PACKS)):
+                files.drop_folder(folder, SEGMENTS_OF_A_CORPUS)
+        files.number()
 
     def _is_music(self, name: str) -> bool:
         base = name.rpartition("/")[2]
@@ -88,88 +80,52 @@ class Listing:
         self.others[kind_of(base)] += 1
         return False
 
-    def _local_files(self, folder: Path) -> Iterator[tuple[Any, ...]]:
-        for name, real, is_link in walk(folder, self._skip, skips_corpora=True):
+    def _local_files(self, folder: Path) -> Iterator[tuple[str, None, str, bool]]:
+        for name, real, is_link in walk(folder, self.files.skip, skips_corpora=True):
             if is_link and not (is_audio(name) or is_archive(name) or os.path.exists(real)):
-                self._skip(name, "unreadable: a link that leads nowhere")
+                self.files.skip(name, "unreadable: a link that leads nowhere")
             elif self._is_music(name):
-                yield to_blob(name), slot_of(name), None, to_blob(real), is_link
+                yield name, None, real, is_link
 
-    def _listed_files(self) -> Iterator[tuple[Any, ...]]:
+    def _listed_files(self, corpora: list[str]) -> Iterator[tuple[str, list[Any] | None, str, bool]]:
+        """Adds the folder of each corpus that it comes across to `corpora`."""
         is_folder = self.store.location == self.source
-        for name, size, version in (
-            self.store.list() if is_folder else filter(None, [self.store.stat(self.source.name)])
-        ):
+        entries = self.store.list() if is_folder else filter(None, [self.store.stat(self.source.name)])
+        for name, size, version in entries:
             *folders, base = name.split("/")
             if skipped := next(((n, why) for n, each in enumerate(folders) if (why := folder_to_skip(each))), None):
-                self._skip("/".join(folders[: skipped[0] + 1]), skipped[1])
+                self.files.skip("/".join(folders[: skipped[0] + 1]), skipped[1])
             elif self._is_music(name):
-                stamp = None if isinstance(self.source, Path) else to_text([size, version])
-                yield to_blob(name), slot_of(name), stamp, None, False
+                yield name, None if isinstance(self.source, Path) else [size, version], "", False
             elif base == RECORD:
-                self._corpora.append(name.removesuffix(RECORD))
+                corpora.append(name.removesuffix(RECORD))
 
-    def _drop_links(self) -> None:
-        """A file that has several names is read under the first that is not a link."""
-        database = self._database
-        if not database.value("SELECT 1 FROM files WHERE is_link LIMIT 1"):
-            return
-        database.run("CREATE INDEX files_by_path ON files (real, is_link, unit)")
-        first = "SELECT unit FROM files WHERE real = link.real ORDER BY is_link, unit LIMIT 1"
-        database.run(f"CREATE TABLE links AS SELECT unit, ({first}) AS first FROM files AS link WHERE is_link")
-        database.run("INSERT OR IGNORE INTO skipped SELECT unit, first FROM links WHERE unit != first")
-        database.run("DELETE FROM files WHERE unit IN (SELECT unit FROM links WHERE unit != first)")
+    def __getitem__(self, position: int) -> SourceFile:
+        ((name, stamp),) = self.files.at(range(position, position + 1))
+        return SourceFile(name, self._stamp_now(name) if stamp is None else stamp)
 
-    def _drop_corpora(self) -> None:
-        for folder in (corpus + name for corpus in self._corpora for name in (AUDIO_FOLDER, PACKS)):
-            inside = names_under(folder)
-            if self._database.run("DELETE FROM files WHERE unit > ? AND unit < ?", *inside).rowcount:
-                self._skip(folder, SEGMENTS_OF_A_CORPUS)
-
-    def skipped(self) -> Iterator[tuple[str, str]]:
-        """The files and folders that may have held music, each with the reason for leaving it out."""
-        for name, reason in self._database.run("SELECT name, reason FROM skipped ORDER BY name"):
-            yield from_blob(name), f"a link to {from_blob(reason)}" if isinstance(reason, bytes) else reason
-
-    def share(self, rank: int, ranks: int) -> range:
+    def share(self, rank: int = 0, ranks: int = 1) -> range:
         """The positions of a rank's files."""
-        return range(1 + self.count * rank // ranks, 1 + self.count * (rank + 1) // ranks)
+        return range(1 + self.files.count * rank // ranks, 1 + self.files.count * (rank + 1) // ranks)
 
     def add_stamps(self, positions: range, threads: int) -> None:
         """A remote listing has them already. On a disk each costs a request, so a rank asks only for its own."""
         if not isinstance(self.source, Path):
             return
 
-        def stamps(batch: list[tuple[int, bytes]]) -> list[tuple[str, int]]:
-            return [(to_text(self.stamp_now(from_blob(unit))), position) for position, unit in batch]
+        def stamps(batch: list[tuple[str, Any]]) -> list[list[Any]]:
+            return [self._stamp_now(name) for name, _ in batch]
 
-        sql = "SELECT position, unit FROM units WHERE position >= ? AND position < ?"
-        rows = (
-            row
-            for first in positions[::_BATCH]
-            for row in self._database.run(sql, first, min(first + _BATCH, positions.stop)).fetchall()
-        )
-        for stamped in in_threads(stamps, batches(rows, _BATCH), threads, ahead=2):
-            self._database.connection.executemany("UPDATE units SET stamp = ? WHERE position = ?", stamped)
+        ranges = [positions[first : first + _BATCH] for first in range(0, len(positions), _BATCH)]
+        for batch, own in zip(ranges, in_threads(stamps, map(self.files.at, ranges), threads, ahead=2)):
+            self.files.set_stamps(batch, own)
 
-    def stamp_now(self, name: str) -> list[Any]:
+    def _stamp_now(self, name: str) -> list[Any]:
         try:
             stat = os.stat(f"{self.store.location}/{name}")
         except OSError:
             return []
         return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-
-    def unit(self, position: int) -> SourceFile:
-        with self._database.lock:
-            name, stamp = self._database.run("SELECT unit, stamp FROM units WHERE position = ?", position).fetchone()
-        return SourceFile(from_blob(name), self.stamp_now(from_blob(name)) if stamp is None else json.loads(stamp))
-
-
-# From source files to single tracks. An archive is read in order, and is never unpacked.
-# Each member waits in a scratch file of its own while it is decoded, under a name that owes nothing to the archive.
-
-_MOST_SIDECAR_BYTES = 1 << 20
-_REMOTE_READ_BYTES = 1 << 23  # files are read in order, and each request has its latency
 
 
 @dataclass(frozen=True)
@@ -177,7 +133,7 @@ class Item:
     """One track to cut; or, with `is_archive`, the end of an archive."""
 
     source: str
-    unit: SourceFile
+    file: SourceFile
     copy: Path | None = None  # of a member
     problem: str = ""
     is_transient: bool = False  # the problem may be the disk's
@@ -186,23 +142,28 @@ class Item:
     others: dict[str, int] = field(default_factory=dict)  # the archive's members that are not audio, by suffix
 
 
-class Reader:
+class SourceReader:
+    """From source files to single tracks. An archive is read in order, and is never unpacked.
+
+    Each member waits in a scratch file of its own while it is decoded, under a name that owes nothing to the archive.
+    """
+
     def __init__(self, store: Store, scratch: Path, wants_artists: bool = False) -> None:
         self._store, self._scratch, self._wants_artists = store, scratch, wants_artists
 
-    def items(self, unit: SourceFile, is_done: Callable[[str], bool] = lambda source: False) -> Iterator[Item]:
+    def items(self, file: SourceFile, is_done: Callable[[str], bool] = lambda source: False) -> Iterator[Item]:
         """The members for which `is_done` holds are not read."""
-        if not is_archive(unit.name):
-            yield Item(unit.name, unit)
+        if not is_archive(file.name):
+            yield Item(file.name, file)
             return
-        end = Item(unit.name, unit, is_archive=True, others=(others := Counter[str]()))
+        end = Item(file.name, file, is_archive=True, others=(others := Counter[str]()))
         try:
-            with self._open(unit.name) as file:
-                artists = _artists(unit.name, file) if self._wants_artists else {}
-                for source, member, problem in _tracks(unit.name, _members(unit.name, file), others):
+            with self._open(file.name) as opened:
+                artists = _artists(file.name, opened) if self._wants_artists else {}
+                for source, member, problem in _tracks(file.name, _members(file.name, opened), others):
                     if not is_done(source):
                         artist = member.artist or next(filter(None, map(artists.get, _keys(member.name))), "")
-                        yield self._item(Item(source, unit, problem=problem, artist=artist), member)
+                        yield self._item(Item(source, file, problem=problem, artist=artist), member)
         except ArchiveError as error:
             end = replace(end, problem=str(error), is_transient=_is_the_disks(error))
         yield end

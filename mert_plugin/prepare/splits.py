@@ -8,19 +8,21 @@ import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from mert_plugin.config.task import SAMPLE_RATE_HZ
 from mert_plugin.core.errors import UserError
-from mert_plugin.data.catalog import IN_CORPUS, IN_MANIFESTS, Track, TrackTable, from_blob, to_blob
+from mert_plugin.data.catalog import Catalog
+from mert_plugin.data.tracks import IN_CORPUS, Track
 from mert_plugin.data.catalog_header import Cutting
-from mert_plugin.prepare.reconcile import Names
+from mert_plugin.prepare.reconcile import related_in_validation
+from mert_plugin.prepare.summary import Names
 
-VALID_SHARE = 0.05
-MOST_VALID_TRACKS = 200
+_VALID_SHARE = 0.05
+_MOST_VALID_TRACKS = 200
 _TRAIN, _VALID = 1, 2  # bits, so that a group can have both
 _BITS = {"": 0, "train": _TRAIN, "valid": _VALID}
 # The names of a song's stems in MUSDB and MedleyDB.
@@ -29,8 +31,6 @@ _STEM_ENDING = re.compile(r"(?<=[^/])[._ -]+(mix|mixture|vocals|drums|bass|other
 _STEM_FOLDERS = re.compile(r"(?i)(^|/)(mixtures|sources)/")  # DSD100 has a folder for each song under both
 _MOST_STEMS = 64
 _SPARE_TRACKS = 3  # that new music may always add to validation
-
-Pairs = Callable[[], Sequence[tuple[int, int]]]
 
 
 @dataclass(frozen=True)
@@ -54,20 +54,16 @@ class Grouping:
         return " ".join((artist or "").casefold().split()) if self.is_given else ""
 
 
-def assign_splits(
-    tracks: TrackTable, grouping: Grouping, is_new_grouping: bool = False, related_in_validation: Pairs = list
-) -> Names:
+def assign_splits(catalog: Catalog, grouping: Grouping, related: np.ndarray) -> Names:
     """Gives a split to each track that has none, and returns those that had to leave validation.
 
-    Tracks share a split if they are `related`, or have one stem or group.
+    Tracks share a split if they have one stem or group, or are `related`, which is what `find_copies` returns.
     """
-    _keep_groups_whole(tracks, grouping, is_new_grouping)
-    withdrawn = Names()
-    if tracks.first(f"{IN_MANIFESTS} AND split = ''") or tracks.database.value("SELECT 1 FROM related LIMIT 1"):
-        withdrawn = _assign(tracks, grouping, related_in_validation)
-    for copy in tracks.each(f"{IN_CORPUS} AND omitted = 'copy' AND split != 'train'"):
-        if original := tracks.first(f"content = ? AND {IN_CORPUS} AND split != ''", copy.copy_of):
-            tracks.update(copy, split=original.split)
+    _keep_groups_whole(catalog, grouping)
+    withdrawn = _assign(catalog, grouping, related) if len(related) or catalog.has_any_in_manifests("") else Names()
+    for copy in (copy for copy in catalog.omitted_as("copy") if copy.split != "train"):
+        if split := next((each.split for each in catalog.with_content(copy.copy_of, *IN_CORPUS) if each.split), None):
+            catalog.update(copy, split=split)
     return withdrawn
 
 
@@ -76,15 +72,15 @@ def _folders(source: str) -> Iterator[str]:
     return (source[: slash.start()] for slash in re.finditer("/", source))
 
 
-def _default_groups(tracks: TrackTable) -> Callable[[str], str]:
+def _default_groups(catalog: Catalog) -> Callable[[str], str]:
     """A track's group is the largest folder around it that fits into validation, or that holds the stems of a song."""
     sizes, songs, total = Counter[str](), set(), 0
-    for (name,) in tracks.database.run(f"SELECT source FROM tracks WHERE {IN_MANIFESTS}"):
-        sizes.update(_folders(source := from_blob(name)))
+    for source in catalog.sources_in_manifests():
+        sizes.update(_folders(source))
         folder, _, base = source.rpartition("/")
         songs |= {folder} if _STEM_NAME.fullmatch(base) else set()
         total += 1
-    most = min(MOST_VALID_TRACKS, VALID_SHARE * total)
+    most = min(_MOST_VALID_TRACKS, _VALID_SHARE * total)
     groups = {folder for folder, size in sizes.items() if size <= most or (folder in songs and size <= _MOST_STEMS)}
 
     def group(source: str) -> str:
@@ -95,33 +91,33 @@ def _default_groups(tracks: TrackTable) -> Callable[[str], str]:
     return group
 
 
-def _keys(tracks: TrackTable, grouping: Grouping) -> np.ndarray:
+def _keys(catalog: Catalog, grouping: Grouping) -> np.ndarray:
     """[tracks in the manifests, 4]: the id, the split, and numbers that stand for the stem and the group."""
-    by_default = (lambda source: "") if grouping.text else _default_groups(tracks)
+    by_default = (lambda source: "") if grouping.text else _default_groups(catalog)
 
-    def row(number: int, split: str, name: bytes, artist: str | None) -> tuple[int, int, int, int]:
-        stem = hash(_STEM_ENDING.sub("", os.path.splitext(source := from_blob(name))[0].casefold()))
+    def row(number: int, split: str, source: str, artist: str | None) -> tuple[int, int, int, int]:
+        stem = hash(_STEM_ENDING.sub("", os.path.splitext(source)[0].casefold()))
         group = grouping.group(source, artist) or by_default(source)
         return number, _BITS[split], stem, hash((group,)) if group else stem
 
-    rows = tracks.database.run(f"SELECT id, split, source, artist FROM tracks WHERE {IN_MANIFESTS} ORDER BY id")
-    return np.fromiter((row(*each) for each in rows), np.dtype((np.int64, 4)))
+    return np.fromiter((row(*each) for each in catalog.splits_in_manifests()), np.dtype((np.int64, 4)))
 
 
-def _keep_groups_whole(tracks: TrackTable, grouping: Grouping, is_new_grouping: bool) -> None:
+def _keep_groups_whole(catalog: Catalog, grouping: Grouping) -> None:
     """A track that is moved or retagged into a group of the other split is left out while it stays there."""
-    for track in tracks.each(f"{IN_CORPUS} AND omitted = 'group'"):
-        tracks.update(track, omitted="", reason="")
-    if not grouping.is_given or not tracks.first(IN_MANIFESTS):
+    for track in catalog.omitted_as("group"):
+        catalog.update(track, omitted="", reason="")
+    if not grouping.is_given or not catalog.has_any_in_manifests():
         return
-    ids, splits, stems, groups = _keys(tracks, grouping).T
+    is_new_grouping = grouping.text != catalog.header.group_by
+    ids, splits, stems, groups = _keys(catalog, grouping).T
     if is_new_grouping and (groups == stems).all():
         what = "has an artist tag" if grouping.text == "artist" else "lies in a subfolder"
         raise UserError(f"--group-by {grouping.text} has nothing to go by: no track {what}. Group in another way.")
     is_grouped, groups = groups != stems, np.unique(groups, return_inverse=True)[1]
     train, valid = (np.bincount(groups, is_grouped & (splits == bit))[groups] for bit in (_TRAIN, _VALID))
     outnumbered = np.where(splits == _VALID, train > valid, (splits == _TRAIN) & is_grouped & (valid >= train))
-    misplaced = (track for number in ids[outnumbered & is_grouped].tolist() for track in tracks.all("id = ?", number))
+    misplaced = (catalog[number] for number in ids[outnumbered & is_grouped].tolist())
     if is_new_grouping and (names := Names.of(track.source for track in misplaced)).count:
         raise UserError(
             f"--group-by {grouping.text} does not fit this corpus: some groups already have tracks in both splits "
@@ -129,12 +125,12 @@ def _keep_groups_whole(tracks: TrackTable, grouping: Grouping, is_new_grouping: 
         )
     for track in misplaced:
         group = grouping.group(track.source, track.artist)
-        tracks.update(track, omitted="group", reason=f"its group, {group}, is in the other split")
+        catalog.update(track, omitted="group", reason=f"its group, {group}, is in the other split")
 
 
-def _assign(tracks: TrackTable, grouping: Grouping, related_in_validation: Pairs) -> Names:
+def _assign(catalog: Catalog, grouping: Grouping, related: np.ndarray) -> Names:
     """Join the new and the validation tracks into components, each of which gets one split."""
-    ids, splits, stems, groups = _keys(tracks, grouping).T
+    ids, splits, stems, groups = _keys(catalog, grouping).T
     stems, groups = (np.unique(keys, return_inverse=True)[1] for keys in (stems, groups))
     total, is_open = int(stems.max(initial=0)) + 1, splits != _TRAIN
     open_ids, is_valid, count = ids[is_open], splits[is_open] == _VALID, int(is_open.sum())
@@ -148,18 +144,15 @@ def _assign(tracks: TrackTable, grouping: Grouping, related_in_validation: Pairs
         tied |= _TRAIN * (in_training & ~is_valid)
         _, first, same = np.unique(keys[is_open], return_index=True, return_inverse=True)
         pairs.append(np.column_stack([np.arange(count), first[same]])[~in_training])
-    both_ways = "SELECT id, other FROM related UNION ALL SELECT other, id FROM related"
-    rows = tracks.database.run(
-        f"SELECT pair.id, other, split FROM ({both_ways}) AS pair JOIN tracks ON tracks.id = other"
-    )
-    related = np.fromiter(((one, other, _BITS[split]) for one, other, split in rows), np.dtype((np.int64, 3)))
-    related = related[np.isin(related[:, 0], open_ids)]
-    np.bitwise_or.at(tied, np.searchsorted(open_ids, related[:, 0]), related[:, 2])
-    pairs.append(np.searchsorted(open_ids, related[np.isin(related[:, 1], open_ids), :2]))
+    ties = np.concatenate([related[:, [0, 1]], related[:, [1, 0]]])
+    ties = ties[np.isin(ties[:, 0], open_ids)]
+    other_splits = np.fromiter((_BITS[catalog[int(other)].split] for other in ties[:, 1]), np.int64)
+    np.bitwise_or.at(tied, np.searchsorted(open_ids, ties[:, 0]), other_splits)
+    pairs.append(np.searchsorted(open_ids, ties[np.isin(ties[:, 1], open_ids)]))
     tied |= _VALID * is_valid
 
     def track_at(position: int) -> Track:
-        return tracks.all("id = ?", int(open_ids[position]))[0]
+        return catalog[int(open_ids[position])]
 
     def joined() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The component of each track; and the splits that each component is tied to, and its size."""
@@ -168,24 +161,24 @@ def _assign(tracks: TrackTable, grouping: Grouping, related_in_validation: Pairs
         sizes = np.bincount(component[np.unique(stems[is_open], return_index=True)[1]], minlength=len(chosen))
         return component, chosen, sizes
 
-    share = min(MOST_VALID_TRACKS, max(1, round(VALID_SHARE * total)))
+    share = min(_MOST_VALID_TRACKS, max(1, round(_VALID_SHARE * total)))
     component, chosen, sizes = joined()
-    is_drawn = ~is_valid & np.isin(open_ids, related[:, 0])
+    is_drawn = ~is_valid & np.isin(open_ids, ties[:, 0])
     if (is_crowded := _crowded(component, chosen, sizes, is_drawn, share)).any() or (chosen == _TRAIN | _VALID).any():
-        pairs.append(np.searchsorted(open_ids, np.array(related_in_validation(), np.int64).reshape(-1, 2)))
+        pairs.append(np.searchsorted(open_ids, np.array(related_in_validation(catalog), np.int64).reshape(-1, 2)))
         tied |= _TRAIN * is_crowded[component]
         component, chosen, sizes = joined()
     leaving = [track_at(position) for position in np.flatnonzero(is_valid & (chosen[component] != _VALID)).tolist()]
     withdrawn = Names.of(track.source for track in leaving)
-    if sum(_withdraw(tracks, track) for track in leaving):
-        _assign(tracks, grouping, related_in_validation)  # without what was left out, which ties nothing any more
+    if left_out := [track.id for track in leaving if _withdraw(catalog, track, related)]:
+        _assign(catalog, grouping, related[~np.isin(related[:, 1], left_out)])  # those tie nothing any more
         return withdrawn
 
-    preference = _preferences(tracks, track_at, component, chosen)
+    preference = _preferences(catalog, track_at, component, chosen)
     has_training = not is_open.all() or bool((chosen & _TRAIN).any())
     _fill_validation(chosen, sizes, preference, share, has_training)
     for position in np.flatnonzero(~is_valid).tolist():
-        tracks.update(track_at(position), split="valid" if chosen[component[position]] == _VALID else "train")
+        catalog.update(track_at(position), split="valid" if chosen[component[position]] == _VALID else "train")
     return withdrawn
 
 
@@ -201,17 +194,14 @@ def _crowded(
     return is_crowded
 
 
-def _withdraw(tracks: TrackTable, track: Track) -> bool:
+def _withdraw(catalog: Catalog, track: Track, related: np.ndarray) -> bool:
     """Move a validation track to training. Return True if it is left out instead, since a new track holds all of it."""
-    holder = tracks.first(
-        f"{IN_MANIFESTS} AND id IN (SELECT id FROM related WHERE other = ? AND holds_other)", track.id
-    )
-    if holder is None:
-        tracks.update(track, split="train")
+    holders = sorted(related[(related[:, 1] == track.id) & (related[:, 2] == 1), 0].tolist())
+    if (holder := next((catalog[number] for number in holders if catalog[number].is_in_manifests), None)) is None:
+        catalog.update(track, split="train")
         return False
-    tracks.database.run("DELETE FROM related WHERE other = ?", track.id)
-    for each in [track, *tracks.all(f"copy_of = ? AND {IN_CORPUS} AND omitted != 'excluded'", track.content)]:
-        tracks.update(each, split="train", omitted="copy", copy_of=holder.content, reason=f"part of {holder.source}")
+    for each in [track, *catalog.copies_of(track)]:
+        catalog.update(each, split="train", omitted="copy", copy_of=holder.content, reason=f"part of {holder.source}")
     return True
 
 
@@ -240,7 +230,7 @@ def _components(pairs: np.ndarray, count: int) -> np.ndarray:
 
 
 def _preferences(
-    tracks: TrackTable, track_at: Callable[[int], Track], component: np.ndarray, chosen: np.ndarray
+    catalog: Catalog, track_at: Callable[[int], Track], component: np.ndarray, chosen: np.ndarray
 ) -> np.ndarray:
     """The order in which components go to validation: as good as random, but very short tracks come last.
 
@@ -251,8 +241,7 @@ def _preferences(
         if chosen[number]:
             continue
         track = track_at(position)
-        if earlier := tracks.first("source = ? AND split != '' ORDER BY id DESC", to_blob(track.source)):
-            chosen[number] = _BITS[earlier.split]
+        chosen[number] = _BITS[catalog.last_split_of(track.source)]
         is_short = max(samples for _, samples in track.segments) < Cutting.min_seconds * SAMPLE_RATE_HZ
         drawn = int.from_bytes(hashlib.sha256(os.fsencode(track.source)).digest()[:7], "big")
         preference[number] = min(preference[number], is_short << 56 | drawn)
