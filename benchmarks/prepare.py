@@ -15,12 +15,12 @@ import soundfile
 from mert_plugin.core.parallel import RankInfo
 from mert_plugin.core.stores import store_at
 from mert_plugin.data import packs as writer
-from mert_plugin.data.catalog import ARCHIVE, COLUMNS, Catalog, Track, segment_name, to_blob
+from mert_plugin.data.catalog import COLUMNS, Catalog
 from mert_plugin.data.catalog_header import Header
 from mert_plugin.data.generations import Generation, Pack, publish
+from mert_plugin.data.tracks import ARCHIVE, Track, segment_name
 from mert_plugin.dsp.fingerprints import Fingerprinter
-from mert_plugin.prepare.pipeline import build_corpus
-from mert_plugin.prepare.settings import Settings
+from mert_plugin.prepare.pipeline import Settings, build_corpus
 
 RATE_HZ = 24_000
 TRACK_SEGMENTS, TRACK_KEYS, PACK_TRACKS, SHARD_TRACKS = 19, 90, 60, 1000  # 90 keys are those of a 3-minute song
@@ -61,39 +61,39 @@ def count_files(folder: Path, segments: int) -> None:
 
 
 def write_synthetic_corpus(music: Path, data: Path, count: int, scratch: Path) -> None:
-    """A packed corpus of `count` tracks from tar shards. Its record is real, and its packs and shards are empty."""
+    """A packed corpus of `count` tracks from tar shards. Its catalog is real, and its packs and shards are empty."""
     rng, packs, store = np.random.default_rng(0), [], store_at(data)
     (data / "packs").mkdir(parents=True)
     music.mkdir()
-    with closing(Catalog(store, Header(), scratch)) as record:
+    with closing(Catalog(store, Header(), scratch)) as catalog:
         for first in range(0, count, SHARD_TRACKS):
             (shard := music / f"{first:08d}.tar").touch()
             stamp, members = [0, shard.stat().st_mtime_ns, shard.stat().st_ctime_ns], min(SHARD_TRACKS, count - first)
-            pointer = record.sounds.add("0" * 16, b"0", rng.integers(1 << 46, size=TRACK_KEYS * members))
+            pointer = catalog.fingerprints.add("0" * 16, b"0", rng.integers(1 << 46, size=TRACK_KEYS * members))
             common = {"cutting": [30.0, 3.0], "unit": shard.name}
-            record.tracks.insert(Track(shard.name, stamp, state=ARCHIVE, members=members, **common))
+            catalog.insert(Track(shard.name, stamp, state=ARCHIVE, members=members, **common))
             for start in range(first, first + members, PACK_TRACKS):
                 packs.append(pack := Pack(f"{start:032x}", 0, PACK_TRACKS * TRACK_SEGMENTS, 0, 0))
                 (data / pack.file).touch()
                 segments = [[segment_name(pack.file, n, "flac"), 30 * RATE_HZ] for n in range(TRACK_SEGMENTS)]
                 split = "valid" if 0 < start <= 200 else "train"
                 track = Track("", stamp, segments, codec="flac", fingerprint=pointer, split=split, **common)
-                _insert_copies(record, track, min(PACK_TRACKS, first + members - start))
-        record.sounds.flush()
-        header = record.save(Header(str(music)))
-        record.files.upload(header.files())
+                _insert_copies(catalog, track, min(PACK_TRACKS, first + members - start))
+        catalog.fingerprints.flush()
+        header = catalog.save(Header(str(music)))
+        catalog.files.upload(header.files())
     publish(store, Generation(packs=packs, record=header.as_json()))
 
 
-def _insert_copies(record: Catalog, track: Track, count: int) -> None:
+def _insert_copies(catalog: Catalog, track: Track, count: int) -> None:
     """In SQL, which is quicker. Each copy gets a random name and random digests."""
-    template = record.tracks.insert(track)
+    template = catalog.insert(track)
     own = {"content": "lower(hex(randomblob(8)))", "file": "lower(hex(randomblob(16)))"}
     own["source"] = "CAST(? || '/' || hex(randomblob(12)) || '.mp3' AS BLOB)"
     values, numbers = ", ".join(own.get(name, name) for name in COLUMNS), f"json_each('{[0] * count}')"
     sql = f"INSERT INTO tracks ({', '.join(COLUMNS)}) SELECT {values} FROM tracks, {numbers} WHERE tracks.id = ?"
-    record.database.run(sql, to_blob(track.unit), template.id)
-    record.tracks.delete(template)
+    catalog.database.run(sql, track.unit.encode(), template.id)
+    catalog.delete(template)
 
 
 def add_one_track(folder: Path, count: int) -> None:

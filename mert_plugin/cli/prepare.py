@@ -15,9 +15,9 @@ from mert_plugin.core.commands import table
 from mert_plugin.core.errors import UserError
 from mert_plugin.core.parallel import RankInfo
 from mert_plugin.core.urls import location
-from mert_plugin.data.tracks import CODEC_SUFFIXES
 from mert_plugin.data.catalog_header import Cutting
 from mert_plugin.data.layout import labels_override
+from mert_plugin.data.tracks import CODEC_SUFFIXES
 from mert_plugin.teachers import CORPUS_TEACHERS, TeacherModel, is_known, teacher_class
 
 if TYPE_CHECKING:

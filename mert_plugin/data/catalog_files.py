@@ -1,4 +1,4 @@
-"""The files of a catalog, and its fingerprints. No file ever changes, so they need no locks and may lie in any store."""
+"""The files of a catalog, and its fingerprints. They never change, so they need no locks and may lie in any store."""
 
 import hashlib
 import shutil

@@ -17,7 +17,16 @@ from pathlib import Path
 
 from mert_plugin.config.task import teacher_name
 from mert_plugin.core.errors import UserError
-from mert_plugin.core.files import locked, partial_name, read_json, remove_partials, sync_disk, whole_file, write_json, writing_to
+from mert_plugin.core.files import (
+    locked,
+    partial_name,
+    read_json,
+    remove_partials,
+    sync_disk,
+    whole_file,
+    write_json,
+    writing_to,
+)
 from mert_plugin.core.stores import store_at
 from mert_plugin.core.urls import Location
 from mert_plugin.data.catalog_header import Published, read_published

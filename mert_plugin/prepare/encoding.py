@@ -47,7 +47,9 @@ FIT_CLIPS = 2000
 PIECE_SAMPLES = 60 * SAMPLE_RATE_HZ  # a longer clip is labelled piece by piece
 
 
-def load_teacher(home: Path, name: str, model: TeacherModel | None, training: TrainingClips, share: RankInfo) -> Teacher:
+def load_teacher(
+    home: Path, name: str, model: TeacherModel | None, training: TrainingClips, share: RankInfo
+) -> Teacher:
     """Fits the teacher, unless `home` has it under `teachers/` already."""
     if not training.count:
         raise UserError(f"{home} has no train.tsv with clips. Run `mert prepare SOURCE DATA` first.")

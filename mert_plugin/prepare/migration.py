@@ -11,8 +11,8 @@ from mert_plugin.config.task import SAMPLE_RATE_HZ
 from mert_plugin.core.errors import UserError
 from mert_plugin.core.files import read_json
 from mert_plugin.data.catalog import Catalog
-from mert_plugin.data.tracks import CODEC_SUFFIXES, DUPLICATE, FORMER, MISSING, PRESENT, REPLACED, UNUSABLE, Track
 from mert_plugin.data.catalog_header import Cutting, Header, Published, damaged_header, parse_header
+from mert_plugin.data.tracks import CODEC_SUFFIXES, DUPLICATE, FORMER, MISSING, PRESENT, REPLACED, UNUSABLE, Track
 from mert_plugin.data.unpacked import Manifest
 from mert_plugin.prepare.destination import Destination
 from mert_plugin.prepare.library import AUDIO_FOLDER

@@ -240,7 +240,8 @@ class PackStorage(Storage):
         def clip(row: int) -> _PackedClip:
             track = index[position := int(np.searchsorted(ends, row, "right"))]
             reader = self._reader(self._packs[track["pack"]].file)
-            return _PackedClip(reader, reader.row(int(track["first"]) + int(track["count"]) + row - int(ends[position])))
+            number = int(track["first"]) + row - int(ends[position]) + int(track["count"])
+            return _PackedClip(reader, reader.row(number))
 
         training = TrainingClips(int(ends[-1]), clip)
         self._labellings.append(
@@ -362,9 +363,10 @@ class _EarlierLabels:
         for split in ("train", "valid") if labels else ():
             manifest, lines = Manifest(layout.manifest(split)), {}
             for label in labels:
-                lines[label] = text_labels(layout.labels(split, label), manifest, symbols[label], layout.dictionary(label))
+                file = layout.labels(split, label)
+                lines[label] = text_labels(file, manifest, symbols[label], layout.dictionary(label))
                 if (lines[label].counts != -(-manifest.samples // CORPUS_HOP_SAMPLES)).any():
-                    raise _edited(lines[label].path)
+                    raise _edited(file)
             folders = np.fromiter((hash(os.path.dirname(manifest.name(n))) for n in range(len(manifest))), np.int64)
             self._text.append((manifest, lines, *np.unique(folders, return_index=True)))
 

@@ -165,8 +165,8 @@ class _Pipeline:
             teachers = dict.fromkeys([*self.teachers, *storage.arrange(header, prune), *destination.teachers()])
             labellings = [self._label(storage.labelling(name)) for name in teachers]
 
-            report = destination.new_scratch() / REPORT
-            summary = Summary(catalog, changes, scan.listing.others if scan else None, header.group_by == "artist", report)
+            report, others = destination.new_scratch() / REPORT, scan.listing.others if scan else None
+            summary = Summary(catalog, changes, others, header.group_by == "artist", report)
             self._publish(pending, report if scan else None)
             longest = {split: samples for split in ("train", "valid") if (samples := catalog.longest_segment(split))}
         return Prepared(summary, [labelling.counts for labelling in labellings], header.shards, longest)
@@ -217,7 +217,7 @@ class _Pipeline:
         if not destination.share_teacher(name):
             teacher = load_teacher(home, name, model, labelling.training, self.share)
         labelling.begin(teacher.identity, teacher.codebooks)
-        for rank in self.share.turns():  # our own share first; then we wait for the others', or do those of absent ranks
+        for rank in self.share.turns():  # our own share; then we wait for the others', or do those of absent ranks
             with destination.lock(f"{name}-{rank}"):
                 labelling.write(rank, functools.partial(encoded, teacher, share=self.share))
         labelling.end()

@@ -264,17 +264,20 @@ class Scan:
             self._found.delete(own)
         return False
 
+    def _items(self, reader: SourceReader) -> Iterator[Item]:
+        for file in (self.listing[position] for position in self.pending):
+            if not self._is_complete(file.name):
+                yield from reader.items(file, self._is_done)
+
     def cut(self, work: Path) -> None:
         """`work` is an empty folder, from which files can be renamed into a local corpus."""
         settings, storage, lines = self._settings, self._storage, list[bytes]()
         reader = SourceReader(self.listing.store, self._destination.new_scratch(), settings.group_by == "artist")
         identifier = TrackIdentifier(self._catalog, settings, reader, storage.is_whole, work)
-        files = (self.listing[position] for position in self.pending)
-        items = (item for file in files if not self._is_complete(file.name) for item in reader.items(file, self._is_done))
         try:
             with (
                 tqdm(desc="Cutting", total=len(self.pending), unit="file", mininterval=1, delay=1) as bar,
-                closing(in_threads(identifier.identify, items, self._share.threads, ahead=4)) as cuts,
+                closing(in_threads(identifier.identify, self._items(reader), self._share.threads, ahead=4)) as cuts,
             ):
                 for cut in cuts:
                     self._found.add(track := self._stored(cut, identifier), cut.fingerprint)

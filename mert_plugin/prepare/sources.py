@@ -68,7 +68,8 @@ class Listing:
             files.add(self._local_files(source))
             files.drop_links()
         else:
-            files.add(self._listed_files(corpora := []))
+            corpora: list[str] = []
+            files.add(self._listed_files(corpora))
             for folder in (corpus + name for corpus in corpora for name in (AUDIO_FOLDER, PACKS)):
                 files.drop_folder(folder, SEGMENTS_OF_A_CORPUS)
         files.number()

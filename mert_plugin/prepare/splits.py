@@ -16,8 +16,8 @@ import numpy as np
 from mert_plugin.config.task import SAMPLE_RATE_HZ
 from mert_plugin.core.errors import UserError
 from mert_plugin.data.catalog import Catalog
-from mert_plugin.data.tracks import IN_CORPUS, Track
 from mert_plugin.data.catalog_header import Cutting
+from mert_plugin.data.tracks import IN_CORPUS, Track
 from mert_plugin.prepare.reconcile import related_in_validation
 from mert_plugin.prepare.summary import Names
 

@@ -119,7 +119,7 @@ class Storage(ABC):
 
     @abstractmethod
     def arrange(self, settings: Header, prune: bool) -> Iterable[str]:
-        """Lays out the splits, now that the catalog is final. Returns the names of the teachers that it has labels of."""
+        """Lays out the splits, now that the catalog is final. Returns the teachers whose labels it holds."""
 
     @abstractmethod
     def labelling(self, teacher: str) -> Labelling:

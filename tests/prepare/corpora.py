@@ -22,7 +22,7 @@ import soundfile
 from mert_plugin.cli.main import main
 from mert_plugin.core.stores import RemoteStore, store_at
 from mert_plugin.data.catalog import Catalog
-from mert_plugin.data.catalog_header import parse_header, read_published
+from mert_plugin.data.catalog_header import Header, parse_header, read_published
 from mert_plugin.data.generations import read_generation
 from mert_plugin.dsp.synthesis import synthesise
 from mert_plugin.prepare import destination
@@ -119,22 +119,26 @@ def _packed_clips(store, generation, pack):
     return [Clip(samples, {n: labels[n][row].tolist() for n in labels}) for row, samples in enumerate(audio)]
 
 
-def recorded_tracks(data, condition="1"):
+def cataloged_tracks(data, *states):
     store = store_at(data)
     header = parse_header(read_published(store).stored, store)
-    with tempfile.TemporaryDirectory() as scratch, closing(Catalog(store, header, Path(scratch))) as record:
-        record.load_all()
-        return list(record.tracks.each(condition))
+    with tempfile.TemporaryDirectory() as scratch, closing(Catalog(store, header, Path(scratch))) as catalog:
+        catalog.load_all()
+        return list(catalog.tracks(*states))
+
+
+def empty_catalog(folder):
+    return Catalog(store_at(folder), Header(), folder / "scratch")
 
 
 def splits_of(data):
     """The split of each track that is in the manifests, by its name."""
-    return {track.source: track.split for track in recorded_tracks(data) if track.is_in_manifests}
+    return {track.source: track.split for track in cataloged_tracks(data) if track.is_in_manifests}
 
 
 def downgrade_to_format_2(data):
-    """Rewrites the record of a new corpus as format 2 had it, and returns that."""
-    header, tracks = json.loads((data / "corpus.json").read_text()), recorded_tracks(data)
+    """Rewrites the catalog of a new corpus as format 2 had it, and returns that."""
+    header, tracks = json.loads((data / "corpus.json").read_text()), cataloged_tracks(data)
     fields = ("source", "stamp", "segments", "silent_segments", "content", "left_out", "file", "cutting", "damage")
     stored = {
         **{key: header[key] for key in ("music", "cutting", "shards")},

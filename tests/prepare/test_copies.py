@@ -13,7 +13,7 @@ from mert_plugin.core.files import file_digest
 from mert_plugin.data.catalog import open_record
 from mert_plugin.dsp import fingerprints
 from mert_plugin.dsp.fingerprints import fingerprint_of
-from mert_plugin.prepare import pending
+from mert_plugin.prepare import pipeline
 from tests.helpers import files_of, mert, prepare, tone
 from tests.prepare.corpora import clips_of, downgrade_to_format_2, other_version, song, splits_of, write_song
 
@@ -102,7 +102,7 @@ def test_copies_in_both_splits_of_an_older_corpus_are_named_and_go_with_prune(mu
     (held_out,) = numbers_in(data, "valid")
     write_song(music / "twin.wav", song(held_out) / 2)
     with monkeypatch.context() as patch:  # as the releases of format 2 did
-        patch.setattr(pending, "find_copies", lambda record, prune, rechecks: None)
+        patch.setattr(pipeline, "find_copies", lambda *_, rechecks: np.zeros((0, 3), np.int64))
         prepare(capsys, music, data)
     before, splits = clips_of(data), splits_of(data)
     downgrade_to_format_2(data)
@@ -189,19 +189,20 @@ def test_the_copy_of_a_clip_that_leaves_validation_stays_out(tmp_path, capsys):
     assert clips_of(data) == before and not any(name.endswith("mp3") for name in splits_of(data))
 
 
-def test_the_reader_finds_a_track_and_its_rows_by_sound_or_by_digest(music, data):
+def test_the_reader_finds_a_track_by_sound_or_by_digest(music, data):
     clips = clips_of(data)
-    with open_record(data) as record:
+    with open_record(data) as reader:
         for number in range(SONGS):
-            ((track, match),) = record.find(fingerprint_of([song(number) / 2], 24000))
+            (((track, match),),) = reader.find_all([fingerprint_of([song(number) / 2], 24000)])
             assert track.source == f"{number}.flac" and match.is_copy
-            assert record.with_digest(file_digest(music / track.source)) == [track]
-            stored = b"".join(clips[track.split][row].samples for row in record.rows(track))
+            assert reader.with_digest(file_digest(music / track.source)) == [track]
+            first = 3 * list(reader.tracks(track.split)).index(track)
+            stored = b"".join(clip.samples for clip in clips[track.split][first : first + 3])
             np.testing.assert_allclose(np.frombuffer(stored, np.int16) / 32768, song(number), atol=1e-4)
-        assert record.find(fingerprint_of([song(10)], 24000)) == []
+        assert reader.find_all([fingerprint_of([song(10)], 24000)]) == [[]]
     downgrade_to_format_2(data)
-    with open_record(data) as record:
-        assert record is None
+    with open_record(data) as reader:
+        assert reader is None
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from mert_plugin.data.catalog import Track
 from mert_plugin.data.catalog_header import Cutting
+from mert_plugin.data.tracks import Track
 from mert_plugin.dsp.decoding import Damage, decode, windows
 from mert_plugin.prepare.library import find_audio
 from mert_plugin.prepare.scan import Cutter

@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 import soundfile
 
-from mert_plugin.data.catalog import Database
 from mert_plugin.dsp.decoding import Damage, DecodeError, decode, resampled, soundfile_blocks
 from mert_plugin.prepare import scan
 from mert_plugin.prepare.sources import Listing
 from tests.helpers import mert, shared, tone
-from tests.prepare.corpora import downgrade_to_format_2, recorded_tracks
+from tests.prepare.corpora import cataloged_tracks, downgrade_to_format_2, empty_catalog
 from tests.prepare.test_decode import decoded, rising, write_with_av
 
 
@@ -156,9 +155,9 @@ def test_a_video_without_sound_says_so(tmp_path):
 
 
 def test_recycle_bins_are_passed_over(tmp_path):
-    listing = Listing(shared("inputs") / "recycle_bins", Database(tmp_path / "scratch"))
-    assert sorted(listing.unit(n).name for n in listing.share(0, 1)) == ["album/01.flac", "album/02.flac"]
-    assert len(list(listing.skipped())) == 4
+    listing = Listing(shared("inputs") / "recycle_bins", empty_catalog(tmp_path).source_files)
+    assert sorted(listing[n].name for n in listing.share()) == ["album/01.flac", "album/02.flac"]
+    assert len(list(listing.files.skipped())) == 4
 
 
 def test_tracks_that_libsndfile_cut_keep_their_identity_and_side(tmp_path, capsys, monkeypatch):
@@ -183,7 +182,7 @@ def test_tracks_that_libsndfile_cut_keep_their_identity_and_side(tmp_path, capsy
             file.write(b"TAG".ljust(128, b" "))
     status, printed = mert(capsys, "prepare", music, data)
     assert status == 0 and "1 added, 2 moved, 0 changed, 0 missing" in printed
-    kept = [track for track in recorded_tracks(data, "state = 'present'") if track.source != "padded.wav"]
+    kept = [track for track in cataloged_tracks(data, "present") if track.source != "padded.wav"]
     assert sorted((track.segments, track.split) for track in kept) == sorted(
         (track["segments"], before["sides"][track["content"]]) for track in before["tracks"]
     )

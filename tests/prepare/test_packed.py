@@ -11,7 +11,7 @@ from mert_plugin.core.stores import store_at
 from mert_plugin.core.urls import location
 from mert_plugin.data import packs
 from mert_plugin.data.generations import read_generation, reading
-from mert_plugin.prepare import pipeline as building
+from mert_plugin.prepare.packed import PackStorage
 from mert_plugin.prepare.scan import Cutter
 from tests.helpers import files_of, mert, prepare
 from tests.prepare.corpora import (
@@ -172,14 +172,14 @@ def test_the_tracks_of_a_lost_pack_are_cut_again(music, unpacked, place, capsys)
 def test_of_two_writers_one_is_told_to_run_again_and_its_work_is_kept(music, place, capsys, monkeypatch):
     prepare(capsys, music, place, *OPTIONS, "--pack")
     write_piece(music / "7.wav", 7)
-    publish = building.publish_packed
+    arrange = PackStorage.arrange
 
     def after_another(*arguments):
-        monkeypatch.setattr(building, "publish_packed", publish)
+        monkeypatch.setattr(PackStorage, "arrange", arrange)
         prepare(capsys, music, place, "--shards=2")
-        return publish(*arguments)
+        return arrange(*arguments)
 
-    monkeypatch.setattr(building, "publish_packed", after_another)
+    monkeypatch.setattr(PackStorage, "arrange", after_another)
     status, printed = mert(capsys, "prepare", music, place, "--shards=3")
     assert status == 2 and "has changed" in printed and read_generation(store_at(place)).shards == 2
     monkeypatch.setattr(Cutter, "cut", None)

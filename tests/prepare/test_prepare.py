@@ -12,13 +12,13 @@ import soundfile
 
 from mert_plugin.core.files import sync_disk
 from mert_plugin.core.processes import free_port
-from mert_plugin.data.catalog import Database, Track, TrackTable
+from mert_plugin.data.tracks import Track
 from mert_plugin.dsp.synthesis import write_music
 from mert_plugin.prepare import destination
 from mert_plugin.prepare.scan import Scan
 from mert_plugin.prepare.splits import Grouping, assign_splits
 from tests.helpers import files_of, mert, prepare, tone
-from tests.prepare.corpora import splits_of, write_piece
+from tests.prepare.corpora import empty_catalog, splits_of, write_piece
 
 
 @pytest.fixture
@@ -87,13 +87,12 @@ def test_no_split_is_empty_and_new_tracks_move_none(tmp_path):
 
     def add(*sources):
         for source in sources:
-            tracks.insert(Track(source, [], [["x/00000.flac", 10**5]], unit=source, codec="flac"))
-        assign_splits(tracks, Grouping())
-        return {track.source: track.split for track in tracks.each("1")}
+            catalog.insert(Track(source, [], [["x/00000.flac", 10**5]], unit=source, codec="flac"))
+        assign_splits(catalog, Grouping(), related=np.zeros((0, 3), np.int64))
+        return {track.source: track.split for track in catalog.tracks()}
 
     for attempt in range(20):
-        tracks, splits = TrackTable(Database(tmp_path / str(attempt)), "tracks"), {}
-        tracks.database.run("CREATE TABLE related (id, other)")
+        catalog, splits = empty_catalog(tmp_path / str(attempt)), {}
         for count in (2, rng.randrange(5), rng.randrange(100)):
             before, splits = splits, add(*(f"{rng.random()}.mp3" for _ in range(count)))
             assert before.items() <= splits.items() and set(splits.values()) == {"train", "valid"}

@@ -23,9 +23,9 @@ from hypothesis import strategies as st
 
 from mert_plugin.core.stores import LocalStore, store_at
 from mert_plugin.prepare.archives import MOST_MEMBER_BYTES
-from mert_plugin.prepare.sources import Reader, SourceFile
+from mert_plugin.prepare.sources import SourceFile, SourceReader
 from tests.helpers import files_of, mert, prepare, shared, tone, web_server
-from tests.prepare.corpora import clips_of, recorded_tracks, splits_of
+from tests.prepare.corpora import cataloged_tracks, clips_of, splits_of
 
 SHORT = ("--segment=0.5", "--min-seconds=0.5")
 
@@ -68,7 +68,7 @@ def samples_of(*numbers):
 
 def reasons(data):
     with open(data / "left_out.csv") as file:
-        return {row["file"]: row["reason"] for row in csv.DictReader(file)}
+        return {row["file"]: row["reason"] for row in csv.DictSourceReader(file)}
 
 
 @pytest.fixture
@@ -108,10 +108,10 @@ def test_only_a_new_shard_is_opened(shards, tmp_path, capsys, monkeypatch):
 
 def test_tracks_that_move_into_other_shards_keep_their_segments_and_splits(shards, tmp_path, capsys):
     prepare(capsys, shards, data := tmp_path / "data", *SHORT)
-    before = {track.content: (track.segments, track.split) for track in recorded_tracks(data, "state = 'present'")}
+    before = {track.content: (track.segments, track.split) for track in cataloged_tracks(data, "present")}
     write_archive(tmp_path / "other/all.zip", tracks(*range(13)))
     assert "0 added, 13 moved, 0 changed, 0 missing" in prepare(capsys, tmp_path / "other", data)
-    assert {t.content: (t.segments, t.split) for t in recorded_tracks(data, "state = 'present'")} == before
+    assert {t.content: (t.segments, t.split) for t in cataloged_tracks(data, "present")} == before
 
 
 def test_a_member_that_leaves_its_shard_is_missing(shards, tmp_path, capsys):
@@ -189,7 +189,7 @@ def test_artists_come_from_a_webdatasets_json_files_and_from_a_tables_column(tmp
     table = pyarrow.table({"audio": [{"bytes": flac(4), "path": "4.flac"}], "artist": ["C"]})
     pyarrow.parquet.write_table(table, tmp_path / "music/b.parquet")
     assert "2 .json" in prepare(capsys, tmp_path / "music", tmp_path / "data", *SHORT, "--group-by=artist")
-    assert [track.artist for track in recorded_tracks(tmp_path / "data", "samples")] == ["A", "B", "", "C"]
+    assert [track.artist for track in cataloged_tracks(tmp_path / "data", "present")] == ["A", "B", "", "C"]
     assert len(splits_of(tmp_path / "data")) == 4
 
 
@@ -202,7 +202,7 @@ def test_a_damaged_archive_gives_reasons_and_never_an_exception(tmp_path, suffix
     @given(st.integers(0, len(whole)), st.binary(min_size=1, max_size=4), st.booleans())
     def check(position, junk, is_cut):
         path.write_bytes(whole[:position] + (b"" if is_cut else junk + whole[position + len(junk) :]))
-        items = list(Reader(store_at(tmp_path), tmp_path).items(SourceFile(path.name, [])))
+        items = list(SourceReader(store_at(tmp_path), tmp_path).items(SourceFile(path.name, [])))
         assert [item.is_archive for item in items] == [False] * (len(items) - 1) + [True]
         problems.update(item.problem.partition(":")[0] for item in items)
 
@@ -263,13 +263,13 @@ def test_json_files_may_lie_anywhere_and_share_only_a_key(tmp_path, capsys, suff
     assert "1 of 6 tracks have no artist" in prepare(
         capsys, tmp_path / "music", tmp_path / "data", *SHORT, "--group-by=artist"
     )
-    artists = {track.source.partition("/")[2]: track.artist for track in recorded_tracks(tmp_path / "data", "samples")}
+    artists = {track.source.partition("/")[2]: track.artist for track in cataloged_tracks(tmp_path / "data", "present")}
     assert artists == dict(zip(names, [*"ABCDE", ""]))
 
 
 def read_items(path):
     """The content or the problem of each member, by its name; and the archive's own item."""
-    *items, end = Reader(store_at(path.parent), path.parent).items(SourceFile(path.name, []))
+    *items, end = SourceReader(store_at(path.parent), path.parent).items(SourceFile(path.name, []))
     assert len({item.source for item in items}) == len(items)
     return {item.source: item.problem or item.copy.read_bytes() for item in items}, end
 

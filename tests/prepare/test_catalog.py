@@ -1,4 +1,4 @@
-"""The record of format 3: its parts, its index of fingerprints, and its frozen files."""
+"""The catalog: its parts, its index of fingerprints, and its frozen files."""
 
 import json
 import os
@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 
 from mert_plugin.core.parallel import RankInfo
 from mert_plugin.core.stores import store_at
-from mert_plugin.data import catalog
-from mert_plugin.data.catalog import CatalogFiles, Database, Track, TrackTable, open_record
+from mert_plugin.data import catalog, catalog_files
+from mert_plugin.data.catalog import Database, open_record
+from mert_plugin.data.catalog_files import CatalogFiles, FingerprintIndex
+from mert_plugin.data.tracks import Track
 from mert_plugin.dsp.fingerprints import fingerprint_of
 from mert_plugin.prepare.scan import Cutter
 from tests.helpers import ROOT, files_of, mert, prepare
-from tests.prepare.corpora import clips_of, splits_of, write_piece, write_song
+from tests.prepare.corpora import clips_of, empty_catalog, splits_of, write_piece, write_song
 
 SHORT = ("--segment=1", "--min-seconds=0.5")
 TRACKS = 40
@@ -31,7 +33,7 @@ def music(tmp_path):
 
 @pytest.fixture
 def data(music, tmp_path, capsys, monkeypatch):
-    """Its record has 16 parts, and one for validation."""
+    """Its catalog has 16 parts, and one for validation."""
     monkeypatch.setattr(catalog, "PART_TRACKS", 4)
     prepare(capsys, music, tmp_path / "data", *SHORT)
     return tmp_path / "data"
@@ -48,7 +50,7 @@ def test_adding_a_track_rewrites_one_part(music, data, capsys):
     assert len(before) == 17 and sum(old != new for old, new in zip(before, parts(data))) == 1
 
 
-def test_a_rank_reads_only_its_share_of_the_record_and_of_the_source(music, data, capsys, monkeypatch):
+def test_a_rank_reads_only_its_share_of_the_catalog_and_of_the_source(music, data, capsys, monkeypatch):
     write_piece(music / "new.wav", 50)
     monkeypatch.setenv("SLURM_ARRAY_TASK_COUNT", "8")
     monkeypatch.setattr(RankInfo, "with_absent", lambda share, marks: [share])  # as if the others had begun
@@ -96,29 +98,28 @@ def test_a_full_scratch_disk_is_named_and_nothing_changes(music, data, capsys, m
 
 
 def test_any_names_are_stored_exactly_and_in_their_order(tmp_path):
-    table = TrackTable(Database(tmp_path / "scratch"), "tracks")
+    table = empty_catalog(tmp_path)
 
     @settings(max_examples=40, deadline=None, derandomize=True, database=None)
     @given(st.lists(st.text(st.characters(categories=["L", "C", "P", "Z"]), max_size=4), unique=True, max_size=5))
     def check(names):
-        table.database.run("DELETE FROM tracks")
+        for track in table.tracks():
+            table.delete(track)
         tracks = [Track(name, [1, "etag"], [["a/b/00003.wav", 7]], unit=name, codec="pcm") for name in names]
         for track in tracks:
             table.insert(track)
-        assert list(table.each("1")) == sorted(tracks, key=lambda track: track.source)
+        assert list(table.tracks()) == sorted(tracks, key=lambda track: track.source)
 
     check()
 
 
 @pytest.mark.parametrize("queried", [1, 300])
 def test_the_index_finds_what_a_comparison_of_all_keys_finds(tmp_path, monkeypatch, queried):
-    monkeypatch.setattr(catalog, "_BLOCK_PAIRS", 4)
-    monkeypatch.setattr(catalog, "_MOST_PAIRS", 1000)
-    monkeypatch.setattr(catalog, "_MOST_BLOCKS_READ", 16)
-    rng, index = (
-        np.random.default_rng(0),
-        catalog.SoundIndex(CatalogFiles(store_at(tmp_path), tmp_path / "new"), [], []),
-    )
+    monkeypatch.setattr(catalog_files, "_BLOCK_PAIRS", 4)
+    monkeypatch.setattr(catalog_files, "_MOST_PAIRS", 1000)
+    monkeypatch.setattr(catalog_files, "_MOST_BLOCKS_READ", 16)
+    rng = np.random.default_rng(0)
+    index = FingerprintIndex(CatalogFiles(store_at(tmp_path), tmp_path / "new"), [], [])
     stored = [set(rng.integers(2000, size=8).tolist()) for _ in range(300)]
     for number, keys in enumerate(stored):
         index.add(f"{number:016x}", b"fingerprint", list(keys))
@@ -139,9 +140,8 @@ def test_a_frozen_corpus_knows_its_tracks_by_their_samples_and_their_sound(tmp_p
     assert splits_of(data) == {"0.flac": "train", "1.flac": "valid"}
     samples = {split: np.frombuffer(clips[0].samples, np.int16) for split, clips in before.items()}
     with open_record(data) as reader:
-        assert [track.source for track, _ in reader.find(fingerprint_of([samples["valid"] / 65536], 24000))] == [
-            "1.flac"
-        ]
+        (found,) = reader.find_all([fingerprint_of([samples["valid"] / 65536], 24000)])
+    assert [track.source for track, _ in found] == ["1.flac"]
     write_song(tmp_path / "music/a/0.wav", samples["train"])
     write_song(tmp_path / "music/a/1.wav", samples["valid"])
     write_song(tmp_path / "music/quiet.wav", samples["valid"] // 2)
