@@ -24,7 +24,6 @@ from typing import Any
 import numpy as np
 
 from mert_plugin.core.files import file_digest
-from mert_plugin.core.parallel import in_threads
 from mert_plugin.core.stores import Store, store_at
 from mert_plugin.core.urls import Location
 from mert_plugin.data.catalog_files import CatalogFiles, FingerprintIndex, content_number, number_content
@@ -45,7 +44,7 @@ from mert_plugin.data.tracks import (
     segment_name,
     segment_number,
 )
-from mert_plugin.dsp.fingerprints import Fingerprint, Match, candidates, compare
+from mert_plugin.dsp.fingerprints import Fingerprint, Match, RecordingIndex
 
 PART_TRACKS = 8192  # the parts are divided when they have more, on average
 _MOST_PARTS = 1 << 12
@@ -284,20 +283,16 @@ class Catalog(_TrackTable):
 
     def matches(self, prints: Sequence[Fingerprint], own: Sequence[str] = ()) -> list[list[tuple[Track, Match]]]:
         """For each fingerprint, the tracks that share its audio. `own` has a `content` to ignore for each."""
-        hits = self.fingerprints.search([each.keys() for each in prints])
 
-        def verified(position: int) -> list[tuple[Track, Match]]:
-            found, itself = [], content_number(own[position]) if own else None
-            for number in candidates(hit for hit in hits[position] if hit != itself):
-                tracks = self.with_content(number_content(number))
-                pointer = next((track.fingerprint for track in tracks if track.fingerprint), None)
-                if pointer and (match := compare(prints[position], self.fingerprints.load(pointer))):
-                    found += [(track, match) for track in tracks]
-            return found
+        def tracks(number: int) -> list[Track]:
+            return self.with_content(number_content(number))
 
-        if isinstance(self.files.store.location, Path):
-            return list(map(verified, range(len(prints))))
-        return list(in_threads(verified, range(len(prints)), _PARALLEL_READS))
+        def load(number: int) -> Fingerprint | None:
+            return next((self.fingerprints.load(each.fingerprint) for each in tracks(number) if each.fingerprint), None)
+
+        threads = 1 if isinstance(self.files.store.location, Path) else _PARALLEL_READS
+        found = RecordingIndex(self.fingerprints.search, load, threads).find(prints, list(map(content_number, own)))
+        return [[(track, match) for number, match in each for track in tracks(number)] for each in found]
 
     def _having(self, column: str, value: str, states: Sequence[str]) -> list[Track]:
         if not value:
