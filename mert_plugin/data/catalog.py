@@ -660,7 +660,7 @@ class CatalogReader:
 
 
 @contextmanager
-def open_record(corpus: str | Location) -> Iterator[CatalogReader | None]:
+def open_catalog(corpus: str | Location) -> Iterator[CatalogReader | None]:
     """None if the corpus has no fingerprints: another tool made it, or an older `mert prepare` did."""
     published = read_published(store := store_at(corpus))
     if published.stored is None or published.is_before(3):

@@ -19,7 +19,7 @@ from mert_plugin.core.errors import UserError
 from mert_plugin.core.files import digest, file_digest, read_json, write_json
 from mert_plugin.core.processes import keep_freed_memory, usable_cores
 from mert_plugin.core.urls import Location, location
-from mert_plugin.data.catalog import CatalogReader, open_record
+from mert_plugin.data.catalog import CatalogReader, open_catalog
 from mert_plugin.dsp.fingerprints import Fingerprint, Sound
 from mert_plugin.encoders.checkpoints.format import TARGET, Checkpoint
 from mert_plugin.encoders.loading import OpenModel, device_for, trained_encoder, untrained_encoder
@@ -243,7 +243,7 @@ class Evaluation:
 
 @contextmanager
 def _searchable(corpus: Location) -> Iterator[CatalogReader]:
-    with open_record(corpus) as catalog:
+    with open_catalog(corpus) as catalog:
         if catalog is None:
             raise UserError(f"{corpus} has no fingerprints. If `mert prepare` made it, run that again to add them.")
         yield catalog

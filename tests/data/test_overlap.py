@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 from mert_plugin.config.task import TaskOptions
-from mert_plugin.data.catalog import open_record
+from mert_plugin.data.catalog import open_catalog
 from mert_plugin.data.corpus import open_corpus
 from mert_plugin.data.mixture import Mixture
 from mert_plugin.dsp.synthesis import synthesise
@@ -30,7 +30,7 @@ def write_song(folder, number, suffix="flac", volume=1.0, skipped_seconds=0.0):
 
 
 def songs_in(data, split):
-    with open_record(data) as record:
+    with open_catalog(data) as record:
         return [int(track.source.split(".")[0]) for track in record.tracks(split)]
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from mert_plugin.core.parallel import RankInfo
 from mert_plugin.core.stores import store_at
 from mert_plugin.data import catalog, catalog_files
-from mert_plugin.data.catalog import Database, open_record
+from mert_plugin.data.catalog import Database, open_catalog
 from mert_plugin.data.catalog_files import CatalogFiles, FingerprintIndex
 from mert_plugin.data.tracks import Track
 from mert_plugin.dsp.fingerprints import fingerprint_of
@@ -139,7 +139,7 @@ def test_a_frozen_corpus_knows_its_tracks_by_their_samples_and_their_sound(tmp_p
     before = clips_of(data)
     assert splits_of(data) == {"0.flac": "train", "1.flac": "valid"}
     samples = {split: np.frombuffer(clips[0].samples, np.int16) for split, clips in before.items()}
-    with open_record(data) as reader:
+    with open_catalog(data) as reader:
         (found,) = reader.find_all([fingerprint_of([samples["valid"] / 65536], 24000)])
     assert [track.source for track, _ in found] == ["1.flac"]
     write_song(tmp_path / "music/a/0.wav", samples["train"])

@@ -10,7 +10,7 @@ import pytest
 import soxr
 
 from mert_plugin.core.files import file_digest
-from mert_plugin.data.catalog import open_record
+from mert_plugin.data.catalog import open_catalog
 from mert_plugin.dsp import fingerprints
 from mert_plugin.dsp.fingerprints import fingerprint_of
 from mert_plugin.prepare import pipeline
@@ -191,7 +191,7 @@ def test_the_copy_of_a_clip_that_leaves_validation_stays_out(tmp_path, capsys):
 
 def test_the_reader_finds_a_track_by_sound_or_by_digest(music, data):
     clips = clips_of(data)
-    with open_record(data) as reader:
+    with open_catalog(data) as reader:
         for number in range(SONGS):
             (((track, match),),) = reader.find_all([fingerprint_of([song(number) / 2], 24000)])
             assert track.source == f"{number}.flac" and match.is_copy
@@ -201,7 +201,7 @@ def test_the_reader_finds_a_track_by_sound_or_by_digest(music, data):
             np.testing.assert_allclose(np.frombuffer(stored, np.int16) / 32768, song(number), atol=1e-4)
         assert reader.find_all([fingerprint_of([song(10)], 24000)]) == [[]]
     downgrade_to_format_2(data)
-    with open_record(data) as reader:
+    with open_catalog(data) as reader:
         assert reader is None
 
 
