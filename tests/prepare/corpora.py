@@ -11,6 +11,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 import zipfile
 from contextlib import closing
 from pathlib import Path
@@ -18,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 import soundfile
+import torch
 
 from mert_plugin.cli.main import main
 from mert_plugin.core.stores import RemoteStore, store_at
@@ -161,20 +163,35 @@ def killed_prepare(at, *arguments, has_links=True):
     return was_killed(start_prepare(at, *arguments, has_links=has_links))
 
 
-def start_prepare(at, *arguments, has_links=True, environ=()):
+def states_during_prepare(data, *arguments, has_links=True):
+    """A copy of `data` as it is just before each change, which is what a kill at that moment would leave."""
+    (folder := data.with_name("states")).mkdir()
+
+    def copy(change):
+        shutil.copytree(data, folder / f"{change:04d}", symlinks=True)
+
+    assert not was_killed(start_prepare(-1, *arguments, has_links=has_links, before_change=copy))
+    return sorted(folder.iterdir())
+
+
+def start_prepare(at, *arguments, has_links=True, environ=(), before_change=lambda number: None):
     if (child := os.fork()) == 0:
         status = 1
         os.environ.update(environ)
         gc.disable()  # a collection would copy every page of the parent
         changes, is_remote = itertools.count(), any("://" in str(argument) for argument in arguments)
+        watching = threading.Lock()
 
         def watch(event, given):
             if event == "os.link" and not has_links:
                 raise OSError(errno.EPERM, "Operation not permitted")
             is_local = event in ("os.rename", "os.remove", "os.link", "os.symlink", "os.rmdir") and not is_remote
             is_change = event == "store" or (is_local and not _is_scratch(event, given))
-            if is_change and next(changes) == at:
-                os.kill(os.getpid(), signal.SIGKILL)
+            if is_change and watching.acquire(blocking=False):  # `before_change` may change files too
+                before_change(change := next(changes))
+                if change == at:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                watching.release()
 
         def audited(method):
             return lambda *given: sys.audit("store") or method(*given)
@@ -188,6 +205,19 @@ def start_prepare(at, *arguments, has_links=True, environ=()):
         finally:
             os._exit(status)
     return child
+
+
+def prepare_until(suffix, threads, scratch, *arguments):
+    """For a child process, which dies at its first rename after a file with this suffix has appeared in the corpus."""
+
+    def watch(event, given):
+        if event == "os.rename" and any(Path(arguments[-1]).rglob(f"*{suffix}")):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    torch.set_num_threads(threads)  # the count changes the rounding
+    torch.set_num_threads, tempfile.tempdir = lambda count: None, scratch
+    sys.addaudithook(watch)
+    main(["prepare", *map(str, arguments)])
 
 
 def was_killed(child):

@@ -1,7 +1,5 @@
 """`--pack`, and a corpus at a URL."""
 
-import itertools
-import os
 import shutil
 
 import pytest
@@ -18,10 +16,10 @@ from tests.prepare.corpora import (
     OPTIONS,
     clips_of,
     downgrade_to_format_2,
-    killed_prepare,
     song,
     splits_of,
     start_prepare,
+    states_during_prepare,
     was_killed,
     write_piece,
     write_song,
@@ -210,18 +208,21 @@ def test_ranks_that_run_at_the_same_time_make_one_corpus(music, unpacked, tmp_pa
     assert clips_of(data) == clips_of(unpacked)
 
 
-def test_a_kill_during_packing_in_place_leaves_the_same_clips(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(os, "sync", lambda: None)
+def test_a_kill_during_packing_in_place_leaves_the_same_clips(tmp_path, capsys):
     for number in (1, 2):
         write_piece(tmp_path / "music" / f"{number}.wav", number)
-    prepare(capsys, tmp_path / "music", tmp_path / "data", "--segment=1", "--teacher=peak")
-    before, forms = clips_of(tmp_path / "data"), set()
-    for at in itertools.count(step=3):
-        copy = shutil.copytree(tmp_path / "data", tmp_path / f"copy{at}")
-        if not killed_prepare(at, copy, "--pack"):
-            break
+    prepare(capsys, tmp_path / "music", data := tmp_path / "data", "--segment=1", "--teacher=peak")
+    before, forms = clips_of(data), set()
+    for copy in states_during_prepare(data, data, "--pack")[::3]:
         forms.add(read_generation(store_at(copy)) is None)
-        assert clips_of(copy) == before, at
+        assert clips_of(copy) == before, copy
         prepare(capsys, copy, "--pack")
-        assert clips_of(copy) == before and not list(copy.rglob("*.flac")) + list(copy.glob("*.tsv")), at
+        assert clips_of(copy) == before and not list(copy.rglob("*.flac")) + list(copy.glob("*.tsv")), copy
     assert forms == {False, True}
+
+
+def test_the_packs_of_a_run_that_was_stopped_do_not_get_into_an_unpacked_corpus(music, unpacked, tmp_path, capsys):
+    assert mert(capsys, "prepare", music, data := tmp_path / "data", *OPTIONS, "--pack", "--shards=99")[0] == 2
+    assert names(data, "packs")
+    prepare(capsys, music, data, *OPTIONS)
+    assert clips_of(data) == clips_of(unpacked)

@@ -4,12 +4,15 @@ import random
 import shlex
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
+import torch
 
+from mert_plugin.cli.main import main
 from mert_plugin.core.files import sync_disk
 from mert_plugin.core.processes import free_port
 from mert_plugin.data.tracks import Track
@@ -18,7 +21,8 @@ from mert_plugin.prepare import destination
 from mert_plugin.prepare.scan import Scan
 from mert_plugin.prepare.splits import Grouping, assign_splits
 from tests.helpers import files_of, mert, prepare, tone
-from tests.prepare.corpora import empty_catalog, splits_of, write_piece
+from tests.prepare.corpora import empty_catalog, prepare_until, splits_of, write_piece
+from tests.runs import CONTEXT
 
 
 @pytest.fixture
@@ -146,9 +150,9 @@ def test_a_corpus_among_the_music_is_not_taken_for_music(tmp_path, capsys):
 def labelled(tmp_path_factory):
     """Music, and the command and the files of an undisturbed run on it."""
     folder = tmp_path_factory.mktemp("labelled")
-    write_music(folder / "music", tracks=8, seconds=8)
-    command = ["-m", "mert_plugin", "prepare", str(folder / "music"), "--teacher=kmeans", "--segment=4"]
-    subprocess.run([sys.executable, *command, folder / "data"], check=True, capture_output=True)
+    write_music(folder / "music", tracks=8, seconds=2)
+    command = ["-m", "mert_plugin", "prepare", str(folder / "music"), "--teacher=kmeans", "--segment=1"]
+    assert main([*command[2:], str(folder / "data")]) == 0
     return command, result_of(folder / "data")
 
 
@@ -156,28 +160,18 @@ def result_of(data):
     return {name: content for name, content in files_of(data).items() if "/" not in name or name.endswith(".flac")}
 
 
-# Runs the command, and kills it at its first rename after a file with the given suffix has appeared in the corpus.
-KILLED_AT_WORK = """
-import os, sys
-from mert_plugin.cli.main import main
-suffix, *words = sys.argv[1:]
-def kill(event, arguments):
-    if event == "os.rename" and any(n.endswith(suffix) for _, _, names in os.walk(words[-1]) for n in names):
-        os.kill(os.getpid(), 9)
-sys.addaudithook(kill)
-main(words)
-"""
-
-
-def test_it_continues_after_a_kill_to_the_same_result(labelled, tmp_path):
+def test_it_continues_after_a_kill_to_the_same_result(labelled, tmp_path, capsys):
     command, expected = labelled
     for sign_of_work in (".flac", ".npy"):
-        killed = [sys.executable, "-c", KILLED_AT_WORK, sign_of_work, *command[2:], tmp_path]
-        assert subprocess.run(killed, stderr=subprocess.DEVNULL).returncode == -9
-    subprocess.run([sys.executable, *command, tmp_path], check=True, capture_output=True)
+        arguments = sign_of_work, torch.get_num_threads(), tempfile.gettempdir(), *command[3:], tmp_path
+        (child := CONTEXT.Process(target=prepare_until, args=arguments)).start()
+        child.join()
+        assert child.exitcode == -9
+    prepare(capsys, *command[3:], tmp_path)
     assert result_of(tmp_path) == expected
 
 
+@pytest.mark.long
 def test_ranks_of_torchrun_reach_the_same_result(labelled, tmp_path):
     command, _ = labelled
     half_the_cores = {**os.environ, "LOCAL_WORLD_SIZE": "2"}  # as a rank has: the thread count changes the rounding

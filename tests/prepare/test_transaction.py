@@ -3,7 +3,6 @@
 import csv
 import itertools
 import json
-import os
 import random
 import re
 import shutil
@@ -19,7 +18,15 @@ from mert_plugin.core.stores import store_at
 from mert_plugin.data.corpus import open_corpus
 from mert_plugin.data.generations import reading
 from tests.helpers import files_of, mert, prepare
-from tests.prepare.corpora import OPTIONS, clips_of, downgrade_to_format_2, is_packed, killed_prepare, write_piece
+from tests.prepare.corpora import (
+    OPTIONS,
+    clips_of,
+    downgrade_to_format_2,
+    is_packed,
+    killed_prepare,
+    states_during_prepare,
+    write_piece,
+)
 
 
 def options_of(data, **changes):
@@ -188,9 +195,21 @@ def test_a_run_keeps_reading_the_corpus_that_it_began_with(music, data, capsys, 
     assert len(segments(data)) == 20 and min(contents(data)) == 21 and not list(data.glob(".versions/*"))
 
 
+def copied_at_every_point(music, data, *options, has_links):
+    return states_during_prepare(data, music, data, *options, has_links=has_links)
+
+
+def killed_at_every_point(music, data, *options, has_links):
+    for at in itertools.count():
+        copy = shutil.copytree(data, data.with_name(f"killed at {at}"))
+        if not killed_prepare(at, music, copy, *options, has_links=has_links):
+            return
+        yield copy
+
+
 @pytest.mark.parametrize("has_links", [True, False])
-def test_a_kill_at_every_point_leaves_the_old_corpus_or_the_new(tmp_path, capsys, monkeypatch, has_links):
-    monkeypatch.setattr(os, "sync", lambda: None)
+@pytest.mark.parametrize("states", [copied_at_every_point, pytest.param(killed_at_every_point, marks=pytest.mark.long)])
+def test_a_kill_at_every_point_leaves_the_old_corpus_or_the_new(tmp_path, capsys, states, has_links):
     music, data = tmp_path / "music", tmp_path / "data"
     for number in (1, 2):
         write_piece(music / f"{number}.wav", number)
@@ -199,19 +218,16 @@ def test_a_kill_at_every_point_leaves_the_old_corpus_or_the_new(tmp_path, capsys
     write_piece(music / "1.wav", 3)
     write_piece(music / "2.wav", 4)
     new = {number + 2: side for number, side in old.items()}
-    for at in itertools.count():
-        copy = shutil.copytree(data, tmp_path / f"copy{at}")
-        if not killed_prepare(at, music, copy, "--prune", "--shards=2", has_links=has_links):
-            break
+    for copy in states(music, data, "--prune", "--shards=2", has_links=has_links):
         if (copy / ".unfinished").exists():
             assert "has not finished changing" in mert(capsys, "check", copy)[1]
             seen.add("refused")
         else:
             found = contents(copy)
-            assert found in (old, new), at
+            assert found in (old, new), copy
             seen.add("old" if found == old else "new")
         prepare(capsys, music, copy, "--prune", "--shards=2")
-        assert contents(copy) == new and len(segments(copy)) == 4, at
+        assert contents(copy) == new and len(segments(copy)) == 4, copy
         assert not [path for path in copy.iterdir() if path.is_symlink()]
     assert seen == {"old", "new"} | (set() if has_links else {"refused"})
 
@@ -249,7 +265,12 @@ def stored_audio(data):
 
 
 @pytest.mark.parametrize(
-    ("form", "seed"), [*(("unpacked", seed) for seed in range(4)), ("packed", 4), ("packed later", 5), ("remote", 6)]
+    ("form", "seed"),
+    [
+        *(("unpacked", 0), ("packed later", 5), ("remote", 6)),
+        *(pytest.param("unpacked", seed, marks=pytest.mark.long) for seed in (1, 2, 3)),
+        pytest.param("packed", 4, marks=pytest.mark.long),
+    ],
 )
 def test_random_changes_to_a_library_leave_the_corpus_as_a_model_of_it_says(
     music, tmp_path, capsys, request, form, seed
@@ -258,7 +279,7 @@ def test_random_changes_to_a_library_leave_the_corpus_as_a_model_of_it_says(
     prepare(capsys, music, data, *OPTIONS, *["--pack"] * (form == "packed"))
     rng, numbers, names = random.Random(seed), itertools.count(11), (f"a{n % 3}/n{n}.wav" for n in itertools.count())
     library, away = {f"{number}.wav": number for number in range(1, 11)}, []
-    sides = contents(data)
+    sides = dict(after := contents(data))
     source, present = {number: [name] for name, number in library.items()}, set(sides)  # as of the last `prepare`
 
     def put(name, number):
@@ -280,7 +301,7 @@ def test_random_changes_to_a_library_leave_the_corpus_as_a_model_of_it_says(
                 away += [(name, library[name])] * (change == "remove")
                 (music / name).unlink(), library.pop(name)
 
-        before, kind, prune = contents(data), rng.choice(["plain", "kill", "kill", "bad"]), rng.random() < 0.2
+        before, kind, prune = after, rng.choice(["plain", "kill", "kill", "bad"]), rng.random() < 0.2
         arguments = (music, data, f"--shards={rng.choice([0, 2, 3])}", *["--prune"] * prune)
         is_packing = form == "packed later" and step >= 8 and not is_packed(data)
         arguments += ("--pack",) * is_packing
@@ -292,10 +313,13 @@ def test_random_changes_to_a_library_leave_the_corpus_as_a_model_of_it_says(
             assert status == 2 and contents(data) == before
             continue
         audio = stored_audio(data)
-        killed_prepare(rng.randrange(16 if form == "remote" else 60) if kind == "kill" else -1, *arguments)
+        if kind == "kill":
+            killed_prepare(rng.randrange(16 if form == "remote" else 60), *arguments)
+        else:
+            prepare(capsys, *arguments)
         assert prune or is_packing or audio.items() <= stored_audio(data).items()
         between = contents(data)
-        killed_prepare(-1, *arguments)
+        prepare(capsys, *arguments)
         after, here = contents(data), set(library.values())
         assert between in (before, after)
         assert all(sides.setdefault(number, side) == side for number, side in after.items())
