@@ -166,8 +166,10 @@ class Database:
 
 
 class _TrackTable:
-    """A query that returns an iterator chooses its tracks at once, in the order of the manifests, and then gives each
-    as it is when its turn comes. So the table may change meanwhile."""
+    """The table may change while a caller goes through the tracks of a query.
+
+    A query chooses its tracks at once, in the order of the manifests, and then gives each as it is when its turn comes.
+    """
 
     def __init__(self, database: Database, table: str) -> None:
         self.database, self._table = database, table
@@ -352,8 +354,10 @@ class Catalog(_TrackTable):
         return self.database.numbers(sql, _json(packs_to_empty))
 
     def in_order_of_precedence(self, ids: IdSet, last: IdSet) -> Sequence[int]:
-        """Those of `ids` that have a fingerprint and are not omitted: validation first, then the longest, then the
-        largest file. Those that are also in `last` follow all others."""
+        """Those of `ids` that have a fingerprint and are not omitted.
+
+        Validation comes first, then the longest, then the largest file. Those that are in `last` follow all others.
+        """
         condition = f"id IN {_LISTED} AND omitted = '' AND fingerprint != ''"
         order = f"id IN {_LISTED}, split != 'valid', samples DESC, json_extract(stamp, '$[0]') DESC, source"
         sql = f"SELECT id FROM tracks WHERE {condition} ORDER BY {order}"

@@ -65,6 +65,11 @@ def _in_pack(track: Track, place: str, first: int) -> list[Any]:
 class PackStorage(Storage):
     """Many tracks share a pack. A local corpus that is being packed still has tracks in folders, too."""
 
+    # `arrange` sets these.
+    _earlier: "_EarlierLabels"
+    _packs: list[Pack]  # those of the new generation
+    _indexes: dict[str, np.ndarray]  # the `TRACK` rows of each split
+
     def __init__(self, destination: Destination, old: Published, catalog: Catalog, share: RankInfo) -> None:
         super().__init__(destination, old, catalog, share)
         self._store, self._folders = destination.store, FolderStorage(destination, old, catalog, share)
@@ -420,6 +425,8 @@ class PackLabelling:
     """Each pack gets one file of labels, so only new packs are labelled."""
 
     labels: PackedLabels
+    _codebooks: dict[str, int]
+    _waiting: set[Pack]  # those that had no labels at the beginning
 
     def __init__(
         self,

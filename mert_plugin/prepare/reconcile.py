@@ -172,9 +172,9 @@ def _exclude(catalog: Catalog, content: str, clip: str) -> None:
 
 
 def find_copies(catalog: Catalog, added: IdSet, fingerprinted: IdSet, prune: bool, rechecks: bool) -> np.ndarray:
-    """Leaves new copies out, and returns the tracks that must share a split, as [pairs, 3]: the id of a track that
-    enters the manifests, that of another, and whether the first holds all of the other.
+    """Leaves new copies out, and returns the pairs of tracks that must share a split, as [pairs, 3].
 
+    A pair has the id of a track that enters the manifests, that of another, and whether the first holds all of it.
     Two copies that were both in the manifests before they had fingerprints stay there until `prune`, because runs on
     that corpus must be able to continue. `rechecks` compares all known copies again.
     """

@@ -222,7 +222,7 @@ def test_a_kill_during_packing_in_place_leaves_the_same_clips(tmp_path, capsys):
 
 
 def test_the_packs_of_a_run_that_was_stopped_do_not_get_into_an_unpacked_corpus(music, unpacked, tmp_path, capsys):
-    assert mert(capsys, "prepare", music, data := tmp_path / "data", *OPTIONS, "--pack", "--shards=99")[0] == 2
-    assert names(data, "packs")
+    status, _ = mert(capsys, "prepare", music, data := tmp_path / "data", *OPTIONS, "--pack", "--shards=99")
+    assert status == 2 and names(data, "packs")
     prepare(capsys, music, data, *OPTIONS)
     assert clips_of(data) == clips_of(unpacked)

@@ -22,7 +22,7 @@ from mert_plugin.prepare.scan import Scan
 from mert_plugin.prepare.splits import Grouping, assign_splits
 from tests.helpers import files_of, mert, prepare, tone
 from tests.prepare.corpora import empty_catalog, prepare_until, splits_of, write_piece
-from tests.runs import CONTEXT
+from tests.runs import CONTEXT, launch_forked
 
 
 @pytest.fixture
@@ -246,6 +246,8 @@ def test_prune_deletes_nothing_from_a_folder_that_cannot_be_listed(tmp_path, cap
 
 def test_the_demo_synthesises_trains_and_points_to_tensorboard(tmp_path, capfd, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("mert_plugin.cli.demo.launch", launch_forked)
+    monkeypatch.setattr("mert_plugin.dsp.synthesis.write_music", lambda folder: write_music(folder, 4, seconds=5))
     status, printed = mert(capfd, "demo", "--updates", 2)
     assert status == 0 and "valid at update 2" in printed and f"--logdir {tmp_path}/runs/demo/tensorboard" in printed
     untrained = int(printed.partition("The same model, untrained")[2].partition("%")[0])
