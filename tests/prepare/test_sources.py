@@ -68,7 +68,7 @@ def samples_of(*numbers):
 
 def reasons(data):
     with open(data / "left_out.csv") as file:
-        return {row["file"]: row["reason"] for row in csv.DictSourceReader(file)}
+        return {row["file"]: row["reason"] for row in csv.DictReader(file)}
 
 
 @pytest.fixture
