@@ -7,6 +7,7 @@ import json
 import logging
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -63,7 +64,7 @@ def load_teacher(
             setup = dataclasses.replace(setup, model=model.name, layer=model.layer) if model else setup
             return build_teacher(name, setup).to(device)
         finally:
-            if not any(folder.iterdir()):
+            with suppress(OSError):  # only an empty folder goes, and another rank may be storing codes in it
                 folder.rmdir()
 
 
