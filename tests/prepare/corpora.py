@@ -11,6 +11,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 import zipfile
 from contextlib import closing
 from pathlib import Path
@@ -18,11 +19,12 @@ from typing import NamedTuple
 
 import numpy as np
 import soundfile
+import torch
 
 from mert_plugin.cli.main import main
 from mert_plugin.core.stores import RemoteStore, store_at
 from mert_plugin.data.catalog import Catalog
-from mert_plugin.data.catalog_header import parse_header, read_published
+from mert_plugin.data.catalog_header import Header, parse_header, read_published
 from mert_plugin.data.generations import read_generation
 from mert_plugin.dsp.synthesis import synthesise
 from mert_plugin.prepare import destination
@@ -119,22 +121,26 @@ def _packed_clips(store, generation, pack):
     return [Clip(samples, {n: labels[n][row].tolist() for n in labels}) for row, samples in enumerate(audio)]
 
 
-def recorded_tracks(data, condition="1"):
+def cataloged_tracks(data, *states):
     store = store_at(data)
     header = parse_header(read_published(store).stored, store)
-    with tempfile.TemporaryDirectory() as scratch, closing(Catalog(store, header, Path(scratch))) as record:
-        record.load_all()
-        return list(record.tracks.each(condition))
+    with tempfile.TemporaryDirectory() as scratch, closing(Catalog(store, header, Path(scratch))) as catalog:
+        catalog.load_all()
+        return list(catalog.tracks(*states))
+
+
+def empty_catalog(folder):
+    return Catalog(store_at(folder), Header(), folder / "scratch")
 
 
 def splits_of(data):
     """The split of each track that is in the manifests, by its name."""
-    return {track.source: track.split for track in recorded_tracks(data) if track.is_in_manifests}
+    return {track.source: track.split for track in cataloged_tracks(data) if track.is_in_manifests}
 
 
 def downgrade_to_format_2(data):
-    """Rewrites the record of a new corpus as format 2 had it, and returns that."""
-    header, tracks = json.loads((data / "corpus.json").read_text()), recorded_tracks(data)
+    """Rewrites the catalog of a new corpus as format 2 had it, and returns that."""
+    header, tracks = json.loads((data / "corpus.json").read_text()), cataloged_tracks(data)
     fields = ("source", "stamp", "segments", "silent_segments", "content", "left_out", "file", "cutting", "damage")
     stored = {
         **{key: header[key] for key in ("music", "cutting", "shards")},
@@ -157,20 +163,35 @@ def killed_prepare(at, *arguments, has_links=True):
     return was_killed(start_prepare(at, *arguments, has_links=has_links))
 
 
-def start_prepare(at, *arguments, has_links=True, environ=()):
+def states_during_prepare(data, *arguments, has_links=True):
+    """A copy of `data` as it is just before each change, which is what a kill at that moment would leave."""
+    (folder := data.with_name("states")).mkdir()
+
+    def copy(change):
+        shutil.copytree(data, folder / f"{change:04d}", symlinks=True)
+
+    assert not was_killed(start_prepare(-1, *arguments, has_links=has_links, before_change=copy))
+    return sorted(folder.iterdir())
+
+
+def start_prepare(at, *arguments, has_links=True, environ=(), before_change=lambda number: None):
     if (child := os.fork()) == 0:
         status = 1
         os.environ.update(environ)
         gc.disable()  # a collection would copy every page of the parent
         changes, is_remote = itertools.count(), any("://" in str(argument) for argument in arguments)
+        watching = threading.Lock()
 
         def watch(event, given):
             if event == "os.link" and not has_links:
                 raise OSError(errno.EPERM, "Operation not permitted")
             is_local = event in ("os.rename", "os.remove", "os.link", "os.symlink", "os.rmdir") and not is_remote
             is_change = event == "store" or (is_local and not _is_scratch(event, given))
-            if is_change and next(changes) == at:
-                os.kill(os.getpid(), signal.SIGKILL)
+            if is_change and watching.acquire(blocking=False):  # `before_change` may change files too
+                before_change(change := next(changes))
+                if change == at:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                watching.release()
 
         def audited(method):
             return lambda *given: sys.audit("store") or method(*given)
@@ -184,6 +205,19 @@ def start_prepare(at, *arguments, has_links=True, environ=()):
         finally:
             os._exit(status)
     return child
+
+
+def prepare_until(suffix, threads, scratch, *arguments):
+    """For a child process, which dies at its first rename after a file with this suffix has appeared in the corpus."""
+
+    def watch(event, given):
+        if event == "os.rename" and any(Path(arguments[-1]).rglob(f"*{suffix}")):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    torch.set_num_threads(threads)  # the count changes the rounding
+    torch.set_num_threads, tempfile.tempdir = lambda count: None, scratch
+    sys.addaudithook(watch)
+    main(["prepare", *map(str, arguments)])
 
 
 def was_killed(child):

@@ -1,7 +1,5 @@
 """`--pack`, and a corpus at a URL."""
 
-import itertools
-import os
 import shutil
 
 import pytest
@@ -11,17 +9,17 @@ from mert_plugin.core.stores import store_at
 from mert_plugin.core.urls import location
 from mert_plugin.data import packs
 from mert_plugin.data.generations import read_generation, reading
-from mert_plugin.prepare import pipeline as building
+from mert_plugin.prepare.packed import PackStorage
 from mert_plugin.prepare.scan import Cutter
 from tests.helpers import files_of, mert, prepare
 from tests.prepare.corpora import (
     OPTIONS,
     clips_of,
     downgrade_to_format_2,
-    killed_prepare,
     song,
     splits_of,
     start_prepare,
+    states_during_prepare,
     was_killed,
     write_piece,
     write_song,
@@ -172,14 +170,14 @@ def test_the_tracks_of_a_lost_pack_are_cut_again(music, unpacked, place, capsys)
 def test_of_two_writers_one_is_told_to_run_again_and_its_work_is_kept(music, place, capsys, monkeypatch):
     prepare(capsys, music, place, *OPTIONS, "--pack")
     write_piece(music / "7.wav", 7)
-    publish = building.publish_packed
+    arrange = PackStorage.arrange
 
     def after_another(*arguments):
-        monkeypatch.setattr(building, "publish_packed", publish)
+        monkeypatch.setattr(PackStorage, "arrange", arrange)
         prepare(capsys, music, place, "--shards=2")
-        return publish(*arguments)
+        return arrange(*arguments)
 
-    monkeypatch.setattr(building, "publish_packed", after_another)
+    monkeypatch.setattr(PackStorage, "arrange", after_another)
     status, printed = mert(capsys, "prepare", music, place, "--shards=3")
     assert status == 2 and "has changed" in printed and read_generation(store_at(place)).shards == 2
     monkeypatch.setattr(Cutter, "cut", None)
@@ -210,18 +208,21 @@ def test_ranks_that_run_at_the_same_time_make_one_corpus(music, unpacked, tmp_pa
     assert clips_of(data) == clips_of(unpacked)
 
 
-def test_a_kill_during_packing_in_place_leaves_the_same_clips(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(os, "sync", lambda: None)
+def test_a_kill_during_packing_in_place_leaves_the_same_clips(tmp_path, capsys):
     for number in (1, 2):
         write_piece(tmp_path / "music" / f"{number}.wav", number)
-    prepare(capsys, tmp_path / "music", tmp_path / "data", "--segment=1", "--teacher=peak")
-    before, forms = clips_of(tmp_path / "data"), set()
-    for at in itertools.count(step=3):
-        copy = shutil.copytree(tmp_path / "data", tmp_path / f"copy{at}")
-        if not killed_prepare(at, copy, "--pack"):
-            break
+    prepare(capsys, tmp_path / "music", data := tmp_path / "data", "--segment=1", "--teacher=peak")
+    before, forms = clips_of(data), set()
+    for copy in states_during_prepare(data, data, "--pack")[::3]:
         forms.add(read_generation(store_at(copy)) is None)
-        assert clips_of(copy) == before, at
+        assert clips_of(copy) == before, copy
         prepare(capsys, copy, "--pack")
-        assert clips_of(copy) == before and not list(copy.rglob("*.flac")) + list(copy.glob("*.tsv")), at
+        assert clips_of(copy) == before and not list(copy.rglob("*.flac")) + list(copy.glob("*.tsv")), copy
     assert forms == {False, True}
+
+
+def test_the_packs_of_a_run_that_was_stopped_do_not_get_into_an_unpacked_corpus(music, unpacked, tmp_path, capsys):
+    status, _ = mert(capsys, "prepare", music, data := tmp_path / "data", *OPTIONS, "--pack", "--shards=99")
+    assert status == 2 and names(data, "packs")
+    prepare(capsys, music, data, *OPTIONS)
+    assert clips_of(data) == clips_of(unpacked)

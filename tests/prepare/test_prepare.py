@@ -4,21 +4,25 @@ import random
 import shlex
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
+import torch
 
+from mert_plugin.cli.main import main
 from mert_plugin.core.files import sync_disk
 from mert_plugin.core.processes import free_port
-from mert_plugin.data.catalog import Database, Track, TrackTable
+from mert_plugin.data.tracks import Track
 from mert_plugin.dsp.synthesis import write_music
 from mert_plugin.prepare import destination
 from mert_plugin.prepare.scan import Scan
 from mert_plugin.prepare.splits import Grouping, assign_splits
 from tests.helpers import files_of, mert, prepare, tone
-from tests.prepare.corpora import splits_of, write_piece
+from tests.prepare.corpora import empty_catalog, prepare_until, splits_of, write_piece
+from tests.runs import CONTEXT, launch_forked
 
 
 @pytest.fixture
@@ -87,13 +91,12 @@ def test_no_split_is_empty_and_new_tracks_move_none(tmp_path):
 
     def add(*sources):
         for source in sources:
-            tracks.insert(Track(source, [], [["x/00000.flac", 10**5]], unit=source, codec="flac"))
-        assign_splits(tracks, Grouping())
-        return {track.source: track.split for track in tracks.each("1")}
+            catalog.insert(Track(source, [], [["x/00000.flac", 10**5]], unit=source, codec="flac"))
+        assign_splits(catalog, Grouping(), related=np.zeros((0, 3), np.int64))
+        return {track.source: track.split for track in catalog.tracks()}
 
     for attempt in range(20):
-        tracks, splits = TrackTable(Database(tmp_path / str(attempt)), "tracks"), {}
-        tracks.database.run("CREATE TABLE related (id, other)")
+        catalog, splits = empty_catalog(tmp_path / str(attempt)), {}
         for count in (2, rng.randrange(5), rng.randrange(100)):
             before, splits = splits, add(*(f"{rng.random()}.mp3" for _ in range(count)))
             assert before.items() <= splits.items() and set(splits.values()) == {"train", "valid"}
@@ -147,9 +150,9 @@ def test_a_corpus_among_the_music_is_not_taken_for_music(tmp_path, capsys):
 def labelled(tmp_path_factory):
     """Music, and the command and the files of an undisturbed run on it."""
     folder = tmp_path_factory.mktemp("labelled")
-    write_music(folder / "music", tracks=8, seconds=8)
-    command = ["-m", "mert_plugin", "prepare", str(folder / "music"), "--teacher=kmeans", "--segment=4"]
-    subprocess.run([sys.executable, *command, folder / "data"], check=True, capture_output=True)
+    write_music(folder / "music", tracks=8, seconds=2)
+    command = ["-m", "mert_plugin", "prepare", str(folder / "music"), "--teacher=kmeans", "--segment=1"]
+    assert main([*command[2:], str(folder / "data")]) == 0
     return command, result_of(folder / "data")
 
 
@@ -157,28 +160,18 @@ def result_of(data):
     return {name: content for name, content in files_of(data).items() if "/" not in name or name.endswith(".flac")}
 
 
-# Runs the command, and kills it at its first rename after a file with the given suffix has appeared in the corpus.
-KILLED_AT_WORK = """
-import os, sys
-from mert_plugin.cli.main import main
-suffix, *words = sys.argv[1:]
-def kill(event, arguments):
-    if event == "os.rename" and any(n.endswith(suffix) for _, _, names in os.walk(words[-1]) for n in names):
-        os.kill(os.getpid(), 9)
-sys.addaudithook(kill)
-main(words)
-"""
-
-
-def test_it_continues_after_a_kill_to_the_same_result(labelled, tmp_path):
+def test_it_continues_after_a_kill_to_the_same_result(labelled, tmp_path, capsys):
     command, expected = labelled
     for sign_of_work in (".flac", ".npy"):
-        killed = [sys.executable, "-c", KILLED_AT_WORK, sign_of_work, *command[2:], tmp_path]
-        assert subprocess.run(killed, stderr=subprocess.DEVNULL).returncode == -9
-    subprocess.run([sys.executable, *command, tmp_path], check=True, capture_output=True)
+        arguments = sign_of_work, torch.get_num_threads(), tempfile.gettempdir(), *command[3:], tmp_path
+        (child := CONTEXT.Process(target=prepare_until, args=arguments)).start()
+        child.join()
+        assert child.exitcode == -9
+    prepare(capsys, *command[3:], tmp_path)
     assert result_of(tmp_path) == expected
 
 
+@pytest.mark.long
 def test_ranks_of_torchrun_reach_the_same_result(labelled, tmp_path):
     command, _ = labelled
     half_the_cores = {**os.environ, "LOCAL_WORLD_SIZE": "2"}  # as a rank has: the thread count changes the rounding
@@ -253,6 +246,8 @@ def test_prune_deletes_nothing_from_a_folder_that_cannot_be_listed(tmp_path, cap
 
 def test_the_demo_synthesises_trains_and_points_to_tensorboard(tmp_path, capfd, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("mert_plugin.cli.demo.launch", launch_forked)
+    monkeypatch.setattr("mert_plugin.dsp.synthesis.write_music", lambda folder: write_music(folder, 4, seconds=5))
     status, printed = mert(capfd, "demo", "--updates", 2)
     assert status == 0 and "valid at update 2" in printed and f"--logdir {tmp_path}/runs/demo/tensorboard" in printed
     untrained = int(printed.partition("The same model, untrained")[2].partition("%")[0])
