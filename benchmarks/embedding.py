@@ -21,15 +21,14 @@ import numpy as np
 import torch
 
 from benchmarks.timing import ON_GPU, machine
-from mert_plugin.config.model import OVERLAP_SECONDS, WINDOW_SECONDS
 from mert_plugin.core.parallel import RankInfo
 from mert_plugin.core.processes import keep_freed_memory
+from mert_plugin.dsp import decoding
 from mert_plugin.dsp.decoding import decode
 from mert_plugin.dsp.synthesis import write_music
 from mert_plugin.encoders.audio_encoder import Products
-from mert_plugin.inference import computing
 from mert_plugin.inference.results import output_names
-from mert_plugin.inference.update import EmbedRequest, Update
+from mert_plugin.inference.update import EmbedRequest, FolderUpdate
 from mert_plugin.prepare.library import find_audio
 
 BATCHES = (8, 16, 32, 64, 128) if ON_GPU else (1, 2, 4, 8, 16)
@@ -48,7 +47,7 @@ def timed(work: Callable[[], object], clock: Callable[[], float]) -> float:
 
 
 def compare_speeds(model: str, files: list[Path], work: Path, rounds: int, clock: Callable[[], float]) -> None:
-    request = EmbedRequest(model, None, True, WINDOW_SECONDS, OVERLAP_SECONDS)
+    request = EmbedRequest(model, pool=True)
     embedder = request.embedder
     rate_hz = embedder.model.sample_rate
     decoded = {file: decode(file, rate_hz, list) for file in files}
@@ -66,8 +65,8 @@ def compare_speeds(model: str, files: list[Path], work: Path, rounds: int, clock
         return calls * batch.numel() / rate_hz / seconds
 
     def command(decodes: bool) -> float:
-        update = Update(Path(tempfile.mkdtemp(dir=work)), request, output_names(files), RankInfo.of())
-        from_memory = patch.object(computing, "decode", lambda file, rate, use, damage: use(iter(decoded[file])))
+        update = FolderUpdate(Path(tempfile.mkdtemp(dir=work)), request, output_names(files), RankInfo.of())
+        from_memory = patch.object(decoding, "decode", lambda file, rate, use, damage: use(iter(decoded[file])))
         with nullcontext() if decodes else from_memory:
             return input_seconds / timed(lambda: list(update.run(files)), clock)
 

@@ -17,9 +17,9 @@ from benchmarks.timing import machine
 from mert_plugin.cli.main import main as mert
 from mert_plugin.core.files import digest
 from mert_plugin.dsp.synthesis import write_music
-from mert_plugin.inference.query_model import query_embedder
-from mert_plugin.inference.results import SOURCES, JournalEntry, audio_stamp, entry_line, result_stamp
-from mert_plugin.inference.search import Index, nearest
+from mert_plugin.inference.folder import SOURCES, JournalEntry, entry_line, result_stamp
+from mert_plugin.inference.results import audio_stamp
+from mert_plugin.inference.search import Index, nearest, query_embedder
 
 
 def add_tracks(folder: Path, count: int) -> None:

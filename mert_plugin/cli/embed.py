@@ -5,6 +5,7 @@ import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Any
 
 from mert_plugin.cli.flags import add_model, add_precision
 from mert_plugin.config.fields import checked, parse_numbers
@@ -13,8 +14,8 @@ from mert_plugin.config.paths import absolute
 from mert_plugin.core.errors import EXIT_FAILED
 from mert_plugin.core.parallel import RankInfo
 from mert_plugin.core.processes import keep_freed_memory
-from mert_plugin.inference.results import output_names, wait_for_torchrun_ranks
-from mert_plugin.inference.update import EmbedRequest, Outcome, Update
+from mert_plugin.inference.results import AudioFile, output_names
+from mert_plugin.inference.update import EmbedRequest, FolderUpdate, wait_for_torchrun_ranks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,41 +48,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _reported(update: Update, outcomes: Iterator[Outcome], share: RankInfo, doing: str) -> Iterator[Outcome]:
-    """Show the progress, and name each damaged or unreadable file."""
-    if (first := next(outcomes, None)) is None:
-        return
-    from tqdm import tqdm
-
-    every = itertools.chain([first], outcomes)
-    for each in tqdm(every, doing, len(update.outdated), unit="file", mininterval=1, disable=share.local_rank > 0):
-        if each.error:
-            tqdm.write(f"error: {each.audio} is {each.error}. It was left out.", file=sys.stderr)
-        elif each.damage:
-            tqdm.write(f"warning: {each.audio} is {each.damage}.", file=sys.stderr)
-        yield each
-
-
 def run(arguments: argparse.Namespace) -> int:
-    layers, share = None, RankInfo.of()
+    layers = None
     if arguments.layers != "all":
         layers = [checked("--layers", n, int) for n in parse_numbers("--layers", f"[{arguments.layers},]")]
     request = EmbedRequest(
-        *(arguments.checkpoint, layers, arguments.pool, arguments.window, arguments.overlap, share.local_rank),
-        *(arguments.precision, arguments.dtype, arguments.pool_seconds),
+        arguments.checkpoint,
+        layers,
+        arguments.pool,
+        arguments.window,
+        arguments.overlap,
+        precision=arguments.precision,
+        dtype=arguments.dtype,
+        pool_seconds=arguments.pool_seconds,
     )
-    return update_folder(arguments, request, share, "Embedding")
+    return update_folder(arguments, request, "Embedding")
 
 
-def update_folder(arguments: argparse.Namespace, request: EmbedRequest, share: RankInfo, doing: str) -> int:
+def reported(files: Iterator[AudioFile], doing: str, total: int, **style: Any) -> Iterator[AudioFile]:
+    """Show the progress, and name each damaged or unreadable file."""
+    from tqdm import tqdm
+
+    for audio in tqdm(files, doing, total, unit="file", mininterval=1, **style):
+        if audio.complaint:
+            tqdm.write(audio.complaint, file=sys.stderr)
+        yield audio
+
+
+def update_folder(arguments: argparse.Namespace, request: EmbedRequest, doing: str) -> int:
     """Bring `--out` up to date with the audio, and return the exit status."""
-    names = output_names(inputs := [absolute(path) for path in arguments.audio])
+    own, names = RankInfo.of(), output_names(inputs := [absolute(path) for path in arguments.audio])
     keep_freed_memory()
-    update, computed, failed = Update(absolute(arguments.out), request, names, share), 0, 0
-    with closing(update.run(inputs)) as outcomes:
-        for outcome in _reported(update, outcomes, share, doing):
-            computed, failed = computed + outcome.is_computed, failed + bool(outcome.error)
-    done, rank = update.files - failed, f"Rank {share.rank} of {share.ranks}: " * (share.ranks > 1)
+    update, computed, failed = FolderUpdate(absolute(arguments.out), request, names, own), 0, 0
+    with closing(update.run(inputs)) as files:
+        if first := next(files, None):  # only now is the total known
+            every = itertools.chain([first], files)
+            for audio in reported(every, doing, len(update.outdated), disable=own.local_rank > 0):
+                computed, failed = computed + audio.is_computed, failed + bool(audio.error)
+    done, rank = update.files - failed, f"Rank {own.rank} of {own.ranks}: " * (own.ranks > 1)
     print(
         f"{rank}Wrote {done} of {update.files} files to {arguments.out}: "
         f"{computed} computed, {done - computed} reused.",

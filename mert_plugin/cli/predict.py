@@ -4,9 +4,14 @@ import argparse
 import shlex
 import sys
 
+from mert_plugin.cli.embed import reported
 from mert_plugin.cli.flags import add_precision
 from mert_plugin.config.paths import absolute
 from mert_plugin.core.errors import EXIT_FAILED
+from mert_plugin.core.outputs import claimed
+from mert_plugin.core.processes import keep_freed_memory
+from mert_plugin.inference.migration import predictions_record
+from mert_plugin.inference.results import output_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,34 +34,19 @@ def how_to_predict(model: str) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from tqdm import tqdm
-
-    from mert_plugin.core.outputs import claimed
-    from mert_plugin.core.processes import keep_freed_memory
-    from mert_plugin.dsp.decoding import DecodeError
     from mert_plugin.encoders.checkpoints.sources import read_source
     from mert_plugin.inference.answers import AnswerFile
-    from mert_plugin.inference.results import output_names
 
     keep_freed_memory()
     out, files = absolute(arguments.out), list(output_names([absolute(path) for path in arguments.audio]))
-    checkpoint, failed = read_source(arguments.model), 0
-    with claimed(out, "predict", is_file=True) as output:
+    checkpoint = read_source(arguments.model)
+    with claimed(out, "predict", predictions_record, is_file=True) as output:
         answers = AnswerFile(output, checkpoint, files, arguments.plot, arguments.precision)
         try:
-            for audio, fault in tqdm(
-                answers.answer(files), "Predicting", len(files), unit="file", delay=2, mininterval=1
-            ):
-                if isinstance(fault, DecodeError):
-                    failed += 1
-                    tqdm.write(f"error: {audio} is {fault}. It was left out.", file=sys.stderr)
-                elif str(fault):
-                    tqdm.write(f"warning: {audio} is {fault}.", file=sys.stderr)
+            failed = sum(bool(audio.error) for audio in reported(answers.update(), "Predicting", len(files), delay=2))
         except KeyboardInterrupt:
-            print(
-                f"\nStopped. The predictions so far are in {arguments.out}. The same command continues.",
-                file=sys.stderr,
-            )
+            kept = f"The predictions so far are in {arguments.out}."
+            print(f"\nStopped. {kept} The same command continues.", file=sys.stderr)
             raise
         finally:
             answers.save()

@@ -6,15 +6,11 @@ import json
 import os
 import shlex
 import sys
-from typing import TYPE_CHECKING
 
 from mert_plugin.config.fields import checked
 from mert_plugin.config.paths import absolute
 from mert_plugin.core.errors import UserError
-from mert_plugin.inference.search import Index, nearest, one_line, write_projector
-
-if TYPE_CHECKING:
-    from mert_plugin.inference.embed import Embedder
+from mert_plugin.inference.search import Index, nearest, one_line, query_embedder, write_projector
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,12 +43,7 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _print_neighbours(index: Index, arguments: argparse.Namespace) -> None:
-    @functools.cache
-    def embedder() -> "Embedder":
-        from mert_plugin.inference.query_model import query_embedder  # imports torch
-
-        return query_embedder(index, arguments.model)
-
+    embedder = functools.cache(lambda: query_embedder(index, arguments.model))
     if arguments.model:
         embedder()  # so that a wrong model is refused even if no query needs it
     queries = list(dict.fromkeys(arguments.queries))

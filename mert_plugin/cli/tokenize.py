@@ -5,9 +5,7 @@ import argparse
 from mert_plugin.cli.embed import update_folder
 from mert_plugin.cli.flags import add_model, add_precision
 from mert_plugin.config.fields import checked
-from mert_plugin.config.model import OVERLAP_SECONDS, WINDOW_SECONDS
 from mert_plugin.config.paths import absolute
-from mert_plugin.core.parallel import RankInfo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,13 +31,12 @@ def run(arguments: argparse.Namespace) -> int:
     for flag, least, most in (("codebooks", 1, 64), ("size", 2, 2**15)):
         if (value := getattr(arguments, flag)) is not None:
             checked(f"--{flag}", value, int, least, most)
-    layers, share = None if arguments.layer is None else [arguments.layer], RankInfo.of()
     request = TokenRequest(
-        *(arguments.checkpoint, layers, False, WINDOW_SECONDS, OVERLAP_SECONDS, share.local_rank),
+        arguments.checkpoint,
+        None if arguments.layer is None else [arguments.layer],
         precision=arguments.precision,
-        dtype="int16",
         codebooks=arguments.codebooks,
         size=arguments.size,
         given=arguments.tokenizer and absolute(arguments.tokenizer),
     )
-    return update_folder(arguments, request, share, "Tokenizing")
+    return update_folder(arguments, request, "Tokenizing")

@@ -35,7 +35,7 @@ class Provenance:
 class Output:
     """A folder, or one file, that this process has locked. `claimed` gives it."""
 
-    def __init__(self, path: Path, command: str, is_file: bool) -> None:
+    def __init__(self, path: Path, command: str, is_file: bool = False) -> None:
         self.path, self.folder = path, path.parent if is_file else path
         prefix = f".{path.name}{_HIDDEN}" if is_file else _HIDDEN
         self.lock, self.staged = self.folder / f"{prefix}.lock", self.folder / f"{prefix}.staged"
@@ -68,17 +68,17 @@ class Output:
         kind = "folder" if self.path == self.folder else "file"
         return Occupied(f"{self.path} {reason}. Nothing was changed. Name a new {kind}, or move this one away.")
 
-    def require_same(self, work: Provenance) -> None:
+    def require_same(self, new: Provenance) -> None:
         """Refuses work that does not continue the earlier one."""
         if self.earlier is None:
             return
         settings, subjects = self.earlier.settings, self.earlier.subjects
-        if others := [name for name, value in settings.items() if work.settings.get(name) != value]:
+        if others := [name for name, value in settings.items() if new.settings.get(name) != value]:
             raise self.refusal(f"was begun with another {' and another '.join(others)}")
-        known = {identity for identities in work.subjects.values() for identity in identities}
+        known = {identity for identities in new.subjects.values() for identity in identities}
         lost = [name for name, identities in subjects.items() if known.isdisjoint(identities)]
-        if lost or len(subjects) > len(work.subjects):
-            names = listed(lost or [name for name in subjects if name not in work.subjects], 3)
+        if lost or len(subjects) > len(new.subjects):
+            names = listed(lost or [name for name in subjects if name not in new.subjects], 3)
             raise self.refusal(f"holds what `mert {self._command}` made of {names}, which this command would replace")
 
     def as_found(self, names: Iterable[str]) -> dict[str, list[str]]:
@@ -99,21 +99,23 @@ class Output:
             "wrote there: it was edited, or is another's. Move it away, or write to another place."
         )
 
-    def record(self, work: Provenance) -> None:
-        write_json(self._record, {"format": OUTPUT_FORMAT, **vars(work)})
-        self.earlier = work
+    def record(self, new: Provenance) -> None:
+        write_json(self._record, {"format": OUTPUT_FORMAT, **vars(new)})
+        self.earlier = new
 
     def forget(self) -> None:
         for record in (self._record, *(self.folder / f"{_HIDDEN}.{name}.json" for name in self.other_commands())):
             record.unlink(missing_ok=True)
 
-    def publish(self, work: Provenance) -> None:
+    def publish(self, new: Provenance) -> None:
         """The staged files take the place of the earlier work's. After a kill at any point, all are still its own."""
         names = sorted(path.relative_to(self.staged).as_posix() for path in self.staged.rglob("*") if path.is_file())
         self.require_own(names)
-        earlier, new = self.earlier or work, {name: [file_digest(self.staged / name)] for name in names}
-        outdated = [name for name in earlier.files if name not in new and self._is_inside(name) and self._is_own(name)]
-        either = {name: [*earlier.files.get(name, ()), *digests] for name, digests in new.items()}
+        earlier, files = self.earlier or new, {name: [file_digest(self.staged / name)] for name in names}
+        outdated = [
+            each for each in earlier.files if each not in files and self._is_inside(each) and self._is_own(each)
+        ]
+        either = {name: [*earlier.files.get(name, ()), *digests] for name, digests in files.items()}
         for name in names:
             with open(self.staged / name, "rb") as file:
                 os.fsync(file.fileno())
@@ -123,7 +125,7 @@ class Output:
         for name in names:
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             os.replace(self.staged / name, self.folder / name)
-        self.record(replace(work, files=new))
+        self.record(replace(new, files=files))
 
     def _is_inside(self, name: str) -> bool:
         """Whether `name` lies in the output folder. A record that came with a download may name any file."""
@@ -134,11 +136,11 @@ class Output:
 def claimed(
     path: Path,
     command: str,
-    unrecorded: Callable[[Output], Provenance | None] = lambda output: None,
+    read: Callable[[Output], Provenance | None] = Output.read_record,
     is_file: bool = False,
     wait: bool = False,
 ) -> Iterator[Output]:
-    """Locks `path` for `mert COMMAND`. `unrecorded` recognises that command's work where there is no record.
+    """Locks `path` for `mert COMMAND`. `read` gives its record, and may make one up for an earlier release's output.
 
     A folder that was made here, and has stayed empty, goes again.
     """
@@ -154,7 +156,7 @@ def claimed(
             shutil.rmtree(output.staged, ignore_errors=True)
             stack.callback(shutil.rmtree, output.staged, ignore_errors=True)
             output.staged.mkdir()
-            output.earlier = _earlier_work(output, unrecorded)
+            output.earlier = _earlier_work(output, read)
             yield output
         except Exception as error:
             if isinstance(error, UserError) or not (reason := lack_of_space(error)):
@@ -165,12 +167,12 @@ def claimed(
             ) from None
 
 
-def _earlier_work(output: Output, unrecorded: Callable[[Output], Provenance | None]) -> Provenance | None:
+def _earlier_work(output: Output, read: Callable[[Output], Provenance | None]) -> Provenance | None:
     """The work that the output holds. A record whose files have all been deleted does not count."""
     if output.is_empty():
         output.forget()
         return None
-    earlier = output.read_record() or unrecorded(output)
+    earlier = read(output)
     if earlier is None and (others := output.other_commands()):
         raise output.refusal(f"holds something other than this command's work: that of `mert {others[0]}`")
     is_gone = earlier and earlier.files and not any((output.folder / name).exists() for name in earlier.files)

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,13 +13,11 @@ from urllib.parse import quote
 
 import numpy as np
 
-from mert_plugin.core.errors import UserError
 from mert_plugin.core.files import (
     csv_text,
     digest,
     file_digest,
     latex_text,
-    read_json,
     whole_file,
     write_json,
     write_text,
@@ -31,7 +29,8 @@ from mert_plugin.evaluation.folds import LEAST_RESAMPLED_GROUPS
 from mert_plugin.evaluation.run import TaskResults
 from mert_plugin.evaluation.scoring import ProbeResult, interval
 from mert_plugin.evaluation.suites import MEAN, Task
-from mert_plugin.inference.identity import run_identities
+from mert_plugin.inference import migration
+from mert_plugin.inference.results import run_identities
 
 RESULTS, PLOT = "results.json", "layers.png"
 NO_INTERVALS = f"without intervals, which take {LEAST_RESAMPLED_GROUPS} scored groups"
@@ -253,27 +252,6 @@ def save(outcomes: Sequence[TaskResults], folder: Path) -> None:
     plot(outcomes, folder / PLOT)
 
 
-# Which folder a report may go to, and what it may replace there.
-
-
-def _unrecorded(output: Output) -> Provenance | None:
-    """Recognise a report that has no record by its results file, and by tables that agree with that file."""
-    with suppress(UserError, LookupError, TypeError, AttributeError):
-        results = read_json(output.folder / RESULTS)
-        tasks, edited = results["tasks"], []
-        for name, text in tables(results).items():  # the JSON file has lost the order of rows and columns
-            file = output.folder / name
-            if file.is_file() and sorted(file.read_text("utf-8", "surrogateescape").split()) != sorted(text.split()):
-                edited.append(name)
-        names = [
-            *(f"task {name}" for name in tasks),
-            *(f"model {m}" for task in tasks.values() for m in task["models"]),
-        ]
-        files = output.as_found(name for name in file_names(list(tasks)) if name not in edited)
-        return Provenance(subjects={name: [name] for name in names}, files=files)
-    return None
-
-
 def _subjects(tasks: Sequence[Task], checkpoints: Mapping[str, OpenModel], folder: Path) -> dict[str, list[str]]:
     """Identify a report's models and tasks. A task keeps its identity if its table is moved, or edited in place."""
     subjects = {f"model {name}": run_identities(checkpoint, folder) for name, checkpoint in checkpoints.items()}
@@ -287,14 +265,12 @@ def _subjects(tasks: Sequence[Task], checkpoints: Mapping[str, OpenModel], folde
 
 @contextmanager
 def _claimed_for_report(folder: Path, tasks: Sequence[Task], checkpoints: Mapping[str, OpenModel]) -> Iterator[Output]:
-    work = Provenance(subjects=_subjects(tasks, checkpoints, folder))
-    names = [*(f"task {task.name}" for task in tasks), *(f"model {name}" for name in checkpoints)]
-    with claimed(folder, "evaluate", _unrecorded) as output:
-        is_recorded = output.read_record() is not None
-        output.require_same(work if is_recorded else Provenance(subjects={name: [name] for name in names}))
+    record = Provenance(subjects=_subjects(tasks, checkpoints, folder))
+    with claimed(folder, "evaluate", lambda old: migration.report_record(old, record, tables, file_names)) as output:
+        output.require_same(record)
         output.require_own(file_names([task.name for task in tasks]))
         yield output
-        output.publish(work)
+        output.publish(record)
 
 
 @contextmanager

@@ -1,43 +1,107 @@
-"""The CSV file of `mert predict`. It grows as predictions are made, and is valid at every moment."""
+"""What `mert predict` writes: a CSV file, and beside it a folder of beats, segments and plots."""
 
 import csv
+import io
 import itertools
 import logging
+import math
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 
 from mert_plugin.core.files import as_cell, csv_text, digest, file_digest, named_path, path_cell, whole_file, write_text
 from mert_plugin.core.outputs import Output, Provenance
 from mert_plugin.core.parallel import batches
+from mert_plugin.core.processes import usable_cores
 from mert_plugin.data.targets import Target
-from mert_plugin.dsp.decoding import Damage, DecodeError
+from mert_plugin.dsp.decoding import decode, windows
 from mert_plugin.dsp.music import Segment
+from mert_plugin.dsp.spectra import FFT_SAMPLES, LogMel, mel_filters
 from mert_plugin.encoders.checkpoints.format import Checkpoint, weights_identity
-from mert_plugin.inference.identity import run_identities
+from mert_plugin.inference import migration
 from mert_plugin.inference.predict import BeatPrediction, ClipPrediction, Prediction, Predictor, SegmentPrediction
-from mert_plugin.inference.results import SAMPLES_COMPARED, audio_digest
+from mert_plugin.inference.results import AudioFile, run_identities, update
 
 logger = logging.getLogger(__name__)
 
-
-# The files beside the CSV file of `mert predict`: beats, segments and plots.
-
+_BEATS, _DOWNBEATS, _SEGMENTS, _PLOT = ".beats.txt", ".downbeats.txt", ".lab", ".png"
 _LONGEST_STEM_BYTES = 200
+_FILES_AT_ONCE = 128  # the most predictions that may wait for an earlier one, and so be lost in a kill
+_SAVE_SECONDS = 1.0
+_SAVE_SHARE = 0.05  # the largest share of time spent saving: a long file is saved less often
+
+_RATE_HZ, _HOP_SAMPLES, _BINS, _WINDOW_FRAMES = 16_000, 320, 96, 3000  # of a plot's spectrogram
+_STRIP_SECONDS, _MOST_STRIPS = 30, 16  # a longer track gets longer strips
+_MOST_COLUMNS, _RANGE_NATS = 3000, 14
+_TICKS_HZ = (250, 1000, 4000)
 
 
-def times_text(times: Iterable[float]) -> bytes:
+def _times_text(times: Iterable[float]) -> bytes:
     """One time on each line, which Sonic Visualiser imports as time instants and Audacity as point labels."""
     return "".join(f"{time:.3f}\n" for time in times).encode()
 
 
-def segments_text(segments: Iterable[Segment]) -> bytes:
+def _segments_text(segments: Iterable[Segment]) -> bytes:
     """A .lab file. Its fields are separated by tabs, because Audacity needs those."""
     return "".join(f"{start:.3f}\t{end:.3f}\t{' '.join(label.split())}\n" for start, end, label in segments).encode()
+
+
+def _spectrogram(blocks: Iterator[np.ndarray]) -> np.ndarray:
+    """Return log-mel power, [frames, bins]."""
+    transform, size = LogMel(_RATE_HZ, _HOP_SAMPLES, _BINS), _WINDOW_FRAMES * _HOP_SAMPLES
+    pieces = (transform(torch.from_numpy(audio)[None])[0, :_WINDOW_FRAMES] for audio, _ in windows(blocks, size, size))
+    return np.concatenate([piece.half().numpy() for piece in pieces])
+
+
+def _caption(prediction: Prediction) -> str:
+    if isinstance(prediction, ClipPrediction):
+        return prediction.label or ", ".join(f"{name} {value:.3g}" for name, value in prediction.scores.items())
+    if isinstance(prediction, BeatPrediction):
+        return f"{prediction.tempo:.1f} BPM" if prediction.tempo else "no beats"
+    return f"{len(prediction.segments)} segments"
+
+
+def _draw(axes: Any, prediction: Prediction, start: float, end: float) -> None:
+    if isinstance(prediction, BeatPrediction):
+        for times, colour, width in ((prediction.beats, "white", 0.7), (prediction.downbeats, "cyan", 1.8)):
+            if times is not None:
+                axes.vlines(times[(times >= start) & (times <= end)], 0, _BINS, colors=colour, linewidths=width)
+    elif isinstance(prediction, SegmentPrediction):
+        for segment in (each for each in prediction.segments if each.end > start and each.start < end):
+            axes.axvline(segment.start, color="white", linewidth=0.9)
+            style = {"color": "white", "fontsize": 8, "rotation": 90, "va": "top", "clip_on": True}
+            left = max(segment.start, start) + (end - start) / 300
+            axes.text(left, _BINS - 2, segment.label, parse_math=False, **style)
+
+
+def _plot(audio: Path, prediction: Prediction) -> bytes:
+    """Return a PNG of the prediction over the spectrogram, in which time runs through strips like lines of text."""
+    from matplotlib.figure import Figure  # it takes a while to import
+
+    frames, rate_hz = decode(audio, _RATE_HZ, _spectrogram), _RATE_HZ / _HOP_SAMPLES
+    count = min(_MOST_STRIPS, max(1, round(len(frames) / rate_hz / _STRIP_SECONDS)))
+    size, top = math.ceil(len(frames) / count), float(frames.max())
+    levels = {"vmin": top - _RANGE_NATS, "vmax": top}
+    ticks = mel_filters(_RATE_HZ, _BINS)[[hz * FFT_SAMPLES // _RATE_HZ for hz in _TICKS_HZ]].argmax(axis=1)
+    figure = Figure(figsize=(16, 0.8 + 1.9 * count), layout="constrained")
+    for strip, axes in enumerate(figure.subplots(count, squeeze=False)[:, 0]):
+        own, start = frames[strip * size : (strip + 1) * size], strip * size / rate_hz
+        image, extent = own[:: math.ceil(size / _MOST_COLUMNS)].T, (start, start + len(own) / rate_hz, 0, _BINS)
+        axes.imshow(image.astype(np.float32), "magma", aspect="auto", origin="lower", extent=extent, **levels)
+        _draw(axes, prediction, start, start + size / rate_hz)
+        axes.set(xlim=(start, start + size / rate_hz), ylim=(0, _BINS), ylabel="Hz")
+        axes.set_yticks(ticks, map(str, _TICKS_HZ))
+    axes.set_xlabel("seconds")
+    name = audio.name.encode(errors="replace").decode()
+    figure.suptitle(f"{name}: {_caption(prediction)}"[:200], parse_math=False)
+    figure.savefig(file := io.BytesIO(), format="png", dpi=100)
+    return file.getvalue()
 
 
 class AnnotationFolder:
@@ -101,12 +165,6 @@ class AnnotationFolder:
         return not os.path.lexists(path := self._folder / name) or (path.is_file() and path.read_bytes() == content)
 
 
-_SAVE_SECONDS = 1.0
-_FILES_AT_ONCE = 128  # are digested and then decoded, while they are still in the system's cache
-_SAVE_SHARE = 0.05  # the largest share of time spent saving: a long file is saved less often
-_BEATS, _DOWNBEATS, _SEGMENTS, _PLOT = ".beats.txt", ".downbeats.txt", ".lab", ".png"
-
-
 def _columns(target: Target) -> list[str]:
     """The prediction, and for a whole clip each output's score. Those tell the file from a table of labels."""
     if target.kind == "segments":
@@ -124,42 +182,38 @@ def _suffixes(target: Target) -> list[str]:
 
 
 class AnswerFile:
+    """The `ResultStore` of predictions. The file grows as they are made, and is valid at every moment."""
+
+    keeps_order = True
+
     def __init__(
-        self,
-        output: Output,
-        checkpoint: Checkpoint,
-        files: Sequence[Path],
-        plots: bool = False,
-        precision: str | None = None,
+        self, output: Output, checkpoint: Checkpoint, files: Sequence[Path], plots: bool, precision: str | None
     ) -> None:
         """Keep this model's earlier predictions. Replace an earlier checkpoint's, if `files` covers all their audio."""
-        begun = (
-            None if output.is_empty() else (output.earlier.progress if output.earlier else {}).get("precision", "fp32")
-        )
-        self._output, self._predictor = output, Predictor(checkpoint, precision=precision or begun)
-        self._suffixes, self._plots = _suffixes(self._predictor.target), plots
-        self._header, self._model = ["path", *_columns(self._predictor.target)], weights_identity(checkpoint.weights)
-        self._model += f" in {self._predictor.precision}" * (self._predictor.precision != "fp32")
+        earlier = output.earlier.progress if output.earlier else {}
+        self._output, self._audio, self._plots = output, files, plots
+        self._predictor = predictor = Predictor(checkpoint, precision=precision or earlier.get("precision"))
+        self._header, self._suffixes = ["path", *_columns(predictor.target)], _suffixes(predictor.target)
+        self._model = weights_identity(checkpoint.weights)
+        self._model += f" in {predictor.precision}" * (predictor.precision != "fp32")
         self._subjects = {"another model": run_identities(checkpoint, output.folder)}
         self._is_saved, self._due = True, 0.0
         self.rows = {} if output.is_empty() else self._read()  # by their first cell
-        if output.earlier is None and not output.is_empty():
-            if self.rows and not self._reproduces(files):
-                raise output.refusal("holds predictions that could not be matched to this model")
-            output.earlier = Provenance(files=output.as_found([output.path.name]), progress={"model": self._model})
+        if "model" not in earlier:
+            migration.require_same_predictions(output, self.rows, files, predictor)
+            earlier["model"] = self._model
         output.require_same(Provenance(subjects=self._subjects))
         output.require_own([output.path.name])
-        progress = output.earlier.progress if output.earlier else {}
-        self._files = AnnotationFolder(output.path, {self._renamed(n): f for n, f in progress.get("files", {}).items()})
-        if progress.get("model") != self._model:
-            if others := self.rows.keys() - {self._name(audio) for audio in files}:
+        if earlier["model"] != self._model:
+            if others := self.rows.keys() - set(map(self._name, files)):
                 raise output.refusal(
                     f"holds predictions of another checkpoint or precision for other audio, such as {min(others)}"
                 )
             self.rows = {}
-        # For each row, a digest of the model and the audio.
-        self._seals: dict[str, str] = {self._renamed(name): seal for name, seal in progress.get("rows", {}).items()}
-        self._former = {seal: name for name, seal in self._seals.items()}
+        self._files = AnnotationFolder(output.path, earlier.get("files", {}))
+        self._keys: dict[str, str] = dict(earlier.get("rows", {}))  # by row, a digest of the model and the audio
+        self._earlier_keys = dict(self._keys)
+        self._earlier_rows = {key: name for name, key in self._keys.items()}
 
     def _read(self) -> dict[str, list[str]]:
         with (
@@ -169,110 +223,83 @@ class AnswerFile:
             if next(reader := csv.reader(file), None) == [*map(as_cell, self._header)]:
                 rows = list(reader)
                 if all(len(row) == len(self._header) for row in rows):
-                    renamed = [[self._renamed(name), *cells] for name, *cells in rows]
+                    renamed = [[migration.row_name(name, self._output.folder), *cells] for name, *cells in rows]
                     self._is_saved = renamed == rows
                     return {row[0]: row for row in renamed}
         raise self._output.refusal("holds something other than this model's predictions")
 
-    def _reproduces(self, files: Sequence[Path]) -> bool:
-        """Tell whether this model reproduces the scores in a file that has no record of its model."""
-        paths = {name: named_path(name, self._output.folder) for name in self.rows} | {
-            self._name(each): each for each in files
-        }
-        found = ((path, self.rows[name]) for name, path in paths.items() if name in self.rows and path.is_file())
-        for audio, row in itertools.islice(found, SAMPLES_COMPARED):
-            (prediction,) = self._predictor.for_files([audio])
-            if isinstance(prediction, DecodeError):
-                continue
-            if not isinstance(prediction, ClipPrediction):
-                return False
-            with suppress(ValueError):
-                scores = list(prediction.scores.values())
-                if np.allclose(np.array(row[-len(scores) :], float), scores, rtol=1e-2, atol=1e-9):
-                    return True
-        return False
+    def update(self) -> Iterator[AudioFile]:
+        for some in batches(self._audio, _FILES_AT_ONCE):
+            yield from update(self, some, self._predictor, usable_cores())
 
     def _name(self, audio: Path) -> str:
         return path_cell(audio, self._output.folder)
 
-    def _renamed(self, name: str) -> str:
-        """A row's name as it is written now. Earlier releases put an apostrophe before some, or kept raw bytes."""
-        audio = named_path(name, folder := self._output.folder)
-        return self._name(folder / name[1:] if as_cell(name[1:]) == name and not os.path.lexists(audio) else audio)
+    def _key(self, audio: AudioFile) -> str:
+        return digest(self._model, audio.digest)
 
-    def answer(self, files: Sequence[Path]) -> Iterator[tuple[Path, Damage | DecodeError]]:
-        """Predict for each file, unless this model's prediction for its current content is already stored."""
-        for some in batches(files, _FILES_AT_ONCE):
-            lacking = {}
-            for audio in some:
-                name, content = self._name(audio), audio_digest(audio)
-                self._follow_move(name, seal := digest(self._model, content))
-                if self._is_current(name, seal) and self._files.has(name, [*self._suffixes, *[_PLOT] * self._plots]):
-                    yield audio, Damage()
-                else:
-                    lacking[audio] = content
-            damages = [Damage() for _ in lacking]
-            with closing(self._predictor.for_files(list(lacking), damages)) as predictions:
-                for (audio, content), damage, prediction in zip(lacking.items(), damages, predictions):
-                    self._store(audio, content, prediction)
-                    yield audio, prediction if isinstance(prediction, DecodeError) else damage
+    def _is_current(self, name: str, key: str) -> bool:
+        return name in self.rows and self._keys.get(name) == key
 
-    def _is_current(self, name: str, seal: str) -> bool:
-        return name in self.rows and self._seals.get(name) == seal
+    def _former_row(self, key: str) -> str | None:
+        """Return the row that an earlier command wrote for this content, if its audio is no longer there."""
+        name = self._earlier_rows.get(key)
+        return None if name is None or os.path.lexists(named_path(name, self._output.folder)) else name
 
-    def _store(self, audio: Path, content: str, prediction: Prediction | DecodeError) -> None:
-        name, seal = self._name(audio), digest(self._model, content)
-        if isinstance(prediction, DecodeError):
-            if content and name in self.rows:  # the prediction for the file's earlier content
-                del self.rows[name]
-                self._files.forget(name)
-                self._is_saved = False
-            return
-        if not self._is_current(name, seal):
+    def has(self, audio: AudioFile) -> bool:
+        key = self._key(audio)
+        return self._earlier_keys.get(self._name(audio.path)) == key or self._former_row(key) is not None
+
+    def reuse(self, audio: AudioFile) -> bool:
+        name, key = self._name(audio.path), self._key(audio)
+        if (former := self._former_row(key)) and former != name and former in self.rows:
+            _, *cells = self.rows.pop(former)
+            if self._is_current(name, key):  # it was a second copy, with a row of its own
+                self._files.forget(former)
+            else:
+                self._files.rename(former, name)
+                self.rows[name], self._keys[name] = [name, *cells], key
+            self._is_saved = False
+        return self._is_current(name, key) and self._files.has(name, [*self._suffixes, *[_PLOT] * self._plots])
+
+    def add(self, audio: AudioFile, result: Prediction) -> None:
+        name, key = self._name(audio.path), self._key(audio)
+        if not self._is_current(name, key):
             self._files.forget(name)
-        self.rows[name] = [name, *self._cells(name, audio, prediction)]
+        self.rows[name] = [name, *self._cells(name, audio.path, result)]
         if self._plots:
-            from mert_plugin.inference.plots import plot  # matplotlib takes a while to import
-
-            self._files.write(name, audio, _PLOT, plot(audio, prediction))
-        self._is_saved, self._seals[name] = False, seal
+            self._files.write(name, audio.path, _PLOT, _plot(audio.path, result))
+        self._is_saved, self._keys[name] = False, key
         if time.monotonic() >= self._due:
             self.save()
 
-    def _follow_move(self, name: str, seal: str) -> None:
-        """If this audio had another name that is gone now, it takes over that row."""
-        former = self._former.get(seal, name)
-        if former == name or self._seals[former] != seal or former not in self.rows or not self._is_gone(former):
-            return
-        _, *cells = self.rows.pop(former)
-        if self._is_current(name, seal):  # it was a second copy, with a row of its own
-            self._files.forget(former)
-        else:
-            self._files.rename(former, name)
-            self.rows[name], self._seals[name] = [name, *cells], seal
-        self._is_saved = False
+    def discard(self, audio: AudioFile) -> None:
+        if audio.digest and (name := self._name(audio.path)) in self.rows:  # without one, it may only be out of reach
+            del self.rows[name]
+            self._files.forget(name)
+            self._is_saved = False
 
     def _cells(self, name: str, audio: Path, prediction: Prediction) -> list[str]:
         if isinstance(prediction, SegmentPrediction):
-            return [self._files.write(name, audio, _SEGMENTS, segments_text(prediction.segments))]
+            return [self._files.write(name, audio, _SEGMENTS, _segments_text(prediction.segments))]
         if isinstance(prediction, BeatPrediction):
             lists = (times for times in (prediction.beats, prediction.downbeats) if times is not None)
-            files = [self._files.write(name, audio, *pair) for pair in zip(self._suffixes, map(times_text, lists))]
+            files = [self._files.write(name, audio, *pair) for pair in zip(self._suffixes, map(_times_text, lists))]
             return [*files, f"{prediction.tempo:.2f}" if prediction.tempo else ""]
         numbers = [f"{value:.6g}" for value in prediction.scores.values()]
         return [*(numbers if self._predictor.target.kind == "regression" else [prediction.label]), *numbers]
-
-    def _is_gone(self, name: str) -> bool:
-        return not os.path.lexists(named_path(name, self._output.folder))
 
     def save(self) -> None:
         if self._is_saved and not self._output.is_empty():
             return
         start, output = time.monotonic(), self._output
         write_text(output.staged / output.path.name, csv_text([self._header, *self.rows.values()]))
-        seals = {name: seal for name, seal in self._seals.items() if name in self.rows}
-        progress = {"model": self._model, "rows": seals, "files": self._files.written}
-        progress["precision"] = self._predictor.precision
+        progress = {
+            "model": self._model,
+            "precision": self._predictor.precision,
+            "rows": {name: key for name, key in self._keys.items() if name in self.rows},
+            "files": self._files.written,
+        }
         output.publish(Provenance(subjects=self._subjects, progress=progress))
         end = time.monotonic()
         self._is_saved, self._due = True, end + max(_SAVE_SECONDS, (end - start) / _SAVE_SHARE)

@@ -16,10 +16,18 @@ from mert_plugin.dsp.decoding import DecodeError, Window, Windowing
 from mert_plugin.encoders.audio_encoder import AudioEncoder, Extractor
 from mert_plugin.encoders.checkpoints.format import weights_identity
 from mert_plugin.encoders.external import ExternalEncoder
-from mert_plugin.inference.tracks import Joined, Mean, Means, R, WindowOutput, through_model
+from mert_plugin.inference.tracks import (
+    Blocks,
+    Joined,
+    Mean,
+    Means,
+    ResultBuilder,
+    WindowOutput,
+    in_order,
+    through_model,
+)
 
 T = TypeVar("T")
-Blocks = Iterator[np.ndarray]  # mono float32 audio at the model's sample rate
 Reduce = Callable[[Tensor], Tensor]
 
 _BATCHES_SORTED = 4  # how many batches' windows are sorted by length together
@@ -96,29 +104,25 @@ class Embedder:
         return self._extractor.encode([window.samples for window in windows], piece)
 
     def each(
-        self, tracks: Sequence[Callable[[], Blocks]], new_result: Callable[[int], R], finish: Callable[[R], T]
+        self, tracks: Sequence[Callable[[], Blocks]], new_result: Callable[[], ResultBuilder[T]]
     ) -> Generator[T | DecodeError, None, None]:
-        """Yield each track's finished result, or its error, in order. A track is a function that starts reading it."""
-        waiting, due, cut = dict[int, T | DecodeError](), 0, self.windowing.cut
-        arguments = self.windowing, lambda: self, new_result, usable_cores()
-        with closing(through_model(len(tracks), lambda index: cut(tracks[index]()), *arguments)) as results:
-            for index, result in results:
-                waiting[index] = result if isinstance(result, DecodeError) else finish(result)
-                while due in waiting:
-                    yield waiting.pop(due)
-                    due += 1
+        """Yield each track's result, or its error, in order. A track is a function that starts reading it."""
+
+        def windows(index: int, result: ResultBuilder[T]) -> Iterator[Window]:
+            return self.windowing.cut(result.listen(tracks[index]()))
+
+        results = through_model(len(tracks), windows, self.windowing, lambda: self, new_result, usable_cores())
+        with closing(results):
+            yield from in_order((n, each if isinstance(each, DecodeError) else each.finish()) for n, each in results)
 
     def arrays(self, tracks: Sequence[Callable[[], Blocks]]) -> Generator[np.ndarray | DecodeError, None, None]:
         """Yield what `mert embed` writes for each track, in float32."""
-        return self.each(tracks, self._new_result, lambda result: result.array().astype(np.float32, copy=False))
+        if self._pooled_frames:
+            return self.each(tracks, functools.partial(Means, self._pooled_frames))
+        return self.each(tracks, Mean if self.reduce is summed else Joined)
 
     def array(self, blocks: Blocks) -> np.ndarray:
         (result,) = self.arrays([lambda: blocks])
         if isinstance(result, DecodeError):
             raise result
         return result
-
-    def _new_result(self, index: int) -> Mean | Means | Joined:
-        if self._pooled_frames:
-            return Means(self._pooled_frames)
-        return Mean() if self.reduce is summed else Joined()

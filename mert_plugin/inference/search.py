@@ -1,4 +1,8 @@
-"""Searching a folder of embeddings."""
+"""`mert similar`: search a folder of embeddings. It imports torch only for a query from outside the collection.
+
+Two tracks' similarity is the cosine of one layer's means over time, after whitening on the collection.
+`python -m benchmarks.similarity` compares this with other layers and other scalings.
+"""
 
 import itertools
 import logging
@@ -7,6 +11,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, NamedTuple
 
@@ -18,34 +23,42 @@ from mert_plugin.core.files import cache_folder, digest, whole_file
 from mert_plugin.core.outputs import Output, Provenance, claimed
 from mert_plugin.core.parallel import batches
 from mert_plugin.dsp.decoding import Damage, DecodeError, blocks_of
-from mert_plugin.inference.computing import mean_over_time, open_result
-from mert_plugin.inference.results import (
+from mert_plugin.inference import migration
+from mert_plugin.inference.folder import (
     HIDDEN_FOLDER,
+    LAYERS,
+    MODEL,
     Journal,
     JournalEntry,
-    audio_digest,
-    audio_stamp,
     entry_line,
-    has_content,
     is_intact,
+    open_embedding,
     parse_entry,
     result_stamp,
 )
-from mert_plugin.inference.update import LAYERS
+from mert_plugin.inference.results import audio_digest, audio_stamp, has_content
 
 if TYPE_CHECKING:
     from mert_plugin.inference.embed import Embedder
 
 logger = logging.getLogger(__name__)
 
-
-# How similar two tracks are: the cosine of one layer's means over time, after whitening on the collection.
-# `python -m benchmarks.similarity` compares this with other layers and other scalings.
-
 _RIDGE = 0.3  # added to each variance, of which the mean is 1, so that whitening does not amplify mere noise
 _LEAST_SPREAD = 1e-3  # of the vectors' size; a smaller spread is rounding error
 _MOST_FITTED = 100_000
 _BLOCK_ROWS = 4096
+_INDEX_VERSION = 1  # raise it when the index's arrays or the similarity change
+_QUERIES_AT_ONCE = 32
+_TRACKS_SAMPLED = 256  # to learn whether the music is on this machine at all
+_GIVE_MODEL = "Give that model as --model."
+_MOST_POINTS = 100_000  # the projector loads no more
+_PROJECTOR_CONFIG = """embeddings {
+  tensor_name: "tracks"
+  tensor_path: "vectors.tsv"
+  metadata_path: "tracks.tsv"
+}
+"""
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def default_layer(depth: int) -> int:
@@ -53,7 +66,7 @@ def default_layer(depth: int) -> int:
     return max(1, round(depth / 6)) if depth > 1 else 0
 
 
-def blocks(vectors: np.ndarray) -> Iterator[np.ndarray]:
+def _blocks(vectors: np.ndarray) -> Iterator[np.ndarray]:
     return (vectors[start : start + _BLOCK_ROWS] for start in range(0, len(vectors), _BLOCK_ROWS))
 
 
@@ -71,7 +84,7 @@ class Whitening(NamedTuple):
         count, width = sample.shape
         centre = sample.sum(axis=0, dtype=np.float64) / (count + 1)  # with the origin, so that one track is not zero
         covariance = np.zeros((width, width))
-        for block in blocks(sample):
+        for block in _blocks(sample):
             centred = block - centre
             covariance += centred.T @ centred / count
         floor = _LEAST_SPREAD**2 * np.mean(centre**2 + covariance.diagonal()) + 1e-30
@@ -84,17 +97,11 @@ class Whitening(NamedTuple):
         return np.asarray((vectors - self.centre) @ self.matrix)
 
     def lengths(self, vectors: np.ndarray) -> np.ndarray:
-        return np.concatenate([np.linalg.norm(self(block), axis=1) for block in blocks(vectors)]).clip(1e-20)
+        return np.concatenate([np.linalg.norm(self(block), axis=1) for block in _blocks(vectors)]).clip(1e-20)
 
     def directions(self, vectors: np.ndarray) -> np.ndarray:
         """Return whitened vectors of length 1, whose dot products are the similarities."""
         return np.asarray(self(vectors) / self.lengths(vectors)[:, None])
-
-
-# One file with a vector for each track, so that a search need not open every embedding.
-# It is a cache. It names the state of the journal that it was built from, and is rebuilt as soon as that differs.
-
-_VERSION = 1  # raise it when the arrays or the similarity change
 
 
 class NoEmbeddings(UserError):
@@ -133,13 +140,13 @@ def _read(path: Path) -> _Arrays | None:
     return None
 
 
-def _position(work: Provenance, layer: int | None) -> int | None:
+def _position(record: Provenance, layer: int | None) -> int | None:
     """Return the position of the searched layer in each result, or None if the folder has no record of its layers."""
-    if not (stored := work.settings.get(LAYERS)):
+    if not (stored := record.settings.get(LAYERS)):
         if layer is not None:
             raise UserError("This folder does not record its layers. Leave out --layer, or run `mert embed` again.")
         return None
-    depth = work.progress.get("depth", max(stored))
+    depth = record.progress.get("depth", max(stored))
     if layer is None:
         return min(range(len(stored)), key=lambda at: (abs(stored[at] - default_layer(depth)), -stored[at]))
     if (counted := layer + depth + 1 if layer < 0 else layer) not in stored:
@@ -150,8 +157,8 @@ def _position(work: Provenance, layer: int | None) -> int | None:
 def _tracks(journal: Journal, folder: Path) -> list[JournalEntry]:
     """Return one entry for each audio file, without those whose embeddings were deleted or edited."""
     newest = {}
-    for entry in sorted(journal.living(), key=lambda each: each.generation):
-        if not entry.result_digest or is_intact(entry, f"{folder}/{entry.name}"):
+    for entry in sorted(journal.entries.values(), key=lambda each: each.generation):
+        if is_intact(entry, f"{folder}/{entry.name}"):
             for audio, stamp in entry.sources.items():
                 newest[audio] = entry._replace(audio=audio, audio_stamp=stamp, twins=None) if entry.twins else entry
     return [newest[audio] for audio in sorted(newest)]
@@ -167,8 +174,9 @@ def _vectors(
         key = digest(position, entry.result_digest or (entry.name, result_stamp(file)))
         if earlier and (row := known.get(key.encode())) is not None:
             yield entry, key, earlier.vectors[row]
-        elif (layers := open_result(file)) is not None and (position or 0) < len(layers):
-            vector = mean_over_time(layers[default_layer(len(layers) - 1) if position is None else position])
+        elif (layers := open_embedding(file)) is not None and (position or 0) < len(layers):
+            values = layers[default_layer(len(layers) - 1) if position is None else position]
+            vector = np.asarray(values if values.ndim == 1 else values.mean(axis=0, dtype=np.float64), np.float32)
             if np.isfinite(vector).all():
                 yield entry, key, vector
 
@@ -205,12 +213,17 @@ def _build(path: Path, rows: Iterator[tuple[JournalEntry, str, np.ndarray]], sta
 
 
 class Index:
+    """One file with a vector for each track, so that a search need not open every embedding.
+
+    It is a cache. It names the state of the journal that it was built from, and is rebuilt as soon as that differs.
+    """
+
     def __init__(self, folder: Path, layer: int | None = None) -> None:
         """Open the folder's index, after bringing it up to date. That of a read-only folder goes to the cache."""
-        self.folder, self.work = folder, Output(folder, "embed", is_file=False).read_record() or Provenance()
-        position, journal = _position(self.work, layer), Journal(folder)
-        self.layer: int | None = None if position is None else self.work.settings[LAYERS][position]
-        state = digest(_VERSION, position, [(file.name, result_stamp(file)) for file in journal.files()])
+        self.folder, self.record = folder, Output(folder, "embed").read_record() or Provenance()
+        position, journal = _position(self.record, layer), Journal(folder)
+        self.layer: int | None = None if position is None else self.record.settings[LAYERS][position]
+        state = digest(_INDEX_VERSION, position, [(file.name, result_stamp(file)) for file in journal.files()])
         name = "index" if position is None else f"index.{position}"
         beside, cached = folder / HIDDEN_FOLDER / name, cache_folder() / "search" / f"{digest(str(folder))}.{name}"
         found = [arrays for arrays in map(_read, (beside, cached)) if arrays]
@@ -253,22 +266,20 @@ class Index:
         return np.asarray((products / self._arrays.lengths).clip(-1, 1))
 
 
-# Check the tracks that a search is about to name against the files as they are now.
-
-
 class StalenessCheck:
+    """Checks the tracks that a search is about to name against the files as they are now."""
+
     def __init__(self, folder: Path, tracks: Iterable[JournalEntry]) -> None:
         """If none of `tracks` has its audio, the embeddings were copied without the music, and missing audio counts."""
         self._folder = folder
-        self.has_no_audio = not any(os.path.exists(track.audio) for track in tracks)
+        self._has_no_audio = not any(os.path.exists(track.audio) for track in tracks)
         self._outdated: dict[str, None] = {}
 
     def __call__(self, track: JournalEntry) -> bool:
         """Tell whether the track's embedding is still there, and is that of the audio at its path."""
-        result = f"{self._folder}/{track.name}"
-        if not (is_intact(track, result) if track.result_digest else os.path.exists(result)):
+        if not is_intact(track, f"{self._folder}/{track.name}"):
             return False
-        if not (stamp := audio_stamp(track.audio)) and self.has_no_audio:
+        if not (stamp := audio_stamp(track.audio)) and self._has_no_audio:
             return True
         if stamp and (stamp == track.audio_stamp or has_content(track.audio, track.audio_digest)):
             return True
@@ -276,7 +287,7 @@ class StalenessCheck:
         return False
 
     def warn(self) -> None:
-        if self.has_no_audio:
+        if self._has_no_audio:
             logger.warning(
                 "The audio is not where it was embedded, so these paths may be out of date. If it has moved, run "
                 "`mert embed` on its new place."
@@ -289,10 +300,35 @@ class StalenessCheck:
             )
 
 
-# Find the tracks of a collection that are nearest to audio files.
+def _recorded_places(index: Index) -> list[str]:
+    """Return where the model was, and where it is if it has moved together with the folder."""
+    notes = index.record.progress
+    if not (source := notes.get("model")):
+        raise UserError(f"{index.folder} does not record which model made it. {_GIVE_MODEL}")
+    if not (relative := notes.get("model_from_here")):
+        return [source]  # a hub name, or a name for a registered loader
+    beside = os.path.normpath(os.path.join(os.path.realpath(index.folder), relative))
+    if not (places := [place for place in dict.fromkeys([source, beside]) if os.path.exists(place)]):
+        raise UserError(f"{index.folder} was made with {source}, which is no longer there. {_GIVE_MODEL}")
+    return places
 
-_QUERIES_AT_ONCE = 32
-_TRACKS_SAMPLED = 256  # to learn whether the music is on this machine at all
+
+def query_embedder(index: Index, given: str | None) -> "Embedder":
+    """Return an embedder that treats a query as the index's tracks were treated. `given` is the user's --model."""
+    from mert_plugin.encoders.loading import load_encoder, placed
+    from mert_plugin.inference.embed import Embedder, summed
+
+    places, settings = [given] if given else _recorded_places(index), index.record.settings
+    for place in places:
+        model = placed(load_encoder(place), "fp32")
+        if index.layer is None:
+            return Embedder(model, [migration.searched_layer(index, model, place)], reduce=summed)
+        if (embedder := Embedder(model, reduce=summed)).settings[MODEL] == settings[MODEL]:
+            embedder.layers = [index.layer]
+            embedder.windowing = replace(embedder.windowing, frames=settings["--window"], margin=settings["--overlap"])
+            return embedder
+    was = "" if given else ", although it was at that path; its run may have trained further"
+    raise UserError(f"{places[0]} is not the model that made {index.folder}{was}. {_GIVE_MODEL}")
 
 
 class Neighbour(NamedTuple):
@@ -312,11 +348,11 @@ def _vector(index: Index, query: Path, embedder: Callable[[], "Embedder"]) -> np
     return np.asarray(vector)
 
 
-def _ranked(index: Index, scores: np.ndarray, query: Path, presence: StalenessCheck) -> Iterator[Neighbour]:
+def _ranked(index: Index, scores: np.ndarray, query: Path, staleness: StalenessCheck) -> Iterator[Neighbour]:
     itself = os.path.realpath(query)
     for row in np.argsort(-scores, kind="stable"):
         track = index[row]
-        if os.path.realpath(track.audio) != itself and presence(track):
+        if os.path.realpath(track.audio) != itself and staleness(track):
             yield Neighbour(track.audio, round(float(scores[row]), 4))
 
 
@@ -327,25 +363,13 @@ def nearest(
 
     `embedder` is called only for a query whose bytes are not in the collection.
     """
-    presence, found = StalenessCheck(index.folder, map(index.__getitem__, index.spread(_TRACKS_SAMPLED))), []
+    staleness, found = StalenessCheck(index.folder, map(index.__getitem__, index.spread(_TRACKS_SAMPLED))), []
     for batch in batches(queries, _QUERIES_AT_ONCE):
         scores = index.similarities(np.stack([_vector(index, query, embedder) for query in batch]))
         for query, row in zip(batch, scores):
-            found.append(list(itertools.islice(_ranked(index, row, query, presence), min(top, len(index)))))
-    presence.warn()
+            found.append(list(itertools.islice(_ranked(index, row, query, staleness), min(top, len(index)))))
+    staleness.warn()
     return found
-
-
-# Write the files with which TensorBoard's projector shows a collection.
-
-MOST_POINTS = 100_000  # the projector loads no more
-_CONFIG = """embeddings {
-  tensor_name: "tracks"
-  tensor_path: "vectors.tsv"
-  metadata_path: "tracks.tsv"
-}
-"""
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def one_line(path: str) -> str:
@@ -360,21 +384,21 @@ def _labels(path: str) -> str:
 
 
 def write_projector(index: Index, out: Path) -> int:
-    """Write the whitened vectors, so that the projector's cosine is that of a search. Return how many there are."""
-    presence = StalenessCheck(index.folder, index)
-    rows = [row for row in index.spread(MOST_POINTS) if presence(index[row])]
-    presence.warn()
+    """Write whitened vectors for TensorBoard's projector, so that its cosine is a search's. Return their number."""
+    staleness = StalenessCheck(index.folder, index)
+    rows = [row for row in index.spread(_MOST_POINTS) if staleness(index[row])]
+    staleness.warn()
     if not rows:
         raise UserError(f"None of the tracks in {index.folder} is up to date. Run `mert embed` again.")
     places = os.path.realpath(index.folder), os.path.relpath(os.path.realpath(index.folder), os.path.realpath(out))
-    work = Provenance(subjects={index.folder.name: [digest(place) for place in places]})
+    record = Provenance(subjects={index.folder.name: [digest(place) for place in places]})
     with claimed(out, "similar") as output:
-        output.require_same(work)
+        output.require_same(record)
         with open(output.staged / "vectors.tsv", "wb") as file:
             for batch in batches(rows, 4096):
                 np.savetxt(file, index.whitening.directions(index.vectors[batch]), "%.4g", "\t")
         lines = ["track\tfolder", *(_labels(index[row].audio) for row in rows), ""]
         (output.staged / "tracks.tsv").write_text("\n".join(lines), encoding="utf-8")
-        (output.staged / "projector_config.pbtxt").write_text(_CONFIG)
-        output.publish(work)
+        (output.staged / "projector_config.pbtxt").write_text(_PROJECTOR_CONFIG)
+        output.publish(record)
     return len(rows)

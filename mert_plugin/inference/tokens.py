@@ -18,8 +18,9 @@ from mert_plugin.core.files import digest, file_digest, whole_file
 from mert_plugin.core.outputs import Output, Provenance
 from mert_plugin.core.processes import usable_cores
 from mert_plugin.dsp.decoding import DecodeError, Window, blocks_of
+from mert_plugin.inference.folder import MODEL
 from mert_plugin.inference.tracks import Joined, through_model
-from mert_plugin.inference.update import MODEL, EmbedRequest
+from mert_plugin.inference.update import EmbedRequest
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,6 +60,7 @@ class TokenRequest(EmbedRequest):
 
     command, is_searched = "tokenize", False
 
+    dtype: str = "int16"
     codebooks: int | None = None
     size: int | None = None
     given: Path | None = None  # the folder in --tokenizer
@@ -68,9 +70,8 @@ class TokenRequest(EmbedRequest):
 
     def _use(self, file: Path) -> None:
         self._file, self._tokenizer, self._digest = file, read_tokenizer(file), file_digest(file)
-        for flag, chosen, own in zip(
-            ("codebooks", "size"), (self.codebooks, self.size), self._tokenizer.centroids.shape
-        ):
+        codebooks, size, _ = self._tokenizer.centroids.shape
+        for flag, chosen, own in (("codebooks", self.codebooks, codebooks), ("size", self.size, size)):
             if chosen not in (None, own):
                 raise UserError(
                     f"{file} was fitted with --{flag} {own}. Leave out --{flag}, or fit a new one elsewhere."
@@ -166,16 +167,15 @@ class TokenRequest(EmbedRequest):
         windowing, order = plain.windowing, np.random.default_rng(0).permutation(len(files))
         each = math.ceil(wanted / len(files) / (windowing.frames - 2 * windowing.margin))
 
-        def windows(index: int) -> list[Window]:
+        def windows(index: int, result: object) -> list[Window]:
             rng, blocks = np.random.default_rng(index), blocks_of(files[order[index]], windowing.sample_rate_hz)
             return heapq.nsmallest(each, windowing.cut(blocks), key=lambda _: rng.random())
 
         parts, count = [np.zeros((0, plain.model.width), np.float32)], 0
-        arguments = windowing, lambda: plain, lambda _: Joined(), usable_cores()
-        with closing(through_model(len(files), windows, *arguments)) as results:
+        with closing(through_model(len(files), windows, windowing, lambda: plain, Joined, usable_cores())) as results:
             for _, result in results:
                 if not isinstance(result, DecodeError):  # it is reported when its codes are due
-                    parts.append(result.array()[0])
+                    parts.append(result.finish()[0])
                     if (count := count + len(parts[-1])) >= wanted:
                         break
         return np.concatenate(parts)

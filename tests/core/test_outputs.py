@@ -25,8 +25,8 @@ from mert_plugin.encoders import family_of
 from mert_plugin.encoders.audio_encoder import Extractor
 from mert_plugin.encoders.checkpoints.format import TARGET, checkpoint_state
 from mert_plugin.encoders.checkpoints.sources import read_source
-from mert_plugin.inference.predict import Predictor
-from mert_plugin.inference.results import EmbeddingFolder
+from mert_plugin.inference.folder import EmbeddingFolder
+from mert_plugin.inference.predict import ClipBuilder
 from mert_plugin.launch.finetuning import Finetuning
 from mert_plugin.models.heads import HeadSetup
 from mert_plugin.models.heads.tasks import ClassifierHead
@@ -170,7 +170,7 @@ def limit_files(size):
 
 def calls_of(monkeypatch, owner, method):
     original, calls = getattr(owner, method), []
-    monkeypatch.setattr(owner, method, lambda *arguments: calls.append(arguments[1]) or original(*arguments))
+    monkeypatch.setattr(owner, method, lambda *arguments: calls.append(arguments[1:]) or original(*arguments))
     return calls
 
 
@@ -229,7 +229,7 @@ def test_embed_does_only_what_is_new_changed_or_cut_short(ok, monkeypatch):
     os.truncate("out/1.npy", 200)
     calls = calls_of(monkeypatch, EmbeddingFolder, "add")
     ok("embed model.pt b --out out")
-    assert sorted(audio.path.name for audio in calls) == ["0.wav", "1.wav", "3.wav"]
+    assert sorted(audio.path.name for audio, _ in calls) == ["0.wav", "1.wav", "3.wav"]
     ok("embed model.pt b --out fresh")
     assert files_of(Path("out")).keys() == files_of(Path("fresh")).keys()
     for name in files_of(Path("out")):  # the batches differ, and so does the rounding
@@ -362,12 +362,12 @@ def test_a_finetuning_of_the_first_release_continues(refused, capsys, monkeypatc
 
 @pytest.mark.parametrize(("number", "status", "kept"), [(signal.SIGINT, 130, 4), (signal.SIGKILL, -9, 1)])
 def test_predict_keeps_its_answers_when_stopped_and_continues(ok, refused, monkeypatch, number, status, kept):
-    command = Command(words := "predict tuned_model.pt a --out answers.csv", pause, Predictor, "_prediction", 4)
+    command = Command(words := "predict tuned_model.pt a --out answers.csv", pause, ClipBuilder, "finish", 4)
     command.wait_for("paused")
     refused(words, "Another `mert` command is writing")
     os.kill(command.process.pid, number)
     assert command.status() == status and kept <= len(done := rows_of("answers.csv")) <= 4
-    calls = calls_of(monkeypatch, Predictor, "_prediction")
+    calls = calls_of(monkeypatch, ClipBuilder, "finish")
     ok(words)
     assert len(calls) == 10 - len(done)
     ok("predict tuned_model.pt a --out whole.csv")

@@ -1,10 +1,10 @@
-"""Export a checkpoint as a Hugging Face folder, which appears only after its outputs have been verified."""
+"""Export a checkpoint, or an average of several, as a Hugging Face folder that appears only once it is verified."""
 
 import dataclasses
 import logging
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +14,7 @@ from torch import Tensor
 from mert_plugin.config.model import differences
 from mert_plugin.config.task import TaskOptions
 from mert_plugin.core.errors import UserError, listed
-from mert_plugin.core.files import read_json
-from mert_plugin.core.outputs import Output, Provenance, claimed
+from mert_plugin.core.outputs import Provenance, claimed
 from mert_plugin.encoders import family_of
 from mert_plugin.encoders.audio_encoder import AudioEncoder
 from mert_plugin.encoders.checkpoints.format import LINEAGE, PROBE, TARGET, Checkpoint, lineage_of
@@ -24,74 +23,39 @@ from mert_plugin.encoders.checkpoints.huggingface import (
     HuggingFaceFiles,
     as_hubert,
     as_own,
-    read_folder,
     write_heads,
 )
 from mert_plugin.encoders.loading import encoder_of, load_encoder, subclass_name
+from mert_plugin.inference import migration
 from mert_plugin.inference.export import remote_code
 from mert_plugin.inference.export.model_card import CARD, SCORE_FILE, held_out_score, is_edited, model_card
 from mert_plugin.inference.export.onnx_graph import ONNX_FILE, require_onnx, write_onnx
 from mert_plugin.inference.export.remote_code import CODE_FILES
-from mert_plugin.inference.identity import run_identities
+from mert_plugin.inference.results import run_identities
 from mert_plugin.models.heads.tasks import ClassifierHead, TaskHead, head_of
 
 logger = logging.getLogger(__name__)
 
-
-# Decide which folder an export may be written to, and what it may replace there.
-
+TOLERANCE = 1e-4
+_LEAST_SIMILARITY = 0.1  # of the matrices of two models that can be merged; for different seeds it is about 0
 _FILES = ("config.json", "model.safetensors", "preprocessor_config.json", HEADS, SCORE_FILE, *CODE_FILES)
 
 
-def _unrecorded(output: Output) -> Provenance | None:
-    """Recognise an export without a record. A copy saved by transformers has its version key and is not ours."""
-    with suppress(UserError, TypeError):
-        config = read_json(output.folder / "config.json")
-        if "mert_plugin_format" in config and "transformers_version" not in config:
-            return Provenance(files=output.as_found(_FILES))
-    return None
-
-
-def _fixed_properties(checkpoint: Checkpoint, with_heads: bool) -> tuple[object, ...]:
-    """Return the properties that stay fixed throughout a run and can be read from its export."""
-    family = family_of(checkpoint.model, checkpoint.task.sample_rate)
-    teachers = {name: each.identity for name, each in checkpoint.label_sets.items()}
-    return type(family), family.layers, family.width, with_heads and (teachers, checkpoint.task_state.get(TARGET))
-
-
-def _require_same_model(output: Output, checkpoint: Checkpoint, has_heads: bool) -> None:
-    """Refuse to overwrite a different model's export. Without a record its run is unknown, and may be gone."""
-    had_heads = (output.folder / HEADS).exists()
-    if had_heads and not has_heads:
-        raise output.refusal(f"holds the {HEADS} of an unknown run, which an export without --with-heads would delete")
-    try:
-        earlier = read_folder(output.folder)
-    except UserError:  # its message asks for a new export
-        return
-    if _fixed_properties(earlier, had_heads) != _fixed_properties(checkpoint, had_heads):
-        raise output.refusal("holds the export of another model")
-
-
 @contextmanager
-def export_folder(checkpoint: Checkpoint, folder: Path, has_heads: bool) -> Iterator[Path]:
+def _export_folder(checkpoint: Checkpoint, folder: Path, has_heads: bool) -> Iterator[Path]:
     """Yield a staging folder. On success, its files replace any earlier export of the same run."""
     if Path(checkpoint.source).resolve() == folder.resolve():
         raise UserError(f"{folder} is the model to be exported, and would be overwritten. Give another OUT_DIR.")
-    work = Provenance(subjects={"another model": run_identities(checkpoint, folder)})
-    with claimed(folder, "export", _unrecorded) as output:
+    record = Provenance(subjects={"another model": run_identities(checkpoint, folder)})
+    with claimed(folder, "export", lambda old: migration.export_record(old, _FILES, checkpoint, has_heads)) as output:
         if output.earlier is None and not output.is_empty():
             raise output.refusal("holds something other than an earlier export")
-        if output.earlier and not output.earlier.subjects:
-            _require_same_model(output, checkpoint, has_heads)
-        output.require_same(work)
+        output.require_same(record)
         output.require_own(_FILES)
         if output.earlier and not is_edited(folder / CARD):  # a card has a checksum of its own
             output.earlier.files.update(output.as_found([CARD]))
         yield output.staged
-        output.publish(work)
-
-
-TOLERANCE = 1e-4
+        output.publish(record)
 
 
 class Differences(NamedTuple):
@@ -112,7 +76,7 @@ def export(checkpoint: Checkpoint, folder: Path, with_heads: bool = False, with_
     # the extractor's epsilon differs from ours, which matters for quiet audio
     level = 1.0 if checkpoint.task.normalize else 0.1
     waveform = level * torch.randn(1, 2 * rate_hz, generator=torch.Generator().manual_seed(0))
-    with export_folder(checkpoint, folder, with_heads or head is not None) as staged:
+    with _export_folder(checkpoint, folder, with_heads or head is not None) as staged:
         with torch.no_grad():
             encoder = encoder_of(dataclasses.replace(checkpoint, config={}))  # without any subclass
             whole = encoder_of(checkpoint) if subclass_name(checkpoint) else encoder
@@ -234,11 +198,6 @@ def _through_transformers(folder: Path, waveform: Tensor, rate_hz: int, is_class
     return model.eval()(**inputs)
 
 
-# The weighted average of models that share a parent.
-
-LEAST_SIMILARITY = 0.1  # of two models' matrices; that of models from different seeds is about 0
-
-
 def _similarity(one: dict[str, Tensor], other: dict[str, Tensor]) -> float:
     names = (name for name, tensor in one.items() if name.startswith("encoder.layers.") and tensor.ndim == 2)
     return float(torch.stack([torch.cosine_similarity(one[n].flatten(), other[n].flatten(), 0) for n in names]).mean())
@@ -265,7 +224,7 @@ def merged(models: Sequence[Checkpoint], shares: Sequence[float]) -> Checkpoint:
     weights = {name: shares[0] * t if t.is_floating_point() else t for name, t in origin.items()}
     for model, share in zip(models[1:], shares[1:]):
         own = encoder_of(model).state_dict()
-        if own.keys() != origin.keys() or not _similarity(origin, own) >= LEAST_SIMILARITY:
+        if own.keys() != origin.keys() or not _similarity(origin, own) >= _LEAST_SIMILARITY:
             raise UserError(
                 f"{model.source} and {first.source} share no parent, so their average would be useless. Merge models "
                 "that were continued from one, with --init-from."

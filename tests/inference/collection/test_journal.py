@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from mert_plugin.inference.results import Journal, JournalEntry, entry_line, parse_entry
+from mert_plugin.inference.folder import Journal, JournalEntry, entry_line, parse_entry
 
 QUICK = settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 VALUES = st.recursive(st.none() | st.integers() | st.text(max_size=3), lambda each: st.lists(each, max_size=10))

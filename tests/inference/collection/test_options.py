@@ -81,7 +81,7 @@ def test_stretches_neither_drift_nor_depend_on_the_pieces(seed):
     for piece in np.split(frames, np.unique(rng.integers(count, size=9))):
         means.add(WindowOutput(piece[None, :, None], len(piece)))
     places = 2 * np.arange(count) // halves
-    assert_close(means.array()[0, :, 0], np.bincount(places, frames) / np.bincount(places), 1e-6)
+    assert_close(means.finish()[0, :, 0], np.bincount(places, frames) / np.bincount(places), 1e-6)
 
 
 @pytest.mark.parametrize("seconds", ["0", "0.01", "-1", "nan", "inf"])

@@ -142,8 +142,8 @@ def test_a_mistake_gets_a_message(embed, capsys, arguments, message):
 
 def test_a_search_opens_no_embedding_and_an_update_only_the_new_one(embed, names, monkeypatch, pieces):
     embed("--pool")
-    opened, original = [], search.open_result
-    monkeypatch.setattr(search, "open_result", lambda file: opened.append(Path(file).name) or original(file))
+    opened, original = [], search.open_embedding
+    monkeypatch.setattr(search, "open_embedding", lambda file: opened.append(Path(file).name) or original(file))
     shutil.copy(pieces[3], "music/d.flac")
     embed("--pool")
     assert sorted(names("music/a.flac")) == ["b.flac", "c.flac", "d.flac"]

@@ -10,7 +10,7 @@ import pytest
 from scipy.cluster.vq import vq
 
 import mert_plugin
-from mert_plugin.inference.results import EmbeddingFolder
+from mert_plugin.inference.folder import EmbeddingFolder
 from mert_plugin.inference.tokens import read_tokenizer
 from tests.core.test_outputs import Command, pause
 from tests.helpers import ROOT, files_of, mert

@@ -13,10 +13,9 @@ import torch
 
 from mert_plugin.core.processes import free_port
 from mert_plugin.encoders.audio_encoder import Extractor
-from mert_plugin.inference import computing
-from mert_plugin.inference.results import EmbeddingFolder, Journal
+from mert_plugin.inference.folder import EmbeddingFolder, Journal
+from mert_plugin.inference.results import audio_digest
 from mert_plugin.inference.search import Index
-from mert_plugin.inference.update import Update
 from tests.core.test_outputs import Command, pause
 from tests.helpers import ROOT, assert_close, files_of
 
@@ -37,8 +36,8 @@ def assert_as_if_fresh(embed, *options):
 def test_an_unchanged_file_is_not_read_again(embed, monkeypatch, pieces):
     embed("--pool")
     shutil.copy(pieces[3], "music/new.flac")
-    read, digest = [], computing.audio_digest
-    monkeypatch.setattr(computing, "audio_digest", lambda path: read.append(path.name) or digest(path))
+    read = []
+    monkeypatch.setattr("mert_plugin.inference.results.audio_digest", lambda p: read.append(p.name) or audio_digest(p))
     assert "1 computed, 3 reused" in embed("--pool")
     assert read == ["new.flac"]
 
@@ -178,7 +177,7 @@ def test_a_task_of_a_slurm_array_leaves_files_only_to_tasks_that_it_has_seen(emb
         for variable, value in {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "0"}.items():
             patch.setenv(variable, value)
         with monkeypatch.context() as idle:  # task 0 begins, and gets nothing done
-            idle.setattr(Update, "_embed", lambda *_: iter(()))
+            idle.setattr("mert_plugin.inference.update.update", lambda *_: iter(()))
             embed("--pool")
         for mark in Path("out").rglob("share-7-1-by-0"):  # as if it were still at its own share
             mark.unlink()
