@@ -88,7 +88,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     from mert_plugin.evaluation.report import NO_INTERVALS, with_interval
     from mert_plugin.evaluation.table import read_table
-    from mert_plugin.launch.finetuning import Finetuning, FinetuningSettings, Trained, dry_run, unrecorded_finetuning
+    from mert_plugin.inference.migration import finetuning_record
+    from mert_plugin.launch.finetuning import Finetuning, FinetuningSettings, Trained, dry_run
 
     name = targets[0] if len(targets) == 1 else arguments.kind
     task = Task(
@@ -110,7 +111,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.dry_run:
         print(dry_run(settings, read_table(task)))
         return 0
-    with claimed(settings.folder, "finetune", unrecorded_finetuning) as output:
+    with claimed(settings.folder, "finetune", finetuning_record) as output:
         job = Finetuning(settings, read_table(task), output)
         with _output_on_stderr() if arguments.json else nullcontext():
             if status := launch(job.plan()):

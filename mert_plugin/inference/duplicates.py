@@ -20,7 +20,7 @@ from mert_plugin.core.parallel import in_threads
 from mert_plugin.core.processes import usable_cores
 from mert_plugin.dsp.decoding import DecodeError, decode, quality_of
 from mert_plugin.dsp.fingerprints import ANCHOR, RATE_HZ, Fingerprint, FingerprintIndex, compare, fingerprint_of
-from mert_plugin.inference.results import JournalEntry, read_fingerprint
+from mert_plugin.inference.folder import JournalEntry, read_fingerprint
 from mert_plugin.inference.search import Index, StalenessCheck
 
 logger = logging.getLogger(__name__)

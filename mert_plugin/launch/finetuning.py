@@ -17,9 +17,8 @@ from mert_plugin.config.paths import path_override
 from mert_plugin.config.presets import read_yaml
 from mert_plugin.config.task import CLASSIFIER, FINETUNING_TASK, SUPERVISED
 from mert_plugin.core.errors import UserError
-from mert_plugin.core.files import digest, read_json, write_json, write_text
+from mert_plugin.core.files import digest, write_json, write_text
 from mert_plugin.core.outputs import Output, Provenance
-from mert_plugin.data.targets import TARGET_FILE
 from mert_plugin.dsp.decoding import DecodeError
 from mert_plugin.encoders import family_of
 from mert_plugin.encoders.checkpoints.format import Checkpoint, weights_identity
@@ -115,15 +114,6 @@ _INPUTS, _TARGET = "model, table, target or --layers", "--target"
 _RANK, CONFIG = "--lora", "finetune.yaml"
 
 
-def unrecorded_finetuning(output: Output) -> Provenance | None:
-    """Recognise an output folder from the first release, which kept the digest of its inputs in finetune.json."""
-    inputs, target = output.folder / "finetune.json", output.folder / "data" / TARGET_FILE
-    if not inputs.is_file() or not isinstance(stored := read_json(inputs), dict) or "inputs" not in stored:
-        return None
-    name = {_TARGET: read_json(target)["name"].casefold()} if target.is_file() else {}
-    return Provenance({_INPUTS: stored["inputs"], **name})
-
-
 @dataclass(frozen=True)
 class FinetuningSettings:
     source: str
@@ -205,8 +195,6 @@ class Finetuning:
         rows = (table.kind.name, table.kind.truth, table.splits, table.groups, evaluation.clip_keys(table))
         inputs = digest(frozen.identity, *rows, layers, *filter(None, [table.folds]))
         work = Provenance({_INPUTS: inputs, _TARGET: table.task.name.casefold(), _RANK: rank})
-        if earlier := self._output.earlier:
-            earlier.settings.setdefault(_RANK, 0)  # the earlier releases had no LoRA
         self._output.require_same(work)
         store, begun = evaluation.extract([frozen], best_device()), with_stored_splits(table, self._folder / "data")
         self._table = begun or with_splits(table, evaluation.divide(table, store)[1])
