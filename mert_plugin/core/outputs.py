@@ -64,6 +64,10 @@ class Output:
             return not self.path.stat().st_size
         return not self.path.exists() or all(name.startswith(".") for name in os.listdir(self.path))
 
+    def has_lost(self, record: Provenance) -> bool:
+        """Whether the record lists files, and all of them are gone."""
+        return bool(record.files) and not any((self.folder / name).exists() for name in record.files)
+
     def refusal(self, reason: str) -> Occupied:
         kind = "folder" if self.path == self.folder else "file"
         return Occupied(f"{self.path} {reason}. Nothing was changed. Name a new {kind}, or move this one away.")
@@ -112,9 +116,7 @@ class Output:
         names = sorted(path.relative_to(self.staged).as_posix() for path in self.staged.rglob("*") if path.is_file())
         self.require_own(names)
         earlier, files = self.earlier or new, {name: [file_digest(self.staged / name)] for name in names}
-        outdated = [
-            each for each in earlier.files if each not in files and self._is_inside(each) and self._is_own(each)
-        ]
+        outdated = [name for name in earlier.files.keys() - files if self._is_inside(name) and self._is_own(name)]
         either = {name: [*earlier.files.get(name, ()), *digests] for name, digests in files.items()}
         for name in names:
             with open(self.staged / name, "rb") as file:
@@ -175,8 +177,7 @@ def _earlier_work(output: Output, read: Callable[[Output], Provenance | None]) -
     earlier = read(output)
     if earlier is None and (others := output.other_commands()):
         raise output.refusal(f"holds something other than this command's work: that of `mert {others[0]}`")
-    is_gone = earlier and earlier.files and not any((output.folder / name).exists() for name in earlier.files)
-    return None if is_gone else earlier
+    return None if earlier and output.has_lost(earlier) else earlier
 
 
 @contextmanager

@@ -150,7 +150,9 @@ def row_name(name: str, folder: Path) -> str:
 
 def predictions_record(output: Output) -> Provenance:
     """A file of the second release gets a record without a model, for `require_same_predictions`."""
-    record = output.read_record() or Provenance(files=output.as_found([output.path.name]))
+    record = output.read_record()
+    if not record or output.has_lost(record):  # or the file was renamed together with its record
+        record = Provenance(files=output.as_found([output.path.name]))
     by_row = {
         key: {row_name(name, output.folder): value for name, value in record.progress.get(key, {}).items()}
         for key in ("rows", "files")

@@ -16,7 +16,6 @@ import numpy as np
 from mert_plugin.core.errors import UserError
 from mert_plugin.core.parallel import interleaved
 from mert_plugin.dsp.decoding import DecodeError, Window, Windowing
-from mert_plugin.dsp.fingerprints import Fingerprinter
 
 if TYPE_CHECKING:
     from mert_plugin.inference.embed import Embedder
@@ -149,6 +148,8 @@ class NpyFile(ResultBuilder[NewResult]):
         if self._rate_hz is None:
             yield from blocks
             return
+        from mert_plugin.dsp.fingerprints import Fingerprinter  # imports SciPy
+
         yield from (printer := Fingerprinter(self._rate_hz)).through(blocks)
         self._fingerprint = printer.finish().to_bytes()
 

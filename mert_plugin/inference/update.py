@@ -219,13 +219,11 @@ class _NpyFiles:
     def new_result(self) -> "ResultBuilder[NewResult]":
         from mert_plugin.inference.tracks import Frames, Mean, Means, NpyFile
 
-        request, rate_hz = self._request, self.windowing.sample_rate_hz
-        values: Frames | Mean | Means = Mean("float64") if request.pool else Frames(self._claim.staged, request.dtype)
+        request, staged, rate_hz = self._request, self._claim.staged, self.windowing.sample_rate_hz
+        values: Frames | Mean | Means = Mean("float64") if request.pool else Frames(staged, request.dtype)
         if request.pool_seconds:
             values = Means(request.pool_seconds * rate_hz / self.windowing.hop_samples)
-        return NpyFile(
-            self._claim.staged / "result.npy", request.dtype, values, rate_hz if request.is_searched else None
-        )
+        return NpyFile(staged / "result.npy", request.dtype, values, rate_hz if request.is_searched else None)
 
 
 class FolderUpdate:
