@@ -27,25 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layers", default="all", metavar="A,B", help=layers)
     pooling = parser.add_mutually_exclusive_group().add_argument
     pooling("--pool", action="store_true", help="take the mean over time: [layers, width]")
-    pooling(
-        "--pool-seconds", type=float, metavar="S", help="take the mean of every S seconds: [layers, windows, width]"
-    )
+    stretches = "take the mean of every S seconds: [layers, windows, width]"
+    pooling("--pool-seconds", type=float, metavar="S", help=stretches)
     add("--dtype", choices=("float32", "float16"), default="float32", help="of the files (default: %(default)s)")
     add_precision(parser)
-    add(
-        "--window",
-        type=float,
-        default=WINDOW_SECONDS,
-        metavar="SECONDS",
-        help="window length for long audio (default: %(default)s)",
-    )
-    add(
-        "--overlap",
-        type=float,
-        default=OVERLAP_SECONDS,
-        metavar="SECONDS",
-        help="overlap between windows (default: %(default)s)",
-    )
+    for flag, default, meaning in (
+        ("--window", WINDOW_SECONDS, "window length for long audio"),
+        ("--overlap", OVERLAP_SECONDS, "overlap between windows"),
+    ):
+        add(flag, type=float, default=default, metavar="SECONDS", help=f"{meaning} (default: %(default)s)")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -57,13 +57,14 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
 def _show(outcomes: list["TaskResults"], as_json: bool) -> None:
     from mert_plugin.evaluation import report
 
+    results = report.as_json(outcomes)
     if as_json:
-        print(json.dumps(report.as_json(outcomes), indent=1))
+        print(json.dumps(results, indent=1))
         return
-    print(f"{table(report.score_rows(outcomes))}\n\n{table(report.difference_rows(outcomes))}\n")
-    if rows := report.robustness_rows(outcomes):
+    print(f"{table(report.score_rows(results))}\n\n{table(report.difference_rows(results))}\n")
+    if rows := report.robustness_rows(results):
         print(f"Probes fitted on clean audio and scored on changed audio, with the difference:\n\n{table(rows)}\n")
-    for note in report.corpus_notes(outcomes):
+    for note in report.corpus_notes(results):
         print(note)
 
 

@@ -113,7 +113,7 @@ def run(arguments: argparse.Namespace) -> None:
         said = "The model's 95% interval is {low:.1%} to {high:.1%}"
         said = f"These scores are {report.NO_INTERVALS}" if result["low"] is None else said.format(**result)
         print(f"\n{said}. Plot: {picture}")
-        for note in report.corpus_notes([outcome]):
+        for note in report.corpus_notes(report.as_json([outcome])):
             print(note)
     if picture:
         report.plot([outcome], picture)

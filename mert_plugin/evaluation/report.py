@@ -1,4 +1,4 @@
-"""An evaluation's results as JSON, as tables and as files."""
+"""An evaluation's results as JSON, as tables, and as a folder of files."""
 
 import dataclasses
 import itertools
@@ -34,6 +34,8 @@ from mert_plugin.inference.results import run_identities
 
 RESULTS, PLOT = "results.json", "layers.png"
 NO_INTERVALS = f"without intervals, which take {LEAST_RESAMPLED_GROUPS} scored groups"
+
+Results = Mapping[str, Any]  # what `as_json` gives
 
 
 def with_interval(figures: Mapping[str, Any], key: str, written: Callable[[float], str]) -> str:
@@ -75,13 +77,9 @@ def copies(outcome: TaskResults) -> list[dict[str, Any]]:
     ]
 
 
-def corpus_notes(outcomes: Sequence[TaskResults]) -> list[str]:
+def corpus_notes(results: Results) -> list[str]:
     """Say, for each model whose corpus was searched, how many scored rows it has."""
-    return _corpus_notes(as_json(outcomes)["tasks"])
-
-
-def _corpus_notes(tasks: Mapping[str, Any]) -> list[str]:
-    notes = []
+    tasks, notes = results["tasks"], []
     for model in next(iter(tasks.values()))["models"]:
         counts = {name: own for name, task in tasks.items() if (own := task["models"][model].get("in_corpus"))}
         found = [
@@ -126,56 +124,46 @@ def as_json(outcomes: Sequence[TaskResults]) -> dict[str, Any]:
     return {"tasks": tasks}
 
 
-def score_rows(outcomes: Sequence[TaskResults]) -> list[list[str]]:
-    """Return a header and a row for each task. Scores are percentages, with their intervals."""
-    return _score_rows(as_json(outcomes)["tasks"])
-
-
 def _spread(figures: Mapping[str, Any]) -> str:
     return f" ± {100 * np.std(list(figures['seeds'].values()), ddof=1):.1f}" if "seeds" in figures else ""
 
 
-def _score_rows(tasks: Mapping[str, Any]) -> list[list[str]]:
-    results = [[*t["models"].values(), *t["baselines"].values()] for t in tasks.values()]
+def score_rows(results: Results) -> list[list[str]]:
+    """Return a header and a row for each task. Scores are percentages, with their intervals."""
+    tasks = results["tasks"]
+    figures = [[*t["models"].values(), *t["baselines"].values()] for t in tasks.values()]
     first = next(iter(tasks.values()))
     models = (
         f"{name} ({len(own['seeds'])} seeds)" if "seeds" in own else name for name, own in first["models"].items()
     )
     rows = [["Task", "Score", *models, *first["baselines"]]]
-    for (name, task), row in zip(tasks.items(), results):
+    for (name, task), row in zip(tasks.items(), figures):
         cells = [with_interval(each, "score", lambda value: f"{100 * value:.1f}") + _spread(each) for each in row]
         rows.append([name, task["metric"], *cells])
-    means = [f"{100 * fmean(each['score'] for each in column):.1f}" for column in zip(*results)]
+    means = [f"{100 * fmean(each['score'] for each in column):.1f}" for column in zip(*figures)]
     return rows + [[MEAN, "", *means]] * (len(tasks) > 1)
 
 
-def robustness_rows(outcomes: Sequence[TaskResults]) -> list[list[str]]:
+def robustness_rows(results: Results) -> list[list[str]]:
     """Return a header and a row for each task and model, or nothing if no changes were scored."""
-    return _robustness_rows(as_json(outcomes)["tasks"])
 
-
-def _robustness_rows(tasks: Mapping[str, Any]) -> list[list[str]]:
     def cell(figures: Mapping[str, float]) -> str:
         return f"{100 * figures['score']:.1f} ({100 * figures['difference']:+.1f})"
 
     rows = [
         [name, source, f"{100 * result['score']:.1f}", *(cell(result["robustness"][change]) for change in CHANGES)]
-        for name, task in tasks.items()
+        for name, task in results["tasks"].items()
         for source, result in (*task["models"].items(), *task["baselines"].items())
         if "robustness" in result
     ]
     return [["Task", "Features", "Clean", *CHANGES], *rows] if rows else []
 
 
-def difference_rows(outcomes: Sequence[TaskResults]) -> list[list[str]]:
+def difference_rows(results: Results) -> list[list[str]]:
     return [["Task", "Paired difference", "Points"]] + [
-        [
-            outcome.table.task.name,
-            f"{each['first']} - {each['second']}",
-            with_interval(each, "difference", lambda value: f"{100 * value:+.1f}"),
-        ]
-        for outcome in outcomes
-        for each in differences(outcome)
+        [name, f"{each['first']} - {each['second']}", with_interval(each, "difference", lambda x: f"{100 * x:+.1f}")]
+        for name, task in results["tasks"].items()
+        for each in task["differences"]
     ]
 
 
@@ -225,30 +213,29 @@ def plot(outcomes: Sequence[TaskResults], path: Path) -> None:
         figure.savefig(file, format=path.suffix[1:].lower())
 
 
-def tables(results: Mapping[str, Any]) -> dict[str, str]:
-    """Return the text of each table file, by its name. `results` is from `as_json`."""
-    tasks = results["tasks"]
-    parts = [rows for rows in (_score_rows(tasks), _robustness_rows(tasks)) if rows]
-    notes = [f"{_markdown_text(note)}\n" for note in _corpus_notes(tasks)]
+def _tables(results: Results) -> dict[str, str]:
+    """Return the text of each table file, by its name."""
+    parts = [rows for rows in (score_rows(results), robustness_rows(results)) if rows]
+    notes = [f"{_markdown_text(note)}\n" for note in corpus_notes(results)]
     return {"table.md": "\n".join([*map(_markdown, parts), *notes]), "table.tex": "\n".join(map(latex_text, parts))}
 
 
-def predictions_file(task: str) -> str:
+def _predictions_file(task: str) -> str:
     return f"predictions/{quote(task, safe=' ')}.csv"
 
 
-def file_names(tasks: Sequence[str]) -> list[str]:
+def _file_names(tasks: Sequence[str]) -> list[str]:
     """List the files that `save` writes."""
-    return [RESULTS, "table.md", "table.tex", PLOT, *map(predictions_file, tasks)]
+    return [RESULTS, "table.md", "table.tex", PLOT, *map(_predictions_file, tasks)]
 
 
 def save(outcomes: Sequence[TaskResults], folder: Path) -> None:
     (folder / "predictions").mkdir(parents=True, exist_ok=True)
     write_json(folder / RESULTS, results := as_json(outcomes))
-    for name, text in tables(results).items():
+    for name, text in _tables(results).items():
         write_text(folder / name, text)
     for outcome in outcomes:
-        write_text(folder / predictions_file(outcome.table.task.name), _predictions(outcome))
+        write_text(folder / _predictions_file(outcome.table.task.name), _predictions(outcome))
     plot(outcomes, folder / PLOT)
 
 
@@ -266,9 +253,9 @@ def _subjects(tasks: Sequence[Task], checkpoints: Mapping[str, OpenModel], folde
 @contextmanager
 def _claimed_for_report(folder: Path, tasks: Sequence[Task], checkpoints: Mapping[str, OpenModel]) -> Iterator[Output]:
     record = Provenance(subjects=_subjects(tasks, checkpoints, folder))
-    with claimed(folder, "evaluate", lambda old: migration.report_record(old, record, tables, file_names)) as output:
+    with claimed(folder, "evaluate", lambda old: migration.report_record(old, record, _tables, _file_names)) as output:
         output.require_same(record)
-        output.require_own(file_names([task.name for task in tasks]))
+        output.require_own(_file_names([task.name for task in tasks]))
         yield output
         output.publish(record)
 

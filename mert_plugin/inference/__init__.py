@@ -1,1 +1,1 @@
-"""Using a trained model: embed, predict and export."""
+"""Using a trained model: embed, tokenize, search, predict and export."""

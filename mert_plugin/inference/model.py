@@ -30,15 +30,14 @@ from mert_plugin.encoders.loading import open_model, placed, trained_encoder
 from mert_plugin.encoders.onnx_file import HIGHEST_RATE_HZ
 from mert_plugin.inference.embed import Embedder, every_frame, summed
 from mert_plugin.inference.predict import Prediction, Predictor
-
-# Audio that is given in Python, as a path, an array or bytes, and is read as the commands read a file.
+from mert_plugin.inference.tracks import Blocks
 
 T = TypeVar("T")
 AudioPath = str | os.PathLike[str]
 AudioInput = AudioPath | np.ndarray | Tensor | bytes | IO[bytes] | Mapping[str, Any]
 
-LOWEST_RATE_HZ = 1000
-MOST_CHANNELS = 8
+_LOWEST_RATE_HZ = 1000
+_MOST_CHANNELS = 8
 _WITH_RATE = (str, os.PathLike, bytes, io.IOBase, Mapping)
 
 
@@ -48,15 +47,15 @@ class AudioError(UserError, ValueError):
 
 class _GivenAudio(NamedTuple):
     name: str  # for messages
-    read: Callable[[], Iterator[np.ndarray]]
+    read: Callable[[], Blocks]
     damage: Damage
 
 
-def read_audio(
+def _read_audio(
     given: Sequence[AudioInput],
     sample_rate: float | None,
     model_hz: int,
-    consume: Callable[[list[Callable[[], Iterator[np.ndarray]]]], Generator[T | DecodeError, None, None]],
+    consume: Callable[[list[Callable[[], Blocks]]], Generator[T | DecodeError, None, None]],
 ) -> list[T]:
     """Call `consume` on a function for each track, which yields its mono blocks at `model_hz`. Return the results."""
     if sample_rate is not None and given and all(isinstance(each, _WITH_RATE) for each in given):
@@ -92,7 +91,7 @@ def _track(audio: Any, sample_rate: object, model_hz: int, place: str) -> _Given
     return _GivenAudio(f"The array{place}", functools.partial(from_samples, samples, rate_hz, model_hz), damage)
 
 
-def _decoded_bytes(audio: Any, model_hz: int, damage: Damage) -> Iterator[np.ndarray]:
+def _decoded_bytes(audio: Any, model_hz: int, damage: Damage) -> Blocks:
     """The decoder needs a file in which it can seek."""
     with tempfile.NamedTemporaryFile() as file:
         shutil.copyfileobj(audio if hasattr(audio, "read") else io.BytesIO(audio), file)
@@ -109,9 +108,9 @@ def _rate(sample_rate: object, model_hz: int) -> int:
     if isinstance(sample_rate, np.ndarray | Tensor) and sample_rate.ndim == 0:
         sample_rate = sample_rate.item()
     rate_hz = float(sample_rate) if isinstance(sample_rate, numbers.Real) else 0.0
-    if not (LOWEST_RATE_HZ <= rate_hz <= HIGHEST_RATE_HZ and rate_hz.is_integer()):
+    if not (_LOWEST_RATE_HZ <= rate_hz <= HIGHEST_RATE_HZ and rate_hz.is_integer()):
         raise AudioError(
-            f"sample_rate={sample_rate!r} must be a whole number of Hz from {LOWEST_RATE_HZ} to {HIGHEST_RATE_HZ}."
+            f"sample_rate={sample_rate!r} must be a whole number of Hz from {_LOWEST_RATE_HZ} to {HIGHEST_RATE_HZ}."
         )
     return int(rate_hz)
 
@@ -143,13 +142,13 @@ def _time_first(audio: np.ndarray) -> np.ndarray:
     """Return [samples, channels]. More than two rows of samples could be a batch as well as channels."""
     if audio.ndim == 1:
         return audio[:, None]
-    if audio.ndim == 2 and 1 <= audio.shape[1] <= MOST_CHANNELS < audio.shape[0]:
+    if audio.ndim == 2 and 1 <= audio.shape[1] <= _MOST_CHANNELS < audio.shape[0]:
         return audio
-    if audio.ndim == 2 and 1 <= audio.shape[0] <= 2 and audio.shape[1] > MOST_CHANNELS:
+    if audio.ndim == 2 and 1 <= audio.shape[0] <= 2 and audio.shape[1] > _MOST_CHANNELS:
         return audio.T
     raise AudioError(
         f"An array of shape {list(audio.shape)} is not clearly one track. Give [samples], [2, samples], or "
-        f"[samples, channels] with up to {MOST_CHANNELS} channels. Give the clips of a batch as a list."
+        f"[samples, channels] with up to {_MOST_CHANNELS} channels. Give the clips of a batch as a list."
     )
 
 
@@ -198,7 +197,7 @@ class Model(AudioEncoder):
             raise UserError(str(error).replace("pool-", "pool_").replace("--", "")) from None
         tracks = audio if isinstance(audio, list | tuple) else [audio]
         with _in_eval_mode(self):
-            arrays = read_audio(tracks, sample_rate, self.sample_rate, embedder.arrays)
+            arrays = _read_audio(tracks, sample_rate, self.sample_rate, embedder.arrays)
         return arrays if tracks is audio else arrays[0]
 
     def predict(self, audio: AudioInput, sample_rate: int | None = None) -> Prediction:
@@ -213,7 +212,7 @@ class Model(AudioEncoder):
                 "folder of its export and not the model.onnx in it. For a model's features, call `embed`."
             )
         with _in_eval_mode(self):
-            return read_audio([audio], sample_rate, self.sample_rate, Predictor(self._fine_tuning, self).each)[0]
+            return _read_audio([audio], sample_rate, self.sample_rate, Predictor(self._fine_tuning, self).each)[0]
 
     def forward(
         self,
@@ -231,12 +230,11 @@ class Model(AudioEncoder):
         if len(paths) < len(given) or lengths is not None:
             raise AudioError("Files cannot be combined with arrays or with `lengths`. Give only paths, or only arrays.")
         with _in_eval_mode(self):
-            tracks = list(
-                map(torch.from_numpy, read_audio(paths, None, self.sample_rate, Embedder(_EveryState(self)).arrays))
-            )
-        batch = pad_sequence([track.transpose(0, 1) for track in tracks], batch_first=True).to(self._first_tensor())
+            arrays = _read_audio(paths, None, self.sample_rate, Embedder(_EveryState(self)).arrays)
+        tracks = [torch.from_numpy(array).transpose(0, 1) for array in arrays]
+        batch = pad_sequence(tracks, batch_first=True).to(self._first_tensor())
         *hidden_states, output = (layer.contiguous() for layer in batch.unbind(2))
-        return States(tuple(hidden_states), output, torch.tensor([track.shape[1] for track in tracks]))
+        return States(tuple(hidden_states), output, torch.tensor([len(track) for track in tracks]))
 
     if TYPE_CHECKING:
         __call__ = forward

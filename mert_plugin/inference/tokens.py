@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-TOKENIZER_FILE, TOKENIZER_FORMAT = "tokenizer.npz", 1
-CODEBOOKS, SIZE = 8, 1024
+_FILE, _FORMAT = "tokenizer.npz", 1
+_CODEBOOKS, _SIZE = 8, 1024
 _TOKENIZER = "tokenizer"  # the key of its digest in a record's settings
 _FRAMES_PER_CODE, _MOST_FRAMES = 100, 400_000  # of the sample to which it is fitted
 
@@ -44,10 +44,10 @@ class Tokenizer(NamedTuple):
 
 def read_tokenizer(file: Path) -> Tokenizer:
     if not file.is_file():
-        raise UserError(f"{file.parent} has no {TOKENIZER_FILE}. Give the --out folder of `mert tokenize`.")
+        raise UserError(f"{file.parent} has no {_FILE}. Give the --out folder of `mert tokenize`.")
     try:
         with np.load(file) as stored:
-            if stored["format"] > TOKENIZER_FORMAT:
+            if stored["format"] > _FORMAT:
                 raise UserError(f"{file} has a format newer than this release's. Upgrade mert_plugin.")
             return Tokenizer(str(stored["model"]), int(stored["layer"]), stored["mean"], stored["centroids"])
     except (OSError, ValueError, EOFError, KeyError, TypeError, zipfile.BadZipFile):
@@ -78,19 +78,19 @@ class TokenRequest(EmbedRequest):
                 )
 
     def begin(self, folder: Path, earlier: Provenance | None) -> None:
-        if self.given or (folder / TOKENIZER_FILE).is_file():
-            self._use((self.given or folder) / TOKENIZER_FILE)
+        if self.given or (folder / _FILE).is_file():
+            self._use((self.given or folder) / _FILE)
         super().begin(folder, earlier)
 
     def prepare(self, output: Output, files: Sequence[Path]) -> None:
-        own = output.folder / TOKENIZER_FILE
+        own = output.folder / _FILE
         if self._file is None and own.is_file():  # another rank has just fitted it
             self._use(own)
             self._check(self.embedder)
         begun = output.earlier.settings.get(_TOKENIZER) if output.earlier else None
         begun = file_digest(own) if own.is_file() else begun
         if begun and begun != self._digest:
-            raise output.refusal(f"was begun with another tokenizer, or has lost its {TOKENIZER_FILE}")
+            raise output.refusal(f"was begun with another tokenizer, or has lost its {_FILE}")
         if own.is_file():
             return
         if self._file:
@@ -99,7 +99,7 @@ class TokenRequest(EmbedRequest):
         else:
             fitted = self._fitted(files)
             with whole_file(own) as file:
-                np.savez(file, format=TOKENIZER_FORMAT, **fitted._asdict())
+                np.savez(file, format=_FORMAT, **fitted._asdict())
         self._use(own)
 
     @property
@@ -150,13 +150,13 @@ class TokenRequest(EmbedRequest):
 
         from mert_plugin.teachers.clustering import residual_centroids
 
-        size = self.size or SIZE
+        size = self.size or _SIZE
         frames = self._sample(files, min(_FRAMES_PER_CODE * size, _MOST_FRAMES))
         if len(frames) < size:
             raise UserError(f"The audio has {len(frames)} frames, fewer than {size} codes. Add audio, or lower --size.")
         logger.info("Fitting the tokenizer to %d frames.", len(frames))
         frames -= (mean := frames.mean(axis=0, dtype=np.float64).astype(np.float32))
-        centroids = residual_centroids(torch.from_numpy(frames), [size] * (self.codebooks or CODEBOOKS))
+        centroids = residual_centroids(torch.from_numpy(frames), [size] * (self.codebooks or _CODEBOOKS))
         return Tokenizer(*self._source(self.embedder), mean, torch.stack(centroids).numpy())
 
     def _sample(self, files: Sequence[Path], wanted: int) -> np.ndarray:

@@ -36,7 +36,7 @@ from mert_plugin.models.heads.tasks import ClassifierHead, TaskHead, head_of
 
 logger = logging.getLogger(__name__)
 
-TOLERANCE = 1e-4
+_TOLERANCE = 1e-4
 _LEAST_SIMILARITY = 0.1  # of the matrices of two models that can be merged; for different seeds it is about 0
 _FILES = ("config.json", "model.safetensors", "preprocessor_config.json", HEADS, SCORE_FILE, *CODE_FILES)
 
@@ -93,12 +93,12 @@ def export(checkpoint: Checkpoint, folder: Path, with_heads: bool = False, with_
             if with_heads or head is not None:
                 write_heads(checkpoint, alone.weights, staged)
         difference = float(torch.stack(differences).max())
-        if difference > TOLERANCE and (name := subclass_name(checkpoint)):
+        if difference > _TOLERANCE and (name := subclass_name(checkpoint)):
             raise UserError(
                 f"The model {name} changes what the encoder computes, which an export cannot represent. Share "
                 f"{checkpoint.source} with your user_dir, or implement the change as an encoder family."
             )
-        if not difference <= TOLERANCE:
+        if not difference <= _TOLERANCE:
             raise UserError(
                 f"The export's output differs from that of {checkpoint.source} by {difference:.1e}, so nothing was "
                 "written. Check that its weights are finite, or try another version of transformers."
@@ -125,7 +125,7 @@ def export(checkpoint: Checkpoint, folder: Path, with_heads: bool = False, with_
 
 def _checked_onnx(encoder: AudioEncoder, head: TaskHead | None, file: Path) -> float:
     difference = float(torch.stack([_difference(*pair) for pair in write_onnx(encoder, head, file)]).max())
-    if not difference <= TOLERANCE:
+    if not difference <= _TOLERANCE:
         raise UserError(
             f"The ONNX graph's output differs from torch's by {difference:.1e}, so nothing was written. Leave out "
             "--onnx, or try another version of onnxruntime."

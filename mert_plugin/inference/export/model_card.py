@@ -19,10 +19,18 @@ from mert_plugin.inference.export.onnx_graph import ONNX_FILE
 from mert_plugin.inference.export.remote_code import is_built_in
 from mert_plugin.models.heads.tasks import ClassifierHead, TaskHead, TimedHead, head_of
 
-# A fine-tuned model's held-out score. It is stored with a digest of the weights, and is quoted only for those.
-
 RESULT = "result.json"  # in the run folder of a fine-tuning
 SCORE_FILE = "held_out_score.json"  # in its export, so that an export of the export has the score too
+CARD = "README.md"
+_SEAL = "\n<!-- mert_plugin card "
+_KINDS = {  # what a prediction is, and what its outputs are called
+    "class": ("one class for a track", "classes"),
+    "key": ("the key of a track", "classes"),
+    "tags": ("any number of tags for a track", "tags"),
+    "regression": ("numbers for a track, in the units of its labels", "outputs"),
+    "beats": ("the times of a track's beats, and its tempo", "outputs"),
+    "segments": ("labelled segments that cover a track", "classes"),
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,8 @@ class Score:
 
 @dataclass(frozen=True)
 class HeldOut:
+    """A fine-tuned model's score. It is stored with a digest of the weights, and is quoted only for those."""
+
     metric: str
     rows: int
     fine_tuned: Score
@@ -65,24 +75,6 @@ def held_out_score(checkpoint: Checkpoint) -> HeldOut | None:
     return None
 
 
-CARD = "README.md"
-_SEAL = "\n<!-- mert_plugin card "
-_KINDS = {  # what a prediction is, and what its outputs are called
-    "class": ("one class for a track", "classes"),
-    "key": ("the key of a track", "classes"),
-    "tags": ("any number of tags for a track", "tags"),
-    "regression": ("numbers for a track, in the units of its labels", "outputs"),
-    "beats": ("the times of a track's beats, and its tempo", "outputs"),
-    "segments": ("labelled segments that cover a track", "classes"),
-}
-
-
-def model_card(
-    checkpoint: Checkpoint, with_heads: bool = False, with_onnx: bool = False, score: HeldOut | None = None
-) -> str:
-    return _sealed(_text(checkpoint, with_heads, with_onnx, score))
-
-
 def is_edited(card: Path) -> bool:
     if not card.exists():
         return False
@@ -95,7 +87,7 @@ def _sealed(text: str) -> str:
     return f"{text}{_SEAL}{digest(text)} -->\n"
 
 
-def _text(checkpoint: Checkpoint, with_heads: bool, with_onnx: bool, score: HeldOut | None) -> str:
+def model_card(checkpoint: Checkpoint, with_heads: bool, with_onnx: bool, score: HeldOut | None) -> str:
     model, task = checkpoint.model, checkpoint.task
     family = family_of(model, task.sample_rate)
     library, trust = "transformers", "" if family.is_hubert else ", trust_remote_code=True"
@@ -123,10 +115,8 @@ def _text(checkpoint: Checkpoint, with_heads: bool, with_onnx: bool, score: Held
         scored = "No held-out score was recorded for these weights."
         if probe := checkpoint.task_state.get(PROBE):
             title, heads, scored = "Probe on a MERT encoder", "`heads.pt` has the probe.", f"Its {probe['score']}."
-            summary, trained = (
-                f"It reads layer {probe['layer']} of a frozen, self-supervised encoder of music audio",
-                "",
-            )
+            summary = f"It reads layer {probe['layer']} of a frozen, self-supervised encoder of music audio"
+            trained = ""
         elif score:
             scored = (
                 f"Its {score.metric} on {score.rows:,} held-out rows is {score.fine_tuned}.\n"
@@ -156,7 +146,7 @@ def _text(checkpoint: Checkpoint, with_heads: bool, with_onnx: bool, score: Held
         for key, start in (("base_model", "It descends from"), ("license", "It is bound by its parent's licence,"))
         if key in lineage
     )
-    return f"""---
+    text = f"""---
 library_name: {library}
 pipeline_tag: {use}
 tags: [music, audio, mert{", onnx" if with_onnx else ""}]
@@ -177,6 +167,7 @@ It gives {family.framing.rate_hz:g} frames a second. {remark}
 
 {heads} Before you publish it, add {lacking}.
 {_onnx_section(task.sample_rate, head) if with_onnx else ""}"""
+    return _sealed(text)
 
 
 def _training(checkpoint: Checkpoint) -> str:

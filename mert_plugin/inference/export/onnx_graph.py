@@ -20,7 +20,7 @@ from mert_plugin.encoders.onnx_file import open_session
 from mert_plugin.models.heads.tasks import TaskHead, TimedHead
 
 ONNX_FILE = "model.onnx"
-OPSET = 18
+_OPSET = 18
 _INPUT = "waveform"
 
 
@@ -98,7 +98,7 @@ def _write(graph: _Graph, file: Path) -> None:
                 input_names=[_INPUT],
                 output_names=list(shapes),
                 dynamic_shapes=({0: "batch", 1: "samples"},),
-                opset_version=OPSET,
+                opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,
             )

@@ -15,7 +15,7 @@ _MODELING, _EXTRACTION = "modeling_mert", "feature_extraction_mert"
 CODE_FILES = (f"{_MODELING}.py", f"{_EXTRACTION}.py")
 _MODEL, _CLASSIFIER, _EXTRACTOR = "MertModel", "MertForSequenceClassification", "MertFeatureExtractor"
 _AUTO_CLASSES = {"AutoConfig": "MertConfig", "AutoModel": _MODEL, "AutoModelForAudioClassification": _CLASSIFIER}
-_PACKAGE = "mert_plugin."
+_PACKAGE, _CLASSES = "mert_plugin.", f"{__package__}.modeling"
 
 
 def is_built_in(family: Family) -> bool:
@@ -24,8 +24,8 @@ def is_built_in(family: Family) -> bool:
 
 def write_code(folder: Path, family: Family, layout: HuggingFaceFiles, is_classifier: bool) -> HuggingFaceFiles:
     """Write the code of one family, and return `layout` with the entries that lead transformers to it."""
-    model = [(f"{__package__}.modeling", _CLASSIFIER), (type(family).__module__, type(family).__name__)]
-    for file, wanted in zip(CODE_FILES, (model, [(f"{__package__}.feature_extraction", _EXTRACTOR)])):
+    model = [(_CLASSES, _CLASSIFIER), (type(family).__module__, type(family).__name__)]
+    for file, wanted in zip(CODE_FILES, (model, [(_CLASSES, _EXTRACTOR)])):
         (folder / file).write_text(standalone_source(wanted), encoding="utf-8")
     config = {
         "architectures": [_CLASSIFIER if is_classifier else _MODEL],
