@@ -57,12 +57,18 @@ def write_album(folder, hertz, tracks=3):
         soundfile.write(f"{folder}/{number}.wav", tone(0.3, frequency_hz=hertz * (1 + number % 2 * 4) + number), 24000)
 
 
-@pytest.fixture(autouse=True)
-def desk(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
     for prefix, tuned in (("", False), ("tuned_", True)):
         for seed, (name, run) in enumerate((("model", "first"), ("newer", "first"), ("other", "second"))):
-            write_model(f"{prefix}{name}.pt", seed, run, tuned)
+            write_model(folder / f"{prefix}{name}.pt", seed, run, tuned)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def desk(tmp_path, monkeypatch, models):
+    monkeypatch.chdir(shutil.copytree(models, tmp_path, dirs_exist_ok=True))
     write_album("a", 200, tracks=10)
     write_album("b", 330)
     rows = [f"a/{n}.wav,{'xy'[n % 2]},{'pq'[n % 4 // 2]},{'xy'[n % 2]},{('train', 'test')[n > 5]}\n" for n in range(10)]
@@ -98,7 +104,7 @@ def refused(capsys):
 
 
 def as_released(folder):
-    """The first release wrote no record, and no digests of results in the journal of embeddings."""
+    """The second release wrote no record, and no digests of results in the journal of embeddings."""
     (record,) = Path(folder).glob(".*mert.*.json")
     record.unlink()
     if (journal := Path(folder, ".sources.jsonl")).exists():
@@ -275,7 +281,7 @@ def test_a_report_gives_way_only_to_one_that_covers_its_runs_and_tasks(ok, refus
     assert files_of(Path("evaluation")) == before and Path("evaluation.2/table.tex").exists()
 
 
-def test_a_report_of_the_first_release_is_known_by_its_results(ok, refused):
+def test_a_report_of_the_second_release_is_known_by_its_results(ok, refused):
     ok(command := "evaluate two.yaml other.pt model.pt --out out")
     as_released("out")
     refused("evaluate two.yaml other.pt --out out", "model model.pt")
@@ -352,7 +358,7 @@ def test_of_two_finetunings_at_once_the_second_changes_nothing(refused):
     refused("finetune model.pt labels.csv --target=twin --out out", "another --target")
 
 
-def test_a_finetuning_of_the_first_release_continues(refused, capsys, monkeypatch):
+def test_a_finetuning_of_the_second_release_continues(refused, capsys, monkeypatch):
     monkeypatch.setattr(finetune, "launch", lambda plan: 75)
     Path("out").mkdir()
     Path("out/finetune.json").write_text(json.dumps({"inputs": "7f809e6aa507b1a0"}))  # what it wrote for this command
@@ -400,6 +406,25 @@ def test_predict_follows_audio_that_moves_or_changes(ok, capsys):
     Path("b/1.wav").write_text("junk")
     assert mert(capsys, "predict", "tuned_model.pt", "b", "--out=answers.csv")[0] == 1
     assert rows_of("answers.csv") == {"b/moved.wav": before["b/0.wav"], "b/2.wav": before["b/2.wav"]}
+
+
+def test_predict_computes_nothing_again_and_keeps_the_order_of_the_files(ok, monkeypatch):
+    soundfile.write("b/0.wav", tone(25), 24000)  # the last to finish
+    monkeypatch.setattr("mert_plugin.inference.answers.usable_cores", lambda: 3)
+    ok("predict tuned_model.pt b --out answers.csv")
+    assert list(rows_of("answers.csv")) == ["b/0.wav", "b/1.wav", "b/2.wav"]
+    calls = calls_of(monkeypatch, ClipBuilder, "finish")
+    os.rename("b", "moved")
+    ok("predict tuned_model.pt moved --out answers.csv")
+    assert list(rows_of("answers.csv")) == ["moved/0.wav", "moved/1.wav", "moved/2.wav"]
+    assert calls == []
+
+
+def test_predictions_that_were_renamed_with_their_record_are_continued(ok):
+    ok("predict tuned_model.pt b --out old.csv")
+    os.rename("old.csv", "new.csv")
+    os.rename(".old.csv.mert.predict.json", ".new.csv.mert.predict.json")
+    assert "keeps 3 earlier" in ok("predict tuned_model.pt a/0.wav --out new.csv")
 
 
 def test_records_of_format_1_still_know_their_model(ok, refused):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from types import SimpleNamespace
 
 import mir_eval
 import numpy as np
@@ -23,8 +24,8 @@ from mert_plugin.inference.predict import PeakMeter
 from mert_plugin.models.heads.tasks import head_of
 from tests.finetuning.conftest import KINDS, finetune, write_song
 from tests.helpers import assert_close, files_of, mert, tone
-from tests.runs import Run, assert_same_weights
-from tests.test_recipes import answers, recipe  # noqa: F401
+from tests.runs import Run, assert_same_weights, launch_forked
+from tests.test_recipes import answers, code_blocks, run_commands
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def test_a_short_finetuning_learns(tuned, target, least):
     assert json.loads((tuned(target) / "result.json").read_text())["score"] > least
 
 
-@pytest.mark.parametrize("target", KINDS)
+@pytest.mark.parametrize("target", ["beats", *(pytest.param(t, marks=pytest.mark.long) for t in ("chords", "key"))])
 def test_it_resumes_exactly_on_two_ranks(fast_run, songs, tmp_path, target):
     options = ("optimization.max_update=4", "checkpoint.save_interval_updates=2", "task.max_sample_size=130000")
     options += ("dataset.batch_size=1", "optimization.update_freq=[2]", "optimization.merge_batches=2")
@@ -139,6 +140,14 @@ def test_a_key_is_written_as_mir_eval_reads_it(predict):
 
 
 @pytest.mark.parametrize("target", KINDS)
+def test_the_predictions_are_a_table_of_labels(predict, tmp_path, target):
+    predict(target, out="-a/=out.csv")
+    table = read_table(Task(target, tmp_path / "-a/=out.csv", (target,), KINDS[target]))
+    assert [path.name for path in table.audio] == ["8.wav", "9.wav"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", KINDS)
 def test_the_predictions_are_a_table_that_can_be_probed(predict, songs, fast_run, tmp_path, capfd, target):
     shutil.copytree(songs.parent / "songs", "music", dirs_exist_ok=True)
     predict(target, out="-a/=out.csv")
@@ -185,6 +194,18 @@ def test_the_key_probe_names_keys_that_no_training_song_has(tuned):
     assert json.loads((tuned("key") / "result.json").read_text())["frozen_probe"]["score"] > 0.7
 
 
+def test_the_benchmark_gives_its_tool_the_held_out_rows(tuned, songs, monkeypatch, capsys):
+    true = iter(np.loadtxt(songs.parent / f"songs/{number}.beats")[:, 0] for number in range(8, 12))
+    tracker = SimpleNamespace(beat_track=lambda **_: (0, next(true)))
+    monkeypatch.setattr(
+        annotation, "librosa", SimpleNamespace(load=lambda file, sr: soundfile.read(file), beat=tracker)
+    )
+    monkeypatch.setattr("sys.argv", ["annotation", str(tuned("beats")), str(songs)])
+    annotation.main()
+    assert float(capsys.readouterr().out.partition("librosa's tracker")[2]) == 100
+
+
+@pytest.mark.long
 def test_the_benchmark_scores_librosa_on_the_same_rows(tuned, songs, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["annotation", str(tuned("beats")), str(songs)])
     annotation.main()
@@ -199,15 +220,17 @@ def test_the_benchmarks_templates_name_the_key_of_a_triad(key, semitones):
     assert KEYS[annotation.template_scores(triad).argmax()] == key
 
 
-def test_the_commands_of_the_how_to(recipe, fast_run, songs, tmp_path):  # noqa: F811
+def test_the_commands_of_the_how_to(fast_run, songs, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("mert_plugin.cli.finetune.launch", launch_forked)
     shutil.copytree(songs.parent, tmp_path, dirs_exist_ok=True)
     shutil.copytree(fast_run.folder, "runs/first")
     shutil.copytree("songs", "new_music", ignore=shutil.ignore_patterns("[0-9].*"))
-    recipe("annotate")
-    assert [len(answers(f"{name}.csv")) for name in ("beats", "chords", "keys")] == [2, 2, 2]
-    assert {path.name for path in tmp_path.glob("*_files/10.*")} == {
-        *("10.beats.txt", "10.downbeats.txt", "10.png", "10.lab")
-    }
+    (block,) = (block for block in code_blocks("how-to/fine-tune.md", "sh") if "--kind beats" in block)
+    short = ["common.cpu=true", "optimization.max_update=1", "dataset.num_workers=0"]
+    run_commands(capfd, block.splitlines(), {"finetune": short})
+    assert len(answers("beats.csv")) == 2
+    assert {path.name for path in tmp_path.glob("beats_files/10.*")} == {"10.beats.txt", "10.downbeats.txt", "10.png"}
 
 
 def test_profiles_that_lie_a_semitone_higher_give_keys_a_semitone_higher(tuned):

@@ -113,7 +113,7 @@ def assert_each_clip_as_alone(states, checkpoint, tolerance=1e-4):
         assert_close(torch.stack(states)[:, row, : expected.shape[1]], expected, tolerance, f"{checkpoint} clip {row}")
 
 
-@pytest.mark.parametrize("version", ["4.50.0", transformers.__version__])
+@pytest.mark.parametrize("version", [pytest.param("4.50.0", marks=pytest.mark.long), transformers.__version__])
 def test_the_cards_run_without_this_package(exports, classifier, version, request, tmp_path):
     assert f"{OLDEST[0].replace('==', '>=').removesuffix('.0')}\n" in (ROOT / "setup.cfg").read_text()
     environ = {"PYTHONPATH": str(oldest_transformers(request))} if version == "4.50.0" else {}

@@ -76,9 +76,10 @@ def test_other_peoples_models_embed_too(song, tmp_path, capsys, pooled):
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "int32", "int16"])
 @pytest.mark.parametrize("layout", [np.asarray, lambda x: torch.from_numpy(x.T.copy())], ids=["columns", "tensor rows"])
-def test_an_array_gives_what_its_file_gives(model, song, dtype, layout):
-    samples, rate_hz = soundfile.read(song, dtype=dtype)
-    assert_close(model.embed(layout(samples), sample_rate=rate_hz, pool=True), model.embed(song, pool=True), 1e-6)
+def test_an_array_gives_what_its_file_gives(model, song, tmp_path, dtype, layout):
+    soundfile.write(file := tmp_path / "start.flac", *soundfile.read(song, frames=2 * RATE_HZ))
+    samples, rate_hz = soundfile.read(file, dtype=dtype)
+    assert_close(model.embed(layout(samples), sample_rate=rate_hz, pool=True), model.embed(file, pool=True), 1e-6)
 
 
 def test_unsigned_pcm_gives_what_its_file_gives(model, tmp_path):

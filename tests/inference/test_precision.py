@@ -12,7 +12,7 @@ from tests.helpers import CNN, FAST
 from tests.inference.test_export import saved
 from tests.inference.test_handover import MUQ
 
-MUSIC = synthesise(np.random.default_rng(0), 3).astype(np.float32)
+MUSIC = synthesise(np.random.default_rng(0), 3)[:24000].astype(np.float32)
 WIDE = {"encoder_embed_dim": 64, "encoder_ffn_embed_dim": 128}  # so that int8 applies
 FAMILIES = pytest.mark.parametrize(
     "family", [{}, {"preset": FAST}, MUQ, {"preset": CNN}], ids=["hubert", "conformer", "muq", "mel_cnn"]

@@ -12,7 +12,9 @@ from tests.inference.test_export import saved
 FREE = ({0: Dim("batch"), 1: Dim("samples", min=4800)},)
 
 
-@pytest.mark.parametrize("changes", [{"encoder_layers": 1}, {"preset": FAST}], ids=["conv", "fast"])
+@pytest.mark.parametrize(
+    "changes", [{"encoder_layers": 1}, pytest.param({"preset": FAST}, marks=pytest.mark.long)], ids=["conv", "fast"]
+)
 def test_a_saved_program_takes_any_batch_and_length(tmp_path, changes):
     model = mert_plugin.load(saved(tmp_path / "model.pt", **changes))
     torch.export.save(torch.export.export(model, (noise(2, 9600),), dynamic_shapes=FREE), tmp_path / "model.pt2")

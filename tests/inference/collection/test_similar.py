@@ -306,8 +306,8 @@ def test_the_commands_of_the_manual(capsys):
     os.renames("model", "runs/MERT_fast_95M")
     rewrite("music/c.flac", "song.mp3")
     rewrite("music/a.flac", "music/a_mp3.wav", mp3)
-    lines = "".join(code_blocks("how-to/search.md", "sh")).replace("~/music", "music").splitlines()
-    _, found, copies, _ = run_commands(capsys, [line for line in lines if line.startswith("mert ")], {})
+    lines = code_blocks("how-to/embed.md", "sh")[0].replace("~/music", "music").splitlines()
+    _, found, copies, _ = run_commands(capsys, [*lines, "mert similar embeddings"], {})
     assert found.splitlines()[1].endswith("music/c.flac")
     assert "a_mp3.wav" in copies
     assert Path("embeddings/projector/projector_config.pbtxt").is_file()
