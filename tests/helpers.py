@@ -1,5 +1,6 @@
 """What tests in several folders share."""
 
+import copy
 import functools
 import http.server
 import os
@@ -64,9 +65,13 @@ def tone(seconds, rate_hz=24000, frequency_hz=440.0):
     return (0.5 * np.sin(2 * np.pi * frequency_hz * np.arange(round(seconds * rate_hz)) / rate_hz)).astype(np.float32)
 
 
+@functools.cache
+def _model_config(preset):
+    return make_plan(Request(str(preset)), {}, for_this_machine=False).run.config["model"]
+
+
 def micro_options(preset=MICRO, **changes):
-    run = make_plan(Request(str(preset)), {}, for_this_machine=False).run
-    return ModelOptions.of({**run.config["model"], **changes})
+    return ModelOptions.of({**copy.deepcopy(_model_config(preset)), **changes})
 
 
 def pretrainer(options, rows):
