@@ -27,6 +27,12 @@ def own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def own_threads(count=torch.get_num_threads()):  # noqa: B008
+    """`mert prepare` gives torch every core, and in later tests its threads would spin on a busy machine."""
+    torch.set_num_threads(count)
+
+
 @pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
 def device(request, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
