@@ -287,9 +287,10 @@ class EmbeddingFolder:
 
     def _place(self, audio: AudioFile) -> str:
         """Choose the name of the audio's embedding. The embedding of other audio is never replaced."""
+        own_name = str(self._names[audio.path])
         for choice in self._choices(audio.path):
             entry = self._journal.entries.get(choice)
-            if not os.path.lexists(self._file(choice)) or (entry is None and choice == str(self._names[audio.path])):
+            if not os.path.lexists(self._file(choice)) or (entry is None and choice == own_name):
                 break
             if entry is None:
                 continue

@@ -137,21 +137,22 @@ def computed(
     from mert_plugin.dsp.decoding import Damage, DecodeError, blocks_of
     from mert_plugin.inference.tracks import through_model
 
-    tracks, windowing = list(map(AudioFile, files)), computation.windowing
+    started, windowing = dict[int, AudioFile](), computation.windowing
 
     def windows(index: int, result: "ResultBuilder[T]") -> Iterator["Window"]:
-        audio, damage = tracks[index], Damage()
+        started[index] = audio = AudioFile(files[index])
         audio.stamp, audio.digest = audio_stamp(audio.path), audio_digest(audio.path)
         if not is_known(audio):
+            damage = Damage()
             yield from windowing.cut(result.listen(blocks_of(audio.path, windowing.sample_rate_hz, damage)))
             audio.is_computed, audio.damage = True, str(damage)
 
     results = through_model(
-        len(tracks), windows, windowing, lambda: computation.embedder, computation.new_result, threads
+        len(files), windows, windowing, lambda: computation.embedder, computation.new_result, threads
     )
     with closing(results):
         for index, result in results:
-            audio = tracks[index]
+            audio = started.pop(index)
             if isinstance(result, DecodeError):
                 audio.error = str(result)
                 yield index, (audio, None)
