@@ -133,7 +133,7 @@ def test_scores_during_training_fingerprint_the_audio_only_once(music, tmp_path,
 
 
 def planned_splits(finished_run, table, out):
-    with claimed(out, "finetune", lambda output: None) as output:
+    with claimed(out, "finetune") as output:
         Finetuning(FinetuningSettings(str(finished_run.folder), out, Trained(0), 1, None, []), table, output).plan()
     manifests = {split: (out / f"data/{split}.tsv").read_text().splitlines()[1:] for split in ("train", "test")}
     return {split: [int(line.partition(".")[0]) for line in lines] for split, lines in manifests.items()}
@@ -192,7 +192,7 @@ def test_five_rows_without_splits_can_be_fine_tuned_on(music, finished_run, tmp_
 @pytest.mark.parametrize(("updates", "warmup"), [(30, 3), (5000, 100)])
 def test_a_short_fine_tuning_has_a_short_warm_up(music, finished_run, tmp_path, updates, warmup):
     table = table_with(tmp_path, "path,label", rows(music, "flac", range(16)))
-    with claimed(tmp_path / "out", "finetune", lambda output: None) as output:
+    with claimed(tmp_path / "out", "finetune") as output:
         settings = FinetuningSettings(
             str(finished_run.folder), output.folder, Trained(0), 1, None, [f"optimization.max_update={updates}"]
         )
