@@ -18,8 +18,9 @@ from mert_plugin.core.files import digest, file_digest, whole_file
 from mert_plugin.core.outputs import Output, Provenance
 from mert_plugin.core.processes import usable_cores
 from mert_plugin.dsp.decoding import DecodeError, Window, blocks_of
+from mert_plugin.inference.folder import MODEL
 from mert_plugin.inference.tracks import Joined, through_model
-from mert_plugin.inference.update import MODEL, EmbedRequest
+from mert_plugin.inference.update import EmbedRequest
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,8 +29,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-TOKENIZER_FILE, TOKENIZER_FORMAT = "tokenizer.npz", 1
-CODEBOOKS, SIZE = 8, 1024
+_FILE, _FORMAT = "tokenizer.npz", 1
+_CODEBOOKS, _SIZE = 8, 1024
 _TOKENIZER = "tokenizer"  # the key of its digest in a record's settings
 _FRAMES_PER_CODE, _MOST_FRAMES = 100, 400_000  # of the sample to which it is fitted
 
@@ -43,10 +44,10 @@ class Tokenizer(NamedTuple):
 
 def read_tokenizer(file: Path) -> Tokenizer:
     if not file.is_file():
-        raise UserError(f"{file.parent} has no {TOKENIZER_FILE}. Give the --out folder of `mert tokenize`.")
+        raise UserError(f"{file.parent} has no {_FILE}. Give the --out folder of `mert tokenize`.")
     try:
         with np.load(file) as stored:
-            if stored["format"] > TOKENIZER_FORMAT:
+            if stored["format"] > _FORMAT:
                 raise UserError(f"{file} has a format newer than this release's. Upgrade mert_plugin.")
             return Tokenizer(str(stored["model"]), int(stored["layer"]), stored["mean"], stored["centroids"])
     except (OSError, ValueError, EOFError, KeyError, TypeError, zipfile.BadZipFile):
@@ -59,6 +60,7 @@ class TokenRequest(EmbedRequest):
 
     command, is_searched = "tokenize", False
 
+    dtype: str = "int16"
     codebooks: int | None = None
     size: int | None = None
     given: Path | None = None  # the folder in --tokenizer
@@ -68,28 +70,27 @@ class TokenRequest(EmbedRequest):
 
     def _use(self, file: Path) -> None:
         self._file, self._tokenizer, self._digest = file, read_tokenizer(file), file_digest(file)
-        for flag, chosen, own in zip(
-            ("codebooks", "size"), (self.codebooks, self.size), self._tokenizer.centroids.shape
-        ):
+        codebooks, size, _ = self._tokenizer.centroids.shape
+        for flag, chosen, own in (("codebooks", self.codebooks, codebooks), ("size", self.size, size)):
             if chosen not in (None, own):
                 raise UserError(
                     f"{file} was fitted with --{flag} {own}. Leave out --{flag}, or fit a new one elsewhere."
                 )
 
     def begin(self, folder: Path, earlier: Provenance | None) -> None:
-        if self.given or (folder / TOKENIZER_FILE).is_file():
-            self._use((self.given or folder) / TOKENIZER_FILE)
+        if self.given or (folder / _FILE).is_file():
+            self._use((self.given or folder) / _FILE)
         super().begin(folder, earlier)
 
     def prepare(self, output: Output, files: Sequence[Path]) -> None:
-        own = output.folder / TOKENIZER_FILE
+        own = output.folder / _FILE
         if self._file is None and own.is_file():  # another rank has just fitted it
             self._use(own)
             self._check(self.embedder)
         begun = output.earlier.settings.get(_TOKENIZER) if output.earlier else None
         begun = file_digest(own) if own.is_file() else begun
         if begun and begun != self._digest:
-            raise output.refusal(f"was begun with another tokenizer, or has lost its {TOKENIZER_FILE}")
+            raise output.refusal(f"was begun with another tokenizer, or has lost its {_FILE}")
         if own.is_file():
             return
         if self._file:
@@ -98,7 +99,7 @@ class TokenRequest(EmbedRequest):
         else:
             fitted = self._fitted(files)
             with whole_file(own) as file:
-                np.savez(file, format=TOKENIZER_FORMAT, **fitted._asdict())
+                np.savez(file, format=_FORMAT, **fitted._asdict())
         self._use(own)
 
     @property
@@ -149,13 +150,13 @@ class TokenRequest(EmbedRequest):
 
         from mert_plugin.teachers.clustering import residual_centroids
 
-        size = self.size or SIZE
+        size = self.size or _SIZE
         frames = self._sample(files, min(_FRAMES_PER_CODE * size, _MOST_FRAMES))
         if len(frames) < size:
             raise UserError(f"The audio has {len(frames)} frames, fewer than {size} codes. Add audio, or lower --size.")
         logger.info("Fitting the tokenizer to %d frames.", len(frames))
         frames -= (mean := frames.mean(axis=0, dtype=np.float64).astype(np.float32))
-        centroids = residual_centroids(torch.from_numpy(frames), [size] * (self.codebooks or CODEBOOKS))
+        centroids = residual_centroids(torch.from_numpy(frames), [size] * (self.codebooks or _CODEBOOKS))
         return Tokenizer(*self._source(self.embedder), mean, torch.stack(centroids).numpy())
 
     def _sample(self, files: Sequence[Path], wanted: int) -> np.ndarray:
@@ -166,16 +167,15 @@ class TokenRequest(EmbedRequest):
         windowing, order = plain.windowing, np.random.default_rng(0).permutation(len(files))
         each = math.ceil(wanted / len(files) / (windowing.frames - 2 * windowing.margin))
 
-        def windows(index: int) -> list[Window]:
+        def windows(index: int, result: object) -> list[Window]:
             rng, blocks = np.random.default_rng(index), blocks_of(files[order[index]], windowing.sample_rate_hz)
             return heapq.nsmallest(each, windowing.cut(blocks), key=lambda _: rng.random())
 
         parts, count = [np.zeros((0, plain.model.width), np.float32)], 0
-        arguments = windowing, lambda: plain, lambda _: Joined(), usable_cores()
-        with closing(through_model(len(files), windows, *arguments)) as results:
+        with closing(through_model(len(files), windows, windowing, lambda: plain, Joined, usable_cores())) as results:
             for _, result in results:
                 if not isinstance(result, DecodeError):  # it is reported when its codes are due
-                    parts.append(result.array()[0])
+                    parts.append(result.finish()[0])
                     if (count := count + len(parts[-1])) >= wanted:
                         break
         return np.concatenate(parts)

@@ -142,8 +142,8 @@ def test_a_mistake_gets_a_message(embed, capsys, arguments, message):
 
 def test_a_search_opens_no_embedding_and_an_update_only_the_new_one(embed, names, monkeypatch, pieces):
     embed("--pool")
-    opened, original = [], search.open_result
-    monkeypatch.setattr(search, "open_result", lambda file: opened.append(Path(file).name) or original(file))
+    opened, original = [], search.open_embedding
+    monkeypatch.setattr(search, "open_embedding", lambda file: opened.append(Path(file).name) or original(file))
     shutil.copy(pieces[3], "music/d.flac")
     embed("--pool")
     assert sorted(names("music/a.flac")) == ["b.flac", "c.flac", "d.flac"]
@@ -306,8 +306,8 @@ def test_the_commands_of_the_manual(capsys):
     os.renames("model", "runs/MERT_fast_95M")
     rewrite("music/c.flac", "song.mp3")
     rewrite("music/a.flac", "music/a_mp3.wav", mp3)
-    lines = "".join(code_blocks("how-to/search.md", "sh")).replace("~/music", "music").splitlines()
-    _, found, copies, _ = run_commands(capsys, [line for line in lines if line.startswith("mert ")], {})
+    lines = code_blocks("how-to/embed.md", "sh")[0].replace("~/music", "music").splitlines()
+    _, found, copies, _ = run_commands(capsys, [*lines, "mert similar embeddings"], {})
     assert found.splitlines()[1].endswith("music/c.flac")
     assert "a_mp3.wav" in copies
     assert Path("embeddings/projector/projector_config.pbtxt").is_file()
