@@ -4,14 +4,11 @@ import argparse
 import shlex
 import sys
 
-from mert_plugin.cli.embed import reported
 from mert_plugin.cli.flags import add_precision
 from mert_plugin.config.paths import absolute
 from mert_plugin.core.errors import EXIT_FAILED
 from mert_plugin.core.outputs import claimed
 from mert_plugin.core.processes import keep_freed_memory
-from mert_plugin.inference.migration import predictions_record
-from mert_plugin.inference.results import output_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +31,11 @@ def how_to_predict(model: str) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from mert_plugin.cli.embed import reported
     from mert_plugin.encoders.checkpoints.sources import read_source
     from mert_plugin.inference.answers import AnswerFile
+    from mert_plugin.inference.migration import predictions_record
+    from mert_plugin.inference.results import output_names
 
     keep_freed_memory()
     out, files = absolute(arguments.out), list(output_names([absolute(path) for path in arguments.audio]))

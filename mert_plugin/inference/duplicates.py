@@ -100,12 +100,12 @@ def duplicates(index: Index) -> list[list[str]]:
     by_bytes = defaultdict(list)
     for track in index:
         by_bytes[track.audio_digest or track.audio].append(track)
-    recordings, presence = list(by_bytes.values()), StalenessCheck(index.folder, index)
+    recordings, is_current = list(by_bytes.values()), StalenessCheck(index.folder, index)
 
     @functools.cache
     def paths(number: int) -> list[str]:
         """A symbolic link is not a copy: whoever deleted its target as a duplicate would lose the track."""
-        present = sorted((track.audio for track in recordings[number] if presence(track)), key=os.path.islink)
+        present = sorted((track.audio for track in recordings[number] if is_current(track)), key=os.path.islink)
         real: dict[str, str] = {}
         for path in present:
             real.setdefault(os.path.realpath(path), path)
@@ -116,5 +116,5 @@ def duplicates(index: Index) -> list[list[str]]:
     grouped = {number for group in groups for number in group}
     groups += [[number] for number, tracks in enumerate(recordings) if len(tracks) > 1 and number not in grouped]
     named = [[path for number in group for path in paths(number)] for group in groups]
-    presence.warn()
+    is_current.warn()
     return sorted(group for group in named if len(group) > 1)

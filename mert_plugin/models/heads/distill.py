@@ -109,7 +109,7 @@ def at_frames(features: Tensor, counts: Tensor, given: Framing, wanted: Framing,
 
 @register_head("distill")
 class DistillHead(Head):
-    """The head that regresses the standardised features of one or more teachers.
+    """Regressing the standardised features of one or more teachers.
 
     One linear layer for each teacher. Teachers get the clean crop, so masked frames are predicted too.
     """
