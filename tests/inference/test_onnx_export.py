@@ -21,9 +21,9 @@ from tests.inference.fine_tuned import OUTPUTS, saved_fine_tuned
 from tests.inference.test_export import saved
 
 MEL = {"audio_extract_type": "melspec", "feature_extractor_cqt": True, "feature_extractor_cqt_bins": 84}
-# Each conversion takes several seconds. The how-to's test adds a MERT_fast classifier to the quick one.
-QUICK = [("beats", {"normalize": True})]
-SLOW = [(None, {"normalize": True}), ("beats", {"preset": CNN}), ("tags", {}), ("regression", MEL), ("segments", {})]
+# Each conversion takes several seconds. The how-to's test adds a MERT_fast classifier to the quick ones.
+QUICK = [("beats", {"normalize": True}), ("beats", {"preset": CNN})]
+SLOW = [(None, {"normalize": True}), ("tags", {}), ("regression", MEL), ("segments", {})]
 SLOW += [("key", {"extractor_mode": "layer_norm"})]
 MODELS = [*QUICK, *(pytest.param(each, marks=pytest.mark.long) for each in SLOW)]
 
