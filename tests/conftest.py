@@ -1,11 +1,11 @@
 import gc
 import os
 import tempfile
+from multiprocessing import forkserver
 
 import pytest
 import torch
 
-import tests.quick_copies  # noqa: F401
 from tests.helpers import FAST, write_corpus
 from tests.packing import write_twins
 from tests.runs import WITH_PICTURES, train
@@ -26,6 +26,7 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    forkserver.ensure_running()  # now, since it finds `tests` only from this working directory
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+import tests.quick_copies  # noqa: F401
 from mert_plugin.config.paths import path_override
 from mert_plugin.core.processes import free_port
 from tests.helpers import MICRO
@@ -34,7 +35,7 @@ CONTEXT.set_forkserver_preload(
         "chardet",
         "filelock",
         "pytest",
-        "tests.quick_copies",
+        "tests.runs",
     ]
 )
 TIMEOUT_SECONDS = 240

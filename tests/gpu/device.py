@@ -61,7 +61,9 @@ def caller():
     frame = sys._getframe()
     while frame and "/mert_plugin/" not in frame.f_code.co_filename:
         frame = frame.f_back
-    return f"{frame.f_code.co_filename.rpartition('/mert_plugin/')[2]}:{frame.f_lineno}" if frame else "autograd"
+    if frame is None:
+        return "autograd"
+    return f"{frame.f_code.co_filename.rpartition('/mert_plugin/')[2]}:{frame.f_lineno} in {frame.f_code.co_name}"
 
 
 class Kernel(NamedTuple):

@@ -149,7 +149,7 @@ def in_the_products(*arguments):
     return {
         kernel.dtype
         for kernel in emulator.gpu.kernels
-        if kernel.flops and re.search("encoders/(layers|family).py", kernel.caller)
+        if kernel.flops and re.search("joined_linear|encoders/family.py", kernel.caller)
     }
 
 
