@@ -21,7 +21,8 @@ def for_checkout(source: str, code: Path) -> str:
 
     def located(match: re.Match[str]) -> str:
         named = Path(*match[1].split(".")).with_suffix(".py")
-        order = sorted(files, key=lambda file: file != named)  # two modules may define the same name
+        # Two modules may define the same name, so the one with the most similar path comes first.
+        order = sorted(files, key=lambda file: len({*file.parts} ^ {*named.parts}))
         homes = {
             name: next(file for file in order if re.search(rf"^(def|class) {name}\b", files[file], re.MULTILINE))
             for name in match[2].split(", ")

@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     findings = check_corpus(options, decode=not arguments.quick)
     rows = [(name, clips, kept, f"{hours:.2f}") for name, (clips, kept, hours) in findings.splits.items()]
     print(table([("Split", "Clips", "Long enough", "Hours"), *rows]))
-    print(f"Labels: {', '.join(findings.labels) or 'none; MERT_fast, MERT_tiny and MERT_95M_bestrq need none'}")
+    print(f"Labels: {', '.join(findings.labels) or 'none; MERT_fast, MuQ, MERT_tiny and MERT_95M_bestrq need none'}")
     for problem in findings.problems[:_MOST_SHOWN]:
         print(f"error: {problem}", file=sys.stderr)
     if findings.problems:
