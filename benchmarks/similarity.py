@@ -78,7 +78,7 @@ def compare(model: str, excerpts: list[Row], copies: list[Row], out: Path) -> No
         raise SystemExit(1)
     index, rows = Index(out), [["Layer", *SCALINGS, "small"]]
     results = {track.audio: np.load(out / track.name) for track in index}
-    for layer in range(index.work.progress["depth"] + 1):
+    for layer in range(index.record.progress["depth"] + 1):
         vectors = {path: result[layer] for path, result in results.items()}
         cells = [
             *(scores(vectors, excerpts, copies, name) for name in SCALINGS),
