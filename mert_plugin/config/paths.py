@@ -61,6 +61,7 @@ def path_value(path: str | Location) -> str:
     return text if re.fullmatch(r"/[A-Za-z0-9_/.\-]*", text) else f"'{text}'"
 
 
+FOLDER_OPTIONS = ("task.run_dir", "checkpoint.save_dir", "common.tensorboard_logdir")
 UNTRAINED_FOLDER = "untrained"
 BASELINE_FOLDERS = (UNTRAINED_FOLDER, "logmel")  # in TensorBoard's folder, named after the baselines of the probes
 

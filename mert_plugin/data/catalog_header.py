@@ -10,6 +10,7 @@ from mert_plugin.core.stores import Store
 from mert_plugin.data.generations import RECORD, Generation, read_generation
 
 CORPUS_FORMAT = 4
+BYTES_PER_SAMPLE = {"flac": 1.2, "pcm": 2.0}  # of music in each codec, roughly
 PARTS_FOLDER, FINGERPRINTS_FOLDER = "record", "fingerprints"
 PACKED_MARKER = {"format": CORPUS_FORMAT, "packed": True}  # all that the `corpus.json` of a packed corpus holds
 

@@ -380,12 +380,15 @@ class Split:
                 "Make the labels again from this manifest, in its order."
             )
 
+    def _problem(self, row: int, error: ClipError) -> str:
+        return f"{self.manifest.where(row)}: {self.manifest.audio(row)}: {error}"
+
     def audio_problem(self, row: int) -> str | None:
         """A message if a quick look shows that a clip cannot be used."""
         try:
             self.corpus.check_clip(self.manifest, row)
         except ClipError as error:
-            return f"{self.manifest.where(row)}: {self.manifest.audio(row)}: {error}"
+            return self._problem(row, error)
         return None
 
     def clip_problem(self, row: int, decode: bool) -> str | None:
@@ -398,7 +401,7 @@ class Split:
                 self.read_crop(row, start, min(_DECODED_SAMPLES, samples - start))
             self.read_labels(row, 0, self.label_count(int(self.usable_samples(slice(row, row + 1))[0])))
         except ClipError as error:
-            return f"{self.manifest.where(row)}: {self.manifest.audio(row)}: {error}"
+            return self._problem(row, error)
         return None
 
     def _for_each(self, read: Callable[[int], T], rows: Iterable[int]) -> list[T]:

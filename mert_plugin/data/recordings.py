@@ -108,7 +108,7 @@ class _BySound(_Recordings):
 
 
 @contextmanager
-def _open_catalogings(corpus: Corpus) -> Iterator[_Recordings]:
+def _open_recordings(corpus: Corpus) -> Iterator[_Recordings]:
     with open_catalog(corpus.data) if corpus.is_managed else nullcontext() as catalog:
         yield _BySound(catalog, corpus) if catalog else _ByDigest(corpus)
 
@@ -145,7 +145,7 @@ class SharedMusic:
         validation: list[set[str]] = [set() for _ in range(count)]
         copies: list[set[str]] = [set() for _ in range(count)]
         with ExitStack() as stack:
-            recordings = [stack.enter_context(_open_catalogings(corpus)) for corpus in self._corpora]
+            recordings = [stack.enter_context(_open_recordings(corpus)) for corpus in self._corpora]
             for one, other in itertools.permutations(range(count), 2):
                 validation[other] |= _trained_on(recordings[one], "valid", recordings[other])
                 if (sizes[one], one) < (sizes[other], other):

@@ -53,8 +53,7 @@ class Track:
 
     @property
     def place(self) -> str:
-        """The folder or the pack that holds its segments."""
-        return self.segments[0][0].rpartition("/")[0] if self.segments else ""
+        return place_of(self.segments)
 
     @property
     def samples(self) -> int:
@@ -72,6 +71,11 @@ class Track:
     def digests(self) -> list[str]:
         """The digests that tell this track from other music."""
         return [each for each in (self.content if self.segments else "", self.file) if each]
+
+
+def place_of(segments: list[Any]) -> str:
+    """The folder or the pack that holds a track's segments. Empty if it has none."""
+    return segments[0][0].rpartition("/")[0] if segments else ""
 
 
 def segment_name(place: str, number: int, codec: str) -> str:

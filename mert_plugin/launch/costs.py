@@ -20,7 +20,7 @@ from mert_plugin.config.task import teacher_name
 from mert_plugin.core.errors import UserError
 from mert_plugin.core.files import cache_folder, read_json, write_json
 from mert_plugin.core.processes import usable_cores
-from mert_plugin.data.catalog_header import Cutting
+from mert_plugin.data.catalog_header import BYTES_PER_SAMPLE, Cutting
 from mert_plugin.launch.plan import Plan
 
 USUAL_GPU, USUAL_SHARE_OF_PEAK = "H100", 0.4
@@ -32,7 +32,6 @@ _PEAK_TFLOPS = {
 }
 # Seconds of audio that one core loads in a second: about 60% of what `benchmarks.worker` measures.
 AUDIO_PER_CORE = {"flac": 1500, "pcm": 15000}
-_BYTES_PER_SAMPLE = {"flac": 1.2, "pcm": 2.0}  # of a corpus that is not here
 USUAL_CORES = 8  # that a node has for each GPU
 _S3_REQUESTS_PER_SECOND = 5500
 _PROBE_THREADS, _PROBE_SECONDS = 16, 0.25
@@ -228,7 +227,7 @@ def loading(plan: Plan, gpu: str | None, processes: int) -> Loading:
     run, size, cores = plan.run, plan.training_sizes[0], usable_cores()
     clips, stated = (size.files, size.bytes_per_sample) if size else ((), None)
     are_wav = 2 * sum(path.suffix.lower() == ".wav" for path, _ in clips) > len(clips)
-    codec = "pcm" if are_wav or (stated or 0) >= _BYTES_PER_SAMPLE["pcm"] else "flac"
+    codec = "pcm" if are_wav or (stated or 0) >= BYTES_PER_SAMPLE["pcm"] else "flac"
     workers = run.dataset.workers(cores // processes, on_gpu=gpu is not None)
     if (speed := _speed_of(plan, gpu)) is None:
         return Loading(workers, codec, None, None, None, cores, None, None)
@@ -236,7 +235,7 @@ def loading(plan: Plan, gpu: str | None, processes: int) -> Loading:
     loaded = speed.audio_seconds_per_second / busy / run.task.reuse_crops  # if it never waited
     needed = {name: processes * (1 + math.ceil(loaded / each)) for name, each in AUDIO_PER_CORE.items()}
     probed = _probe(clips, run.task.max_sample_size or 2**40)
-    bytes_per_sample = probed[0] if probed else stated or _BYTES_PER_SAMPLE[codec]
+    bytes_per_sample = probed[0] if probed else stated or BYTES_PER_SAMPLE[codec]
     return Loading(
         workers,
         codec,

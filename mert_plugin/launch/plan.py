@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from dotenv.parser import parse_stream
 
 from mert_plugin.config.checkpoint_folder import is_model_name, resumed_config
-from mert_plugin.config.paths import absolute, path_override, path_value
+from mert_plugin.config.paths import FOLDER_OPTIONS, absolute, path_override, path_value
 from mert_plugin.config.presets import (
     MOST_JOBS,
     PRESET_DIR,
@@ -49,7 +49,6 @@ _OTHER_NAMES = {
     "PYTORCH_ALLOC_CONF": "PYTORCH_CUDA_ALLOC_CONF",
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "NCCL_ASYNC_ERROR_HANDLING",
 }
-_FOLDER_OPTIONS = ("task.run_dir", "checkpoint.save_dir", "common.tensorboard_logdir")
 
 # The options that hold paths, which may differ between nodes, by the name of their flag.
 PATH_OPTIONS = {
@@ -285,7 +284,7 @@ def sweep_jobs(request: Request) -> list[Request]:
         raise UserError("-m needs an option with several values, such as common.seed=1,2.")
     if not 0 < math.prod(map(len, swept)) <= MOST_JOBS:
         raise UserError(f"A sweep has 1 to {MOST_JOBS} jobs. Give other values.")
-    for key in {override_key(override) for override in request.overrides} & set(_FOLDER_OPTIONS):
+    for key in {override_key(override) for override in request.overrides} & set(FOLDER_OPTIONS):
         raise UserError(f"{key} would be the same for all jobs of a sweep. Give their parent folder with --run-dir.")
     run = configure(shared)[1]
     pinned = _same_validation(run, {override_key(values[0]) for values in swept})

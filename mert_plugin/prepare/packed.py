@@ -19,7 +19,7 @@ from mert_plugin.core.files import digest, write_json
 from mert_plugin.core.parallel import RankInfo, in_threads
 from mert_plugin.data import packs
 from mert_plugin.data.catalog import Catalog
-from mert_plugin.data.catalog_header import PACKED_MARKER, Header, Published, read_published
+from mert_plugin.data.catalog_header import BYTES_PER_SAMPLE, PACKED_MARKER, Header, Published, read_published
 from mert_plugin.data.generations import (
     FILES,
     GENERATIONS,
@@ -39,7 +39,7 @@ from mert_plugin.data.labels import Labels, text_labels
 from mert_plugin.data.layout import Layout, dictionary_text, natural_order, read_dictionary
 from mert_plugin.data.packs import TRACK, PackedSegment, PackReader, PackWriter, SegmentRow, write_index, write_labels
 from mert_plugin.data.provenance import LABELS_RECORD, TEACHERS_FOLDER, identities
-from mert_plugin.data.tracks import DUPLICATE, Track, segment_name, segment_number
+from mert_plugin.data.tracks import DUPLICATE, Track, place_of, segment_name, segment_number
 from mert_plugin.data.unpacked import Manifest
 from mert_plugin.dsp.clips import ClipError
 from mert_plugin.prepare.destination import CUTS_FOLDER, Destination, Transaction
@@ -49,7 +49,6 @@ from mert_plugin.prepare.unpacked import FolderStorage, shards_found, track_fold
 from mert_plugin.teachers import CORPUS_HOP_SAMPLES
 
 _MOVES_FOLDER = f"{CUTS_FOLDER}/moves"  # names the pack that each group of tracks has been copied to
-_SAMPLE_BYTES = {"flac": 1.2, "pcm": 2.0}  # for music, roughly
 _MOST_PACK_TRACKS = 50_000
 _COUNTED_PACKS = 4  # a dictionary's counts only show how the codes are used, so a sample is enough
 
@@ -86,7 +85,7 @@ class PackStorage(Storage):
         self._may_delete_audio = False
 
     def existing(self, segments: list[Any]) -> list[Any]:
-        if segments and _is_pack(place := segments[0][0].rpartition("/")[0]):
+        if _is_pack(place := place_of(segments)):
             return segments if place in self._whole or place == self._open_pack else []
         return self._folders.existing(segments)
 
@@ -193,7 +192,7 @@ class PackStorage(Storage):
         sizes = dict.fromkeys(groups, 0.0)
         for track in map(self._catalog.__getitem__, ids):
             groups[kind := self._earlier.has(track)].append(track)
-            sizes[kind] += track.samples * _SAMPLE_BYTES[track.codec]
+            sizes[kind] += track.samples * BYTES_PER_SAMPLE[track.codec]
             if sizes[kind] >= packs.PACK_BYTES or len(groups[kind]) >= _MOST_PACK_TRACKS:
                 yield groups[kind]
                 groups[kind], sizes[kind] = [], 0.0

@@ -30,7 +30,7 @@ from mert_plugin.data.generations import RECORD
 from mert_plugin.data.labels import line_digest
 from mert_plugin.data.layout import Layout, write_dictionary
 from mert_plugin.data.provenance import LABELS_RECORD, TEACHERS_FOLDER, codes_folder, lines_file
-from mert_plugin.data.tracks import Track, segment_name, segment_number
+from mert_plugin.data.tracks import Track, place_of, segment_name, segment_number
 from mert_plugin.data.unpacked import Manifest
 from mert_plugin.dsp.clips import ClipError, file_of, read_crop
 from mert_plugin.prepare.destination import WRITTEN_NOTE, Destination, Transaction, written_identities
@@ -62,7 +62,7 @@ class FolderStorage(Storage):
 
     def existing(self, segments: list[Any]) -> list[Any]:
         try:
-            names = set(os.listdir(f"{self._audio}/{segments[0][0].rpartition('/')[0]}") if segments else ())
+            names = set(os.listdir(f"{self._audio}/{place_of(segments)}") if segments else ())
         except (FileNotFoundError, NotADirectoryError):
             return []
         return [segment for segment in segments if segment[0].rpartition("/")[2] in names]

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from mert_plugin.config.model import ModelOptions
-from mert_plugin.config.paths import absolute, decode_path, encode_path
+from mert_plugin.config.paths import FOLDER_OPTIONS, absolute, decode_path, encode_path
 from mert_plugin.config.presets import Config, override_key, sweep_folder, swept_keys
 from mert_plugin.config.run import RunConfig
 from mert_plugin.config.support import refuse_unknown
@@ -30,7 +30,6 @@ from mert_plugin.training.parts import fit_sections
 from mert_plugin.training.start import train
 
 _MIXED_PRECISION = ("fp16", "bf16", "amp", "memory_efficient_fp16", "memory_efficient_bf16")
-_FOLDER_OPTIONS = ("task.run_dir", "checkpoint.save_dir", "common.tensorboard_logdir")
 _WORLD_SIZE = "distributed_training.distributed_world_size"
 
 
@@ -59,9 +58,9 @@ def _read(config: Config, hydra: dict[str, Any], sweep: Sequence[str] | None, fi
     overridden = set(overrides)
     for key in overridden:
         refuse_unknown(key, {name: section for name, section in config.items() if isinstance(section, dict)})
-    if swept := [key for key in swept_keys(sweep or ()) if key not in _FOLDER_OPTIONS]:  # each job needs its own
+    if swept := [key for key in swept_keys(sweep or ()) if key not in FOLDER_OPTIONS]:  # each job needs its own
         name = sweep_folder([overrides[key] for key in swept])
-        for section, option in (key.split(".") for key in _FOLDER_OPTIONS if key in overridden):
+        for section, option in (key.split(".") for key in FOLDER_OPTIONS if key in overridden):
             if config[section][option]:
                 config[section][option] = encode_path(decode_path(config[section][option]) / name)
     if os.getcwd() != hydra["runtime"]["cwd"]:  # hydra.run.dir, or a sweep, names the run folder
